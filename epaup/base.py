@@ -1,0 +1,156 @@
+"""A base model's weights, read a few rows at a time, and how two ends agree that it is the same."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epaup.errors import InputError, RefusedError
+from epaup.tensorfile import DTYPES, TensorEntry, read_layout
+from epaup_proto.v1.release_pb2 import Base, WeightSample
+
+_SAMPLED_TENSORS, _SAMPLED_VALUES = 4, 16
+
+
+class Matrix(Protocol):
+    """A 2-D weight, in a file or in a loaded model."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def rows(self, start: int, stop: int) -> NDArray[np.float32]: ...
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor in a safetensors file. Rows are read, not mapped, so memory stays flat."""
+
+    path: Path
+    entry: TensorEntry
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entry.shape
+
+    def rows(self, start: int, stop: int) -> NDArray[np.float32]:
+        dtype, stop = DTYPES[self.entry.dtype], min(stop, self.shape[0])
+        row_bytes = (self.entry.end - self.entry.start) // self.shape[0]
+        offset = self.entry.start + start * row_bytes
+        raw = np.fromfile(self.path, np.uint8, (stop - start) * row_bytes, offset=offset)
+        return raw.view(dtype).reshape(stop - start, *self.shape[1:]).astype(np.float32, copy=False)
+
+
+def find_base(name: str) -> Path | None:
+    """The folder of a model that is already on this machine, by path or Hub id. No network."""
+    if (Path(name) / "config.json").is_file():
+        return Path(name)
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+    reference = repository / "refs" / "main"
+    if not reference.is_file():
+        return None
+    snapshot = repository / "snapshots" / reference.read_text().strip()
+    return snapshot if (snapshot / "config.json").is_file() else None
+
+
+def download_base(name: str) -> Path:
+    """The folder of a model with its safetensors weights, fetched from the Hub if need be."""
+    if (folder := find_base(name)) and _shards(folder):
+        return folder
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+    except (
+        Exception
+    ) as error:  # The Hub's client raises its HTTP library's errors as well as its own.
+        raise InputError(
+            f"the base model {name!r} is neither a folder of safetensors weights nor on the Hub "
+            f"({type(error).__name__})",
+            "give its folder or Hub id, and log in with `hf auth login` if it is gated",
+        ) from error
+    if not _shards(folder):
+        raise InputError(f"{name!r} has no safetensors weights", "save it with save_pretrained()")
+    return folder
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of a saved model, by its name in the files. Only headers are read."""
+    return {
+        name: StoredTensor(shard, entry)
+        for shard in _shards(folder)
+        for name, entry in read_layout(shard).tensors.items()
+    }
+
+
+def stored_matrices(folder: Path) -> dict[str, Matrix]:
+    """The 2-D weights that are stored unquantised."""
+    return {
+        name: tensor
+        for name, tensor in stored_tensors(folder).items()
+        if tensor.entry.dtype in ("F32", "F16", "BF16")
+        and len(tensor.shape) == 2
+        and all(tensor.shape)
+    }
+
+
+def identify(name: str) -> Base:
+    """What a release records of its base: the name, and a few weights if they are at hand."""
+    folder = find_base(name) if name else None
+    weights = stored_matrices(folder) if folder else {}
+    names = sorted(weights)
+    base = Base(name=_portable(name))
+    for tensor in names[:: max(1, len(names) // _SAMPLED_TENSORS)][:_SAMPLED_TENSORS]:
+        rows, columns = weights[tensor].shape
+        row = rows // 3
+        values = weights[tensor].rows(row, row + 1)[0, :_SAMPLED_VALUES]
+        base.samples.append(WeightSample(tensor=tensor, row=row, columns=columns, values=values))
+    return base
+
+
+def check_base(expected: Base, name: str, weights: Mapping[str, Matrix]) -> None:
+    """Refuse another model than the base: by weights if both ends have them, else by name."""
+    hint = "serve the right base, or accept this one with --allow-base-mismatch"
+    problem = f"the adapter was trained on {expected.name!r}, but this model is {name!r}"
+    compared = list(_comparable(expected, weights))
+    for sample, matrix in compared:
+        if not _agrees(sample, matrix):
+            raise RefusedError(f"{problem}, whose {sample.tensor} differs", hint)
+    if not compared and expected.name and name and _short(expected.name) != _short(name):
+        raise RefusedError(problem, hint)
+
+
+def _comparable(base: Base, weights: Mapping[str, Matrix]) -> Iterator[tuple[WeightSample, Matrix]]:
+    for sample in base.samples:
+        # A file may lack the prefix that the loaded model adds, such as GPT-2's "transformer.".
+        names = [sample.tensor, *(n for n in weights if n.partition(".")[2] == sample.tensor)]
+        if found := next((name for name in names if name in weights), None):
+            yield sample, weights[found]
+
+
+def _agrees(sample: WeightSample, matrix: Matrix) -> bool:
+    if matrix.shape[1] != sample.columns or matrix.shape[0] <= sample.row:
+        return False
+    found = matrix.rows(sample.row, sample.row + 1)[0, : len(sample.values)]
+    # Either end may have rounded: to bfloat16's 8 bits, or to float16's smallest step.
+    return bool(np.allclose(found, sample.values, rtol=2**-7, atol=2**-24))
+
+
+def _shards(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors"))
+
+
+def _portable(name: str) -> str:
+    """A Hub id as it is; of a path, only what means the same on another machine."""
+    path = Path(name)
+    if len(path.parts) > 2 and path.parts[-2] == "snapshots":
+        return path.parts[-3].removeprefix("models--").replace("--", "/")
+    return path.resolve().name if name and (path.is_absolute() or path.is_dir()) else name
+
+
+def _short(name: str) -> str:
+    return _portable(name).rpartition("/")[2].lower()

@@ -1,0 +1,103 @@
+"""Every failure that a user can meet, each with one exit code and one gRPC status."""
+
+from importlib.util import find_spec
+from typing import ClassVar
+
+
+class EpaupError(Exception):
+    """`message` says what was expected and found; `hint` says what to do next."""
+
+    exit_code: ClassVar[int] = 1
+    status: ClassVar[str] = "INTERNAL"
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message, hint)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  {self.hint}" if self.hint else self.message
+
+
+class InputError(EpaupError):
+    """A file, name or option is wrong, or past a limit."""
+
+    exit_code, status = 2, "INVALID_ARGUMENT"
+
+
+class NotFoundError(EpaupError):
+    """No such name, version, record or blob."""
+
+    exit_code, status = 3, "NOT_FOUND"
+
+
+class UnavailableError(EpaupError):
+    """A passing fault, worth retrying: a server is down or a disk is full."""
+
+    exit_code, status = 4, "UNAVAILABLE"
+
+
+class TokenError(EpaupError):
+    """The token is missing, unknown or revoked."""
+
+    exit_code, status = 5, "UNAUTHENTICATED"
+
+
+class ScopeError(EpaupError):
+    """The token's role or names do not cover the call."""
+
+    exit_code, status = 6, "PERMISSION_DENIED"
+
+
+class TrustError(EpaupError):
+    """A signed statement breaks the trust rules."""
+
+    exit_code, status = 7, "FAILED_PRECONDITION"
+
+
+class CorruptError(EpaupError):
+    """Bytes differ from the digest that was signed for them."""
+
+    exit_code, status = 8, "DATA_LOSS"
+
+
+class ConflictError(EpaupError):
+    """Someone else got there first: another head, or another owner of a folder."""
+
+    exit_code, status = 9, "ABORTED"
+
+
+class RefusedError(EpaupError):
+    """A receiver or its engine will not run a release, and retrying cannot help."""
+
+    exit_code, status = 10, "OUT_OF_RANGE"
+
+
+class WaitError(EpaupError):
+    """What was waited for did not happen in time."""
+
+    exit_code, status = 11, "DEADLINE_EXCEEDED"
+
+
+BY_STATUS = {kind.status: kind for kind in EpaupError.__subclasses__()}
+
+_EXTRAS = {"torch": ["torch"], "peft": ["torch", "transformers", "peft"], "gguf": ["gguf"]}
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    """Fail with the install command unless an extra's packages are present."""
+    if missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]:
+        raise InputError(
+            f"{purpose} needs {', '.join(missing)}, which this environment lacks",
+            f"run `pip install '.[{extra}]'` in epaup's source folder",
+        )
+
+
+def explain(error: EpaupError | OSError) -> EpaupError:
+    """Give a failure of the operating system the shape of our own."""
+    if isinstance(error, EpaupError):
+        return error
+    place = f"{error.filename}: " if error.filename else ""
+    return UnavailableError(
+        f"{place}{error.strerror or error}", "check the path, its permissions and the free space"
+    )

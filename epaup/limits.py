@@ -1,0 +1,31 @@
+"""The sizes past which input is refused. docs/reference.md has the same table."""
+
+from dataclasses import dataclass
+
+from epaup.errors import InputError
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Limits:
+    release_bytes: int = 64 << 30
+    files: int = 256
+    tensors: int = 100_000
+    header_bytes: int = 64 * MIB
+    config_bytes: int = 16 * MIB
+    frame_bytes: int = 512 * MIB
+    message_bytes: int = 64 * MIB
+    request_bytes: int = 32 * MIB
+    names: int = 10_000
+    patterns: int = 10_000
+    sequence: int = 1 << 53
+    route_steps: int = 64
+
+
+LIMITS = Limits()
+
+
+def check_limit(what: str, found: int, limit: int) -> None:
+    if found > limit:
+        raise InputError(f"{what}: {found:,} is past the limit of {limit:,}", "make it smaller")

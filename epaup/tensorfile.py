@@ -1,0 +1,147 @@
+"""The safetensors layout, with the byte offsets that framing and mapping need, and no torch."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from epaup.errors import InputError
+from epaup.limits import LIMITS, check_limit
+
+DTYPES: dict[str, np.dtype[Any]] = {
+    "F64": np.dtype("<f8"),
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "BOOL": np.dtype("?"),
+    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
+    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_SAVE_AGAIN = "wait until it is fully written or copied, or save it again"
+
+
+@dataclass(frozen=True, slots=True)
+class TensorEntry:
+    """Where one tensor lies. `start` and `end` count from the start of the file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    end: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith(("F", "BF"))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A checked header: the tensors, in file order, fill the file from `data_start` to its end."""
+
+    tensors: dict[str, TensorEntry]
+    metadata: dict[str, str]
+    data_start: int
+
+
+def read_layout(source: Path | bytes, label: str = "") -> Layout:
+    """Read and check the header of a safetensors file, on disk or in memory."""
+    if isinstance(source, bytes):
+        return _parse(lambda size, at: source[at : at + size], len(source), label or "the weights")
+    with source.open("rb") as file:
+        descriptor = file.fileno()
+        size = os.fstat(descriptor).st_size
+        return _parse(lambda size, at: os.pread(descriptor, size, at), size, label or str(source))
+
+
+def read_tensors(source: Path | bytes) -> dict[str, NDArray[Any]]:
+    """Read-only arrays over the file's bytes. A file on disk is mapped, not read."""
+    layout = read_layout(source)
+    data = (
+        np.frombuffer(source, np.uint8)
+        if isinstance(source, bytes)
+        else np.asarray(np.memmap(source, np.uint8, "r"))
+    )
+    return {
+        name: data[entry.start : entry.end].view(DTYPES[entry.dtype]).reshape(entry.shape)
+        for name, entry in layout.tensors.items()
+    }
+
+
+def write_tensors(
+    tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None = None
+) -> bytes:
+    """A safetensors file whose bytes depend only on its content."""
+    header: dict[str, Any] = {
+        "__metadata__": dict(sorted({"format": "pt", **(metadata or {})}.items()))
+    }
+    # Widest words first, so that every tensor is aligned in a mapping.
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
+    offset = 0
+    for name, array in ordered:
+        header[name] = {
+            "dtype": _DTYPE_NAMES[array.dtype],
+            "shape": array.shape,
+            "data_offsets": (offset, offset + array.nbytes),
+        }
+        offset += array.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    data = [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for _, array in ordered]
+    return b"".join([len(text).to_bytes(8, "little"), text, *data])
+
+
+def _parse(read: Callable[[int, int], bytes], size: int, label: str) -> Layout:
+    opening = read(32, 0)
+    if opening.startswith(b"version https://git-lfs"):
+        raise InputError(
+            f"{label} is a Git LFS pointer ({size} bytes), not weights",
+            "run `git lfs pull` in its folder and try again",
+        )
+    header_size = int.from_bytes(opening[:8], "little")
+    if opening[8:9] != b"{" or 8 + header_size > size:
+        raise InputError(f"{label} ({size:,} bytes) has no whole safetensors header", _SAVE_AGAIN)
+    check_limit(f"bytes in the header of {label}", header_size, LIMITS.header_bytes)
+    data_start = 8 + header_size
+    try:
+        header = json.loads(read(header_size, 8))
+        metadata = dict(header.pop("__metadata__", None) or {})
+        check_limit(f"tensors in {label}", len(header), LIMITS.tensors)
+        entries = [_entry(name, fields, data_start) for name, fields in header.items()]
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"{label} has a corrupt header: {error}", "save it again") from None
+    entries.sort(key=lambda entry: (entry.start, entry.end))
+    end = data_start
+    for entry in entries:
+        if entry.start != end:
+            raise InputError(f"{label} has a gap or overlap at {entry.name!r}", "save it again")
+        end = entry.end
+    if end != size:
+        raise InputError(
+            f"{label} has {size:,} bytes, but its header describes {end:,}", _SAVE_AGAIN
+        )
+    return Layout({entry.name: entry for entry in entries}, metadata, data_start)
+
+
+def _entry(name: str, fields: Any, data_start: int) -> TensorEntry:
+    dtype, shape = fields["dtype"], tuple(fields["shape"])
+    start, end = fields["data_offsets"]
+    if dtype not in DTYPES:
+        raise ValueError(f"{name!r} has the unsupported dtype {dtype!r}")
+    if len(shape) > 32 or any(
+        type(n) is not int or not 0 <= n < 1 << 48 for n in (*shape, start, end)
+    ):
+        raise ValueError(f"{name!r} has an impossible shape or offset")
+    if end - start != math.prod(shape) * DTYPES[dtype].itemsize:
+        raise ValueError(f"{name!r} has {end - start} bytes for {dtype} {list(shape)}")
+    return TensorEntry(name, dtype, shape, data_start + start, data_start + end)

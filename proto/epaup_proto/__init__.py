@@ -1,0 +1,1 @@
+"""The epaup protocol: .proto files, which are the specification, and generated code."""
