@@ -1,1 +1,1 @@
-"""epaup."""
+"""How frames are coded. docs/format.md accounts for every byte."""

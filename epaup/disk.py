@@ -1,0 +1,109 @@
+"""Writes that survive a crash whole or not at all, and locks that die with their process."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+_PARTIAL = ".partial-"
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if sys.platform == "darwin":
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # Its fsync stops at the drive's cache.
+        else:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path, mode: int = 0o777) -> Path:
+    """Make a folder and its parents, durably."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(mode, exist_ok=True)
+        sync(path.parent)
+    return path
+
+
+def write_file(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
+    """Replace a file in one step."""
+    with scratch_folder(make_folder(path.parent)) as scratch:
+        draft = scratch / path.name
+        draft.touch(0o600)
+        draft.write_bytes(data)
+        draft.chmod(mode)
+        if durable:
+            sync(draft)
+        draft.replace(path)
+    if durable:
+        sync(path.parent)
+
+
+def read_file(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None
+
+
+def listing(folder: Path) -> list[Path]:
+    """What a folder holds, without drafts. Nothing, if there is no such folder."""
+    return sorted(folder.glob("[!.]*"))
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A private folder that goes when the block ends, or at a `sweep` if the process dies."""
+    while True:
+        folder = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
+        # A sweep may take the folder before it is locked.
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(lock(folder))
+            except FileNotFoundError:
+                continue
+            if folder.exists():
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+                yield folder
+                return
+
+
+def sweep(parent: Path) -> None:
+    """Remove the scratch folders of processes that died."""
+    for folder in parent.glob(f"{_PARTIAL}*"):
+        with contextlib.suppress(BlockingIOError, FileNotFoundError), lock(folder, wait=False):
+            shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def lock(path: Path, *, wait: bool = True, shared: bool = False) -> Iterator[None]:
+    """Hold `flock` on a file or folder. Without `wait`, BlockingIOError if another does."""
+    descriptor, owner = os.open(path, os.O_RDONLY), os.getpid()
+    try:
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
+        yield
+    finally:
+        # Closing is not enough: a child forked meanwhile shares the lock, and would keep it.
+        if os.getpid() == owner:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a process holds the exclusive lock."""
+    try:
+        with lock(path, wait=False, shared=True):
+            return False
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
