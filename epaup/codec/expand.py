@@ -1,0 +1,142 @@
+"""A tensor as coefficients of the base model's input embedding E, exact on every machine.
+
+A `vocab` adapter's U is E A R: V x r values that follow from d x r coefficients A and the SVD's
+r x r rotation R. The signed U is by definition what `expand` gives, so no bit of it may depend on
+the order in which a BLAS adds. Each product is therefore taken between integers so small that
+every partial sum is exact in float64.
+
+The payload is little-endian: d, r and c as uint32, then A (d x r) and R (r x c) as float32.
+"""
+
+import hashlib
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from epaup.base import Matrix
+from epaup.errors import CorruptError
+from epaup.limits import LIMITS
+
+Floats = NDArray[np.float32]
+
+_HEADER = struct.Struct("<3I")
+_BLOCK_VALUES = 1 << 18  # A block and its float64 copy stay in the processor's cache.
+_LOWEST_EXPONENT = -100  # Keeps the scale of a row of tiny values within float32.
+
+
+class Embedding:
+    """The V x d input embedding, read a block of rows at a time."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self.matrix = matrix
+        self._digest = ""
+
+    @property
+    def digest(self) -> str:
+        """Names E by its shape and values, whatever dtype holds them."""
+        if not self._digest:
+            for _ in self.blocks():
+                pass
+        return self._digest
+
+    def blocks(self) -> Iterator[tuple[slice, Floats]]:
+        """Each run of rows in turn. One whole pass also yields the digest, for almost nothing."""
+        count, width = self.matrix.shape
+        # The digest only chooses a route, and the file's SHA-256 judges the result.
+        # So a hash that is ten times as fast is enough for the values.
+        values = xxhash.xxh3_128()
+        step = max(1, _BLOCK_VALUES // width)
+        for start in range(0, count, step):
+            rows = slice(start, min(start + step, count))
+            block = np.ascontiguousarray(self.matrix.rows(rows.start, rows.stop), "<f4")
+            values.update(block.data)
+            yield rows, block
+        self._digest = hashlib.sha256(
+            struct.pack("<2Q", count, width) + values.digest()
+        ).hexdigest()
+
+    def times(
+        self, coefficients: Floats, visit: Callable[[slice, Floats], None] | None = None
+    ) -> Floats:
+        """E @ coefficients, (V, d) by (d, r). `visit` sees each block, and so shares the pass."""
+        right = _FixedPoint(coefficients)
+        product = np.empty((self.matrix.shape[0], coefficients.shape[1]), np.float32)
+        for rows, block in self.blocks():
+            product[rows] = right.after(block)
+            if visit:
+                visit(rows, block)
+        return product
+
+
+@dataclass(frozen=True, eq=False)
+class Expansion:
+    """The float32 tensor (E @ coefficients) @ rotation, for the E of that digest."""
+
+    embedding: str
+    coefficients: Floats
+    rotation: Floats
+
+
+def exact_product(left: Floats, right: Floats) -> Floats:
+    """left @ right, rounded in the same way by every machine."""
+    return _FixedPoint(right).after(left)
+
+
+def expand(embedding: Embedding, coefficients: Floats, rotation: Floats) -> Floats:
+    return exact_product(embedding.times(coefficients), rotation)
+
+
+def encode(expansion: Expansion) -> bytes:
+    factors = (expansion.coefficients, expansion.rotation)
+    header = _HEADER.pack(*expansion.coefficients.shape, expansion.rotation.shape[1])
+    return header + b"".join(factor.astype("<f4").tobytes() for factor in factors)
+
+
+def decode(payload: bytes | memoryview, size: int, embedding: Embedding) -> NDArray[np.uint8]:
+    """The `size` bytes of the tensor that `encode` described."""
+    count, width = embedding.matrix.shape
+    found, rank, columns = _HEADER.unpack(bytes(payload[: _HEADER.size]).ljust(_HEADER.size, b"\0"))
+    if (
+        found != width
+        or not 0 < columns <= rank
+        or size != 4 * count * columns
+        or 4 * count * rank > LIMITS.frame_bytes
+        or len(payload) != _HEADER.size + 4 * rank * (width + columns)
+    ):
+        raise CorruptError(
+            f"an expand frame of {len(payload):,} bytes does not give {size:,} bytes "
+            f"from a {count:,} x {width:,} embedding",
+            "publish the adapter again",
+        )
+    values = np.frombuffer(payload, "<f4", offset=_HEADER.size)
+    if not np.isfinite(values).all():
+        raise CorruptError("an expand frame holds NaN or infinity", "publish the adapter again")
+    coefficients, rotation = np.split(values, [width * rank])
+    tensor = expand(embedding, coefficients.reshape(width, rank), rotation.reshape(rank, columns))
+    return tensor.astype("<f4", copy=False).reshape(-1).view(np.uint8)
+
+
+class _FixedPoint:
+    """The right side of a product, as integers and a power of two for each column."""
+
+    def __init__(self, right: Floats) -> None:
+        # A sum of n products of two such integers stays within float64's 53 bits.
+        self._bits = min(24, (53 - (len(right) - 1).bit_length()) // 2)
+        integers, steps = self._round(right.T)
+        self._integers, self._steps = np.ascontiguousarray(integers.T), steps.T
+
+    def after(self, left: Floats) -> Floats:
+        integers, steps = self._round(left)
+        with np.errstate(over="ignore", invalid="ignore"):  # Whoever signs refuses the non-finite.
+            # Adding zero settles the sign of a zero sum, which does depend on the BLAS.
+            return (((integers @ self._integers) + 0.0) * steps * self._steps).astype(np.float32)
+
+    def _round(self, rows: Floats) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        largest = np.maximum(rows.max(1, keepdims=True), -rows.min(1, keepdims=True))
+        shift = self._bits - np.maximum(np.frexp(largest)[1], _LOWEST_EXPONENT)
+        scaled = rows * np.ldexp(np.float32(1), shift)
+        return np.rint(scaled, out=scaled).astype(np.float64), np.ldexp(1.0, -shift)
