@@ -1,0 +1,121 @@
+"""What each engine makes of an adapter, from its config and tensor names alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from epaup import lora
+from epaup.lora import Config, Module, Tensors
+
+ENGINES = ("pytorch", "vllm", "sglang", "llama.cpp")
+
+FUSED = {
+    "q_proj": ("v_proj",),
+    "k_proj": ("q_proj", "v_proj"),
+    "v_proj": ("q_proj",),
+    "up_proj": ("gate_proj",),
+}
+"""SGLang stacks projections, and finds each of these only through the ones beside it."""
+
+BASE_COPY = ".base_layer.weight"
+"""PEFT saves the frozen matrix beside a LoRA on an embedding or a head."""
+
+_BEYOND_LORA = {
+    **{variant: f"{variant} is more than a low-rank update" for variant in lora.VARIANTS},
+    "use_dora": "DoRA is more than a low-rank update",
+    "lora_bias": "lora_B has a bias",
+    "trainable_token_indices": "it replaces rows of the embedding",
+    "layer_replication": "it adds layers to the model",
+    "rewrites_base": "its initialisation rewrites the base",
+    "convolution": "it adapts convolutions",
+}
+_HARMLESS_INITS = (True, False, "gaussian")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """An engine serves an adapter as it is, serves an exact conversion, or refuses it."""
+
+    outcome: Literal["serves", "converts", "refuses"]
+    reasons: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        words = {"serves": "as it is", "converts": "converted exactly", "refuses": "refused"}
+        return ": ".join(filter(None, [words[self.outcome], "; ".join(self.reasons)]))
+
+
+def verdicts(config: Config, tensors: Tensors) -> dict[str, Verdict]:
+    """The verdict of each engine. A base or a server's settings may still rule an adapter out."""
+    modules = lora.modules(config, tensors)
+    return {engine: verdict(engine, config, tensors, modules) for engine in ENGINES}
+
+
+def verdict(engine: str, config: Config, tensors: Tensors, modules: Sequence[Module]) -> Verdict:
+    """An engine that is not named here is trusted with nothing but the plainest LoRA."""
+    if engine == "pytorch":
+        rewrites = lora.rewrites_base(config)
+        return (
+            Verdict("refuses", (_BEYOND_LORA["rewrites_base"],)) if rewrites else Verdict("serves")
+        )
+    if refusals := tuple(_refusals(config, tensors, modules)):
+        return Verdict("refuses", refusals)
+    if engine == "llama.cpp":
+        return Verdict("converts", ("to GGUF",))
+    misread = tuple(_misread(engine, config, tensors, modules))
+    return Verdict("converts" if misread else "serves", misread)
+
+
+def missing_partners(modules: Sequence[Module]) -> list[str]:
+    """The projections that SGLang needs beside these, and the adapter lacks."""
+    names = dict.fromkeys(module.name for module in modules)
+    partners = (
+        f"{parent}.{partner}"
+        for parent, _, leaf in (name.rpartition(".") for name in names)
+        for partner in FUSED.get(leaf, ())
+    )
+    return [name for name in dict.fromkeys(partners) if name not in names]
+
+
+def _refusals(config: Config, tensors: Tensors, modules: Sequence[Module]) -> Iterator[str]:
+    if not lora.is_lora(config):
+        yield f"it is {config.get('peft_type')}, not LoRA"
+        return
+    if config.get("task_type") not in (None, "CAUSAL_LM"):
+        yield f"its task is {config['task_type']}, not CAUSAL_LM"
+    used = lora.features(config, tensors)
+    beyond = [reason for feature, reason in _BEYOND_LORA.items() if feature in used]
+    yield from beyond
+    if any(module.kind == "parameter" for module in modules):
+        yield "it adapts fused parameters, whose layout each engine reads its own way"
+    if "ensure_weight_tying" in used and "embedding" in used:
+        yield "it ties the head's LoRA to the embedding's"
+    whole = [key for key in lora.other_tensors(tensors) if not key.endswith(BASE_COPY)]
+    if whole and not beyond:
+        yield f"it replaces whole weights, such as {whole[0].removeprefix(lora.PREFIX)}"
+    elif not modules:
+        yield "it holds no LoRA factors"
+
+
+def _misread(
+    engine: str, config: Config, tensors: Tensors, modules: Sequence[Module]
+) -> Iterator[str]:
+    used = lora.features(config, tensors)
+    # vLLM reads the patterns only in its latest releases, and older ones do not say so.
+    if "rank_pattern" in used or "alpha_pattern" in used:
+        yield "one rank and scale for all modules"
+    if (
+        {"bias", "modules_to_save", "target_parameters"}.intersection(used)
+        or not {"r", "lora_alpha", "target_modules"} <= config.keys()
+        or config.get("init_lora_weights", True) not in _HARMLESS_INITS
+    ):
+        yield "a config with only what the weights use"
+    if engine == "vllm":
+        return
+    if "use_rslora" in used:
+        yield "rsLoRA's scale as alpha"
+    if not isinstance(config.get("target_modules"), list):
+        yield "targets as a list"
+    if "other_tensors" in used:
+        yield "no copy of the base's embedding"
+    if engine == "sglang" and missing_partners(modules):
+        yield "zero factors to complete stacked projections"
