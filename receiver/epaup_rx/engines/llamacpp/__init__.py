@@ -1,0 +1,1 @@
+"""llama.cpp: adapters converted to GGUF, in a llama-server that the receiver runs."""

@@ -1,0 +1,156 @@
+"""A base model in GGUF, seen by the names and row order that it has in transformers."""
+
+import re
+import shutil
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from epaup.base import Matrix
+from epaup.errors import InputError
+from epaup_rx.engines.vetting import EMBEDDING, HEAD, ServedBase
+
+# llama.cpp's converter reorders the rows of q and k for the first group and leaves the second
+# alone. Others are changed in ways of their own, so an adapter for them would be silently wrong.
+_INTERLEAVED = ("llama", "granite", "smollm3", "mistral3")
+_UNCHANGED = ("qwen2", "qwen3", "qwen3moe", "gemma", "gemma2", "gemma3", "phi3", "olmo2")
+_ALWAYS_TIED = ("gemma", "gemma2")
+
+_LAYER = {
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+_INPUT, _OUTPUT = "token_embd.weight", "output.weight"
+_QUANTISATION = re.compile(r"[-._](ud-)?(i?q\d\w*|b?f(p?16|32))(-\d+-of-\d+)?$", re.I)
+
+
+@dataclass(frozen=True)
+class GgufMatrix:
+    """An unquantised weight. With `heads`, its rows are stored in llama.cpp's rotary order."""
+
+    tensor: gguf.ReaderTensor
+    heads: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return _shape(self.tensor)
+
+    def rows(self, start: int, stop: int) -> NDArray[np.float32]:
+        stored = np.argsort(row_order(self.shape[0], self.heads))[start:stop]
+        return gguf.dequantize(np.asarray(self.tensor.data[stored]), self.tensor.tensor_type)
+
+
+class GgufModel:
+    """`tensors` maps each module that can take a LoRA to its tensor's name."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._reader = _read(path)
+        self.architecture = str(self._field("general.architecture"))
+        if self._field("general.type") == "adapter":
+            raise InputError(f"{path} is an adapter, not a model", "give the base model's GGUF")
+        if self.architecture not in (*_INTERLEAVED, *_UNCHANGED):
+            raise InputError(
+                f"{path} is a {self.architecture} model, and adapters are converted only for "
+                f"{', '.join(sorted((*_INTERLEAVED, *_UNCHANGED)))}",
+                "serve it with vLLM, SGLang or --model",
+            )
+        parts = int(self._field("split.count") or 1)
+        readers = [self._reader, *(_read(_part(path, n)) for n in range(2, parts + 1))]
+        stored = {
+            module: tensor
+            for reader in readers
+            for tensor in reader.tensors
+            if (module := self._module(tensor.name))
+        }
+        if EMBEDDING not in stored:
+            raise InputError(f"{path} has no {_INPUT}", "give the whole model, or its first part")
+        self.tied = HEAD not in stored
+        self.can_untie = parts == 1 and self.architecture not in _ALWAYS_TIED
+        self.tensors = {HEAD: _OUTPUT} | {module: t.name for module, t in stored.items()}
+        self._embedding = stored[EMBEDDING]
+        weights: dict[str, Matrix] = {
+            f"{module}.weight": GgufMatrix(tensor, self.heads(module))
+            for module, tensor in stored.items()
+            if tensor.tensor_type.name in ("F32", "F16", "BF16")
+        }
+        shapes = {HEAD: _shape(self._embedding)} | {m: _shape(t) for m, t in stored.items()}
+        title = str(self._field("general.name") or "").replace(" ", "-")
+        names = filter(None, (_QUANTISATION.sub("", path.stem), title))
+        self.base = ServedBase(tuple(names), shapes, True, weights)
+
+    def heads(self, module: str) -> int:
+        """How many heads' rows are interleaved in this module; 0 if its rows are as they were."""
+        if self.architecture not in _INTERLEAVED or not module.endswith((".q_proj", ".k_proj")):
+            return 0
+        key = f"{self.architecture}.attention.head_count"
+        return int((module.endswith(".k_proj") and self._field(f"{key}_kv")) or self._field(key))
+
+    def write_untied(self, target: Path) -> None:
+        """The same model with a head of its own. A shared tensor takes one LoRA for both uses."""
+        reader, embedding = self._reader, self._embedding
+        last = reader.tensors[-1].field
+        header = bytearray(reader.data[: last.offset + sum(part.nbytes for part in last.parts)])
+        header[8:16] = struct.pack("<Q", len(reader.tensors) + 1)
+        data_bytes = len(reader.data) - reader.data_offset
+        padding = -data_bytes % int(reader.alignment)
+        header += struct.pack("<Q", len(_OUTPUT)) + _OUTPUT.encode()
+        header += struct.pack(
+            "<I2QIQ", 2, *embedding.shape, embedding.tensor_type, data_bytes + padding
+        )
+        with self.path.open("rb") as source, target.open("wb") as file:
+            file.write(header + bytes(-len(header) % int(reader.alignment)))
+            source.seek(reader.data_offset)
+            shutil.copyfileobj(source, file)
+            file.write(bytes(padding))
+            file.write(embedding.data.data)
+
+    def _field(self, key: str) -> Any:
+        field = self._reader.get_field(key)
+        return field.contents() if field else None
+
+    def _module(self, tensor: str) -> str | None:
+        match = re.fullmatch(r"blk\.(\d+)\.(\w+)\.weight", tensor)
+        if not match:
+            return {_INPUT: EMBEDDING, _OUTPUT: HEAD}.get(tensor)
+        fused = (self.architecture, match[2]) == ("phi3", "ffn_up")
+        module = "mlp.gate_up_proj" if fused else _LAYER.get(match[2])
+        return module and f"model.layers.{match[1]}.{module}"
+
+
+def row_order(rows: int, heads: int) -> NDArray[np.intp]:
+    """Which row of transformers' weight each stored row is.
+
+    transformers rotates a head's first half against its second, and llama.cpp neighbouring rows.
+    """
+    order = np.arange(rows)
+    return order.reshape(heads, 2, -1).swapaxes(1, 2).reshape(-1) if heads else order
+
+
+def _shape(tensor: gguf.ReaderTensor) -> tuple[int, ...]:
+    return tuple(int(size) for size in reversed(tensor.shape))
+
+
+def _part(first: Path, number: int) -> Path:
+    return first.with_name(first.name.replace("-00001-of-", f"-{number:05}-of-"))
+
+
+def _read(path: Path) -> gguf.GGUFReader:
+    try:
+        return gguf.GGUFReader(path)
+    except (OSError, ValueError, LookupError) as error:
+        raise InputError(
+            f"{path} cannot be read as GGUF: {getattr(error, 'strerror', None) or error}",
+            "give the base model's whole .gguf file",
+        ) from None
