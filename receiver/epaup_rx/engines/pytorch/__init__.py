@@ -1,0 +1,175 @@
+"""The built-in engine: each version is a PEFT model of its own over the base's storage."""
+
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from epaup import lora
+from epaup.base import check_base
+from epaup.codec.expand import Embedding
+from epaup.errors import EpaupError, InputError, RefusedError, UnavailableError, explain
+from epaup_rx.engines import Answer, Endpoint, StoredRelease
+from epaup_rx.engines.pytorch.answer import respond
+from epaup_rx.engines.pytorch.base import LoadedMatrix, matrices, open_base, vocabulary_layers
+from epaup_rx.engines.pytorch.config import check_method
+from epaup_rx.engines.pytorch.text import Vocabularies, Vocabulary
+from epaup_rx.engines.pytorch.trees import Tree, Trees
+from epaup_rx.mapping import Mapped, map_tensors
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedModel:
+    """One version, ready to run from any number of threads."""
+
+    label: str
+    model: Any
+    """The PEFT model."""
+    mapped: Mapped
+    tree: Tree
+    vocabulary: Vocabulary
+    engine_name: str = ""
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.mapped.tensors
+
+    @property
+    def detail(self) -> str:
+        copies = f", {self.tree.copies} tensors cast or converted" if self.tree.copies else ""
+        return f"PyTorch, {self.mapped.route}{copies}"
+
+
+class PyTorchEngine:
+    """Serves adapters on `model`: a transformers folder or Hub id, or a module already loaded.
+
+    A module is never changed, and its owner may go on running it. With no `device`, a module
+    stays where it is, and a model given by name goes to the GPU if there is one.
+    """
+
+    def __init__(
+        self,
+        model: str | nn.Module,
+        device: str | torch.device | None = None,
+        allow_base_mismatch: bool = False,
+    ) -> None:
+        with torch.inference_mode(False):
+            self._base = open_base(model, device)
+        self._name = str(getattr(self._base, "name_or_path", ""))
+        self._matrices = matrices(self._base)
+        self._allow_base_mismatch = allow_base_mismatch
+        self._devices = list(dict.fromkeys(weight.device for weight in self._base.parameters()))
+        self._trees = Trees(self._base)
+        self._vocabularies = Vocabularies(self._name, eager=not isinstance(model, nn.Module))
+        weights = [layer.weight for layer in vocabulary_layers(self._base)]
+        self._embedding = (
+            Embedding(LoadedMatrix(weights[0]))
+            if weights and isinstance(weights[0], Tensor) and weights[0].is_floating_point()
+            else None
+        )
+        # One thread runs all answers, a token of each in turn: more would only fight for the GIL.
+        self._worker = ThreadPoolExecutor(1, "epaup-generate")
+
+    def embedding(self) -> Embedding | None:
+        return self._embedding
+
+    def load(self, release: StoredRelease) -> LoadedModel:
+        if not self._allow_base_mismatch:
+            check_base(release.base, self._name, self._matrices)
+        config_file = release.path / "adapter_config.json"
+        weights_file = release.path / "adapter_model.safetensors"
+        if not (config_file.is_file() and weights_file.is_file()):
+            raise RefusedError(
+                f"{release.label} lacks {config_file.name} or {weights_file.name}",
+                "publish a PEFT adapter",
+            )
+        with _refusing(f"PEFT cannot load {release.label} on this model"):
+            config = lora.read_config(config_file)
+            check_method(config)
+            vocabulary = self._vocabularies.find(release.path)
+            mapped = map_tensors(weights_file, self._devices[0])
+            tree = self._trees.take(config, mapped.tensors)
+            return LoadedModel(release.label, tree.bind(mapped.tensors), mapped, tree, vocabulary)
+
+    def probe(self, loaded: LoadedModel) -> None:
+        """Read every value. Run the model too, unless one of the same structure has answered."""
+        with _refusing(f"{loaded.label} fails when it runs"):
+            if not all(map(_is_finite, loaded.mapped.runs)):
+                key = next(key for key, value in loaded.tensors.items() if not _is_finite(value))
+                raise RefusedError(f"{key} holds NaN or infinity", "publish an earlier checkpoint")
+            if not loaded.tree.blueprint.has_answered:
+                _try_out(loaded.model)
+                loaded.tree.blueprint.has_answered = True
+
+    def unload(self, loaded: LoadedModel) -> None:
+        for device in self._devices:
+            if device.type == "cuda":
+                # A lease can end while its kernels are still queued, on any stream.
+                torch.cuda.synchronize(device)
+        with torch.inference_mode(False):
+            self._trees.give_back(loaded.tree)
+
+    def lost(self, loaded: Collection[LoadedModel]) -> Collection[LoadedModel]:
+        return ()
+
+    async def answer(
+        self, loaded: LoadedModel, endpoint: Endpoint, request: dict[str, Any]
+    ) -> Answer:
+        return await respond(
+            loaded.model, loaded.vocabulary, loaded.label, endpoint, request, self._worker
+        )
+
+    def close(self) -> None:
+        self._worker.shutdown()
+        self._trees.clear()
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    """PEFT meets a bad adapter with any exception at all. Only a lack of resources may pass."""
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    except InputError as error:
+        raise RefusedError(error.message, error.hint) from error
+    except (EpaupError, OSError) as error:
+        raise explain(error) from error.__cause__
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise UnavailableError(f"{what}: out of memory", "lower --max-loaded") from error
+    except Exception as error:
+        raise RefusedError(
+            f"{what}: {type(error).__name__}: {' '.join(str(error).split()):.300}",
+            "serve the base that the adapter was trained on, as the same model class",
+        ) from error
+
+
+def _is_finite(values: Tensor) -> bool:
+    if not values.is_floating_point() or not values.numel():
+        return True
+    values = values.float() if values.element_size() == 1 else values
+    # A sum is one pass with no memory. It can overflow by itself, so it can only acquit.
+    return bool(values.sum().isfinite() or all(end.isfinite() for end in values.aminmax()))
+
+
+def _try_out(model: Any) -> None:
+    """Run two tokens through a model that needs no other input."""
+    base = model.get_base_model()
+    is_text = getattr(base, "main_input_name", None) == "input_ids"
+    if not is_text or not (base.can_generate() or "Classification" in type(base).__name__):
+        return
+    inputs = {"input_ids": torch.tensor([[0, 1]], device=base.device)}
+    if base.config.is_encoder_decoder and base.can_generate():
+        inputs["decoder_input_ids"] = inputs["input_ids"]
+    if model.peft_type in ("POLY", "MULTITASK_PROMPT_TUNING"):
+        inputs["task_ids"] = torch.tensor([0], device=base.device)
+    if base.config.is_encoder_decoder and not base.can_generate():
+        return
+    logits = model(**inputs, return_dict=True).logits
+    if logits.isnan().any() or logits.isposinf().any():
+        raise RefusedError(
+            "the model's logits are NaN or infinite", "publish an earlier checkpoint"
+        )

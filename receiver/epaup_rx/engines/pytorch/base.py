@@ -1,0 +1,101 @@
+"""The base model as the engine keeps it: a module tree of its own, over the same storage."""
+
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+
+from epaup.base import Matrix
+from epaup.errors import InputError
+from epaup_rx.engines.pytorch.copies import copy_tree
+from epaup_rx.mapping import find_device
+
+_UNQUANTISED = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class LoadedMatrix:
+    weight: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.weight.shape)
+
+    def rows(self, start: int, stop: int) -> NDArray[np.float32]:
+        return self.weight[start:stop].detach().to("cpu", torch.float32).numpy()
+
+
+def open_base(model: str | nn.Module, device: str | torch.device | None) -> nn.Module:
+    """A tree that is never run, so that it can be copied while the caller runs their own."""
+    if device is None and not isinstance(model, nn.Module) and torch.cuda.is_available():
+        device = "cuda"
+    target = None if device is None else find_device(device)
+    if not isinstance(model, nn.Module):
+        model = _from_pretrained(str(model))
+    # What torch.compile returns would run the caller's layers in place of ours.
+    module: nn.Module = getattr(model, "_orig_mod", model)
+    _check_plain(module)
+    base = copy_tree(module)[0].eval()
+    if target is not None and any(weight.device != target for weight in base.parameters()):
+        base.to(target)
+    return base
+
+
+def matrices(base: nn.Module) -> dict[str, Matrix]:
+    return {
+        name: LoadedMatrix(weight)
+        for name, weight in base.named_parameters(remove_duplicate=False)
+        if weight.ndim == 2 and weight.dtype in _UNQUANTISED and type(weight) is nn.Parameter
+    }
+
+
+def vocabulary_layers(model: Any) -> list[nn.Module]:
+    """The input embedding and then the output head, as far as the model has them."""
+    try:
+        layers = [model.get_input_embeddings(), model.get_output_embeddings()]
+    except (AttributeError, NotImplementedError):
+        return []
+    return [layer for layer in layers if layer] if isinstance(layers[0], nn.Embedding) else []
+
+
+def _from_pretrained(name: str) -> nn.Module:
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        saved_as = getattr(transformers, (config.architectures or ["?"])[0], None)
+        model: nn.Module = (saved_as or transformers.AutoModelForCausalLM).from_pretrained(
+            name, trust_remote_code=False
+        )
+    except Exception as error:  # Its own, the Hub's, safetensors' and torch's.
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"the model {name!r} could not be loaded: {reason}",
+            "give a transformers model's folder or Hub id, and log in with `hf auth login` "
+            "if it is gated",
+        ) from error
+    return model
+
+
+def _check_plain(model: nn.Module) -> None:
+    if any(weight.is_meta for weight in model.parameters()):
+        raise InputError(
+            "some of the model's weights are offloaded or not loaded",
+            "load it whole, on the CPU or on GPUs",
+        )
+    for name, module in model.named_modules():
+        if isinstance(module, BaseTunerLayer) or "_peft_config" in vars(module):
+            raise InputError(
+                "the model already holds a PEFT adapter",
+                "pass the plain base model, loaded anew or from the adapter's `unload()`",
+            )
+        # A closure cannot be copied: it would go on calling the layers that have no adapter.
+        if isinstance(vars(module).get("forward"), types.FunctionType):
+            raise InputError(
+                f"the forward method of {name or 'the model'} has been replaced by a function",
+                "pass the model before compiling or patching it",
+            )

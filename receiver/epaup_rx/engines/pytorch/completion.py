@@ -1,0 +1,132 @@
+"""A request's prompts in, the pieces of its choices out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from epaup.errors import InputError
+from epaup_rx.engines.pytorch.generate import Step, generate, new_generator
+from epaup_rx.engines.pytorch.request import Request
+from epaup_rx.engines.pytorch.text import (
+    Detokenizer,
+    StopFinder,
+    Vocabulary,
+    as_tokens,
+    require_tokenizer,
+)
+
+_USUAL_CONTEXT = 4096
+# Far above any tokenizer's average, so that a huge prompt is refused without tokenizing it.
+_CHARACTERS_PER_TOKEN = 32
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one token adds to one choice."""
+
+    choice: int
+    step: Step
+    text: str
+    finish_reason: str | None
+
+
+class Completion:
+    """Raises InputError, before any token is made, for a request that this model cannot take."""
+
+    def __init__(self, model: Any, vocabulary: Vocabulary, request: Request) -> None:
+        base, config = model.get_base_model(), model.active_peft_config
+        generates = hasattr(base, "can_generate") and base.can_generate()
+        if not generates or hasattr(config, "n_tasks") or hasattr(config, "num_tasks"):
+            raise InputError(
+                f"a {type(base).__name__} with this adapter cannot complete text alone",
+                "run it through the SDK, as `adapter.model`",
+            )
+        self._model, self._request = model, request
+        self.tokenizer = require_tokenizer(vocabulary)
+        self._ends = (
+            vocabulary.end_tokens
+            | as_tokens(base.generation_config.eos_token_id)
+            | as_tokens(self.tokenizer.eos_token_id)
+        )
+        text_config = base.config.get_text_config()
+        self._seq2seq, self._size = base.config.is_encoder_decoder, text_config.vocab_size
+        self._context = getattr(text_config, "max_position_embeddings", None) or _USUAL_CONTEXT
+        self._context -= getattr(config, "num_virtual_tokens", 0)
+        prompts = request.prompts or [self._render(vocabulary.template)]
+        self.prompts = [self._encode(prompt) for prompt in prompts]
+        if any(token >= self._size for token in request.sampling.logit_bias):
+            raise InputError(f"logit_bias names a token outside this model's {self._size:,}")
+
+    def pieces(self) -> Iterator[Piece]:
+        generator, n = new_generator(self._request.sampling.seed), self._request.n
+        for choice in range(len(self.prompts) * n):
+            yield from self._choice(choice, self.prompts[choice // n], generator)
+
+    def _choice(self, index: int, prompt: list[int], draws: torch.Generator) -> Iterator[Piece]:
+        request = self._request
+        continues = request.prompts and not self._seq2seq
+        words = Detokenizer(self.tokenizer, prompt if continues else [])
+        stops, most = StopFinder(request.stop), request.max_tokens or self._room(prompt)
+        for count, step in enumerate(generate(self._model, prompt, request.sampling, draws), 1):
+            ended = step.token in self._ends
+            last = ended or count == most
+            text = "" if ended else words.add(step.token)
+            text = stops.add(text + words.rest() if last else text, last)
+            reason = "stop" if ended or stops.found else "length" if last else None
+            yield Piece(index, step, text, reason)
+            if reason:
+                return
+
+    def _room(self, prompt: list[int]) -> int:
+        return int(self._context - (1 if self._seq2seq else len(prompt)))
+
+    def _render(self, template: str | None) -> str:
+        if not (template or self.tokenizer.chat_template):
+            raise InputError(
+                "neither the adapter nor the base model has a chat template",
+                "use /v1/completions, or publish the adapter with a chat_template.jinja",
+            )
+        messages = self._request.messages
+        self._check_length(sum(len(m["content"]) + 1 for m in messages) // _CHARACTERS_PER_TOKEN)
+        self._check_length(len(messages))
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    messages, chat_template=template, add_generation_prompt=True, tokenize=False
+                )
+            )
+        except Exception as error:  # A template may fail in any way that Python can.
+            raise InputError(f"the chat template refuses these messages: {error}") from error
+
+    def _encode(self, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, str):
+            self._check_length(len(prompt) // _CHARACTERS_PER_TOKEN)
+            try:
+                prompt.encode()
+            except UnicodeEncodeError:
+                raise InputError("the prompt holds half of a surrogate pair") from None
+            # A chat template has written the special tokens already.
+            special = not self._request.messages
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=special, verbose=False)
+        tokens = [int(token) for token in prompt or as_tokens(self.tokenizer.bos_token_id)]
+        self._check_length(len(tokens))
+        if not tokens:
+            raise InputError("the prompt is empty")
+        if not 0 <= min(tokens) <= max(tokens) < self._size:
+            raise InputError(f"the prompt has a token outside this model's {self._size:,}")
+        if (wanted := self._request.max_tokens or 1) > self._room(tokens):
+            raise InputError(
+                f"{len(tokens):,} tokens of prompt and {wanted:,} of answer are more than "
+                f"this model's context of {self._context:,}",
+                "shorten the prompt, or lower max_tokens",
+            )
+        return tokens
+
+    def _check_length(self, tokens: int) -> None:
+        if tokens > self._context:
+            raise InputError(
+                f"the prompt is longer than this model's context of {self._context:,} tokens",
+                "shorten it",
+            )
