@@ -72,10 +72,13 @@ def vet(release: StoredRelease, engine: str, base: ServedBase, allow_mismatch: b
         )
     vetted = Vetted(release.path, config, modules, verdict)
     _check_shapes(vetted, base)
+    values = vetted.tensors()
+    if bad := next((key for key, value in values.items() if not np.isfinite(value).all()), None):
+        raise RefusedError(f"{release.label} has NaN or infinity in {bad}", "train it again")
     if not allow_mismatch:
         _check_identity(release.base, base)
         for key in lora.other_tensors(tensors):
-            _check_copy(key, vetted.tensors()[key], base)
+            _check_copy(key, values[key], base)
     return vetted
 
 

@@ -1,0 +1,98 @@
+"""Real vLLM and llama.cpp, as `make test-engines` installs them."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+
+INSTALLED = os.environ.get("EPAUP_TEST_ENGINES")
+KEY = "engine-key"
+
+needs_engines = pytest.mark.skipif(not INSTALLED, reason="real engines run in `make test-engines`")
+
+
+def llama_environment():
+    return {
+        "PATH": f"{INSTALLED}/llama.cpp/bin{os.pathsep}{os.environ['PATH']}",
+        "LLAMA_ARG_THREADS": "1",
+        "LLAMA_ARG_CTX_SIZE": "2048",
+        "LLAMA_ARG_N_PARALLEL": "8",
+        # Its default cache is 16-bit, which would hide a small fault among its own rounding.
+        "LLAMA_ARG_CACHE_TYPE_K": "f32",
+        "LLAMA_ARG_CACHE_TYPE_V": "f32",
+        "LLAMA_ARG_FLASH_ATTN": "off",
+    }
+
+
+class RealVllm:
+    """On loopback, with usage statistics off, and only two slots, so that adapters are evicted."""
+
+    def __init__(self, model: Path, log: Path):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port = free.getsockname()[1]
+        self.model, self.log, self.url = model, log, f"http://127.0.0.1:{self.port}"
+        self.client = httpx.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {KEY}"},
+            timeout=120,
+            trust_env=False,
+        )
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+        self.client.close()
+
+    def start(self):
+        command = [
+            *(f"{INSTALLED}/vllm/bin/python", "-m", "vllm.entrypoints.openai.api_server"),
+            *("--model", self.model, "--host", "127.0.0.1", "--port", str(self.port)),
+            *("--api-key", KEY, "--dtype", "float32", "--enforce-eager", "--max-num-seqs", "8"),
+            *("--max-model-len", "1024", "--max-num-batched-tokens", "1024"),
+            *("--enable-lora", "--max-lora-rank", "16", "--max-loras", "2"),
+        ]
+        environment = os.environ | {
+            "VLLM_NO_USAGE_STATS": "1",
+            "DO_NOT_TRACK": "1",
+            "HF_HUB_OFFLINE": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True",
+            "VLLM_CPU_KVCACHE_SPACE": "1",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        }
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                command, env=environment, stdout=log, stderr=log, start_new_session=True
+            )
+        try:
+            self._wait()
+        except BaseException:
+            self.stop()
+            raise
+
+    def stop(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def adapters(self):
+        return [card["id"] for card in self.client.get("/v1/models").json()["data"][1:]]
+
+    def _wait(self):
+        while self.process.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                if self.client.get("/health").is_success:
+                    return
+            time.sleep(0.5)
+        pytest.fail(f"vLLM did not start:\n{self.log.read_text()[-3000:]}")

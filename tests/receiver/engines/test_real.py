@@ -1,0 +1,276 @@
+"""Real vLLM and llama.cpp against stock PEFT. `make test-engines` runs these."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+from huggingface_hub import snapshot_download
+
+from epaup.errors import RefusedError, UnavailableError
+from epaup.tensorfile import read_tensors, write_tensors
+from epaup_rx.engines import remote, vllm
+from epaup_rx.engines.external import open_engine
+from epaup_rx.engines.vetting import WEIGHTS, ServedBase
+from tests.receiver.engines import models
+from tests.receiver.engines.calls import ask, eventually, live
+from tests.receiver.engines.models import adapter
+from tests.receiver.engines.real import KEY, RealVllm, llama_environment, needs_engines
+
+pytestmark = [needs_engines, pytest.mark.timeout(1800)]
+
+PROMPT = list(range(60, 84))
+TOLERANCE = 2e-3
+CASES = {
+    **models.STYLES,
+    "head": {"target_modules": ["lm_head"]},
+    "embedding-and-head": {"target_modules": ["embed_tokens", "lm_head", "q_proj"]},
+    "regex": {"target_modules": r".*\.1\.(mlp\.up|self_attn\.k)_proj"},
+    "unused-bias": {"bias": "all"},
+}
+both = pytest.mark.parametrize("engine", ["vllm", "llama.cpp"], indirect=True)
+only_vllm = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
+only_llama = pytest.mark.parametrize("engine", ["llama.cpp"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return models.save_model(tmp_path_factory.mktemp("base") / "tiny")
+
+
+@pytest.fixture(scope="module")
+def server(base, tmp_path_factory):
+    with RealVllm(base, tmp_path_factory.mktemp("vllm") / "log") as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def _llama(monkeypatch):
+    for name, value in llama_environment().items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def engine(request, base, tmp_path):
+    if request.param == "vllm":
+        where = request.getfixturevalue("server").url
+    else:
+        where = models.save_gguf(base, tmp_path / "tiny.gguf")
+    with opened(f"{request.param}={where}", tmp_path) as engine:
+        yield engine
+
+
+def opened(spec, folder):
+    return contextlib.closing(open_engine(spec, store=folder / "store", api_key=KEY))
+
+
+def distance(engine, loaded, model):
+    """The largest gap to PEFT among the top five log-probabilities, after three prompts."""
+    gaps = []
+    for length in (8, 16, 24):
+        status, body = ask(
+            engine, loaded, prompt=PROMPT[:length], max_tokens=1, logprobs=5, temperature=0
+        )
+        assert status == 200, body
+        found = body["choices"][0]["logprobs"]
+        if "content" in found:
+            top = [entry["logprob"] for entry in found["content"][0]["top_logprobs"]]
+        else:
+            top = sorted(found["top_logprobs"][0].values(), reverse=True)
+        expected = models.logprobs(model, PROMPT[:length])[-1].topk(5).values.tolist()
+        gaps += [abs(a - b) for a, b in zip(top, expected, strict=True)]
+    return max(gaps)
+
+
+def assert_equals_peft(engine, loaded, model, title):
+    gap = distance(engine, loaded, model)
+    with model.disable_adapter():
+        effect = distance(engine, loaded, model)
+    print(f"\n{title}, {loaded.detail}: {gap:.1e} from PEFT, {effect:.2f} from the base")
+    assert gap < TOLERANCE < effect / 10
+
+
+@both
+@pytest.mark.parametrize("case", CASES)
+def test_logprobs_equal_pefts(engine, base, tmp_path, case):
+    model, release = adapter(base, tmp_path, **CASES[case])
+    assert_equals_peft(engine, live(engine, release), model, case)
+
+
+@both
+def test_versions_side_by_side_share_no_cache(engine, base, tmp_path):
+    made = [adapter(base, tmp_path, seed) for seed in (1, 2, 3)]
+    running = [(live(engine, release), model) for model, release in made]
+    for loaded, model in running * 2:
+        assert distance(engine, loaded, model) < TOLERANCE
+
+
+@both
+def test_chat_and_streams_name_the_release(engine, base, tmp_path):
+    loaded = live(engine, adapter(base, tmp_path)[1])
+    chat = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 8, "temperature": 0}
+    _, whole = ask(engine, loaded, "chat/completions", **chat)
+    _, events = ask(engine, loaded, "chat/completions", stream=True, **chat)
+    assert {body["model"] for body in (whole, *events)} == {"support@1"}
+    streamed = "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
+    assert streamed == whole["choices"][0]["message"]["content"] != ""
+
+
+@both
+@pytest.mark.parametrize("size", [0, 1e-5])
+def test_a_first_step_too_small_to_see_passes_the_probe(engine, base, tmp_path, size):
+    model, release = adapter(base, tmp_path, size=size)
+    assert distance(engine, live(engine, release), model) < TOLERANCE
+
+
+@both
+def test_an_adapter_that_overflows_is_refused_and_harms_no_other(engine, base, tmp_path):
+    model, release = adapter(base, tmp_path)
+    good = live(engine, release)
+    bad = engine.load(adapter(base, tmp_path, seed=2, size=1e25)[1])
+    with pytest.raises(RefusedError, match="NaN"):
+        engine.probe(bad)
+    engine.unload(bad)
+    assert distance(engine, good, model) < TOLERANCE
+
+
+@both
+def test_another_base_of_the_same_shape_is_refused(engine, tmp_path):
+    other = models.save_model(tmp_path / "other" / "tiny", seed=1)
+    with pytest.raises(RefusedError, match="differs"):
+        engine.load(adapter(other, tmp_path)[1])
+
+
+@only_vllm
+def test_the_probe_catches_names_that_vllm_ignores(engine, base, tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "describe_base", lambda *names: ServedBase(names))
+    release = adapter(base, tmp_path)[1]
+    tensors = read_tensors((release.path / WEIGHTS).read_bytes())
+    renamed = {key.replace(".layers.", ".blocks."): value for key, value in tensors.items()}
+    (release.path / WEIGHTS).write_bytes(write_tensors(renamed))
+    with pytest.raises(RefusedError, match=r"as the base model does|did not load"):
+        live(engine, release)
+
+
+@only_vllm
+def test_too_high_a_rank_is_a_refusal(engine, base, tmp_path):
+    with pytest.raises(RefusedError, match="max_lora_rank"):
+        engine.load(adapter(base, tmp_path, r=32)[1])
+
+
+def test_a_wrong_key_or_path_is_a_passing_failure(server, base, tmp_path):
+    release = adapter(base, tmp_path)[1]
+    for options, hint in [
+        ({"api_key": "wrong"}, "EPAUP_ENGINE_API_KEY"),
+        ({"api_key": KEY, "path_map": f"{tmp_path}={tmp_path}/absent"}, "--engine-path-map"),
+    ]:
+        engine = open_engine(f"vllm={server.url}", store=tmp_path, **options)
+        with contextlib.closing(engine), pytest.raises(UnavailableError, match=hint):
+            engine.load(release)
+
+
+@only_vllm
+def test_a_direct_stream_outlives_unloading_and_eviction(
+    engine, server, base, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(vllm, "SETTLE_SECONDS", 0)
+    first, *later = (adapter(base, tmp_path, seed)[1] for seed in (1, 2, 3, 4))
+    loaded = live(engine, first)
+    folder = tmp_path / "store" / "engine" / loaded.name
+    request = {"prompt": PROMPT, "max_tokens": 1000, "stream": True, "ignore_eos": True}
+    with server.client.stream(
+        "POST", "/v1/completions", json={**request, "model": loaded.engine_name}
+    ) as response:
+        lines = response.iter_lines()
+        next(lines)
+        engine.unload(loaded)
+        shutil.rmtree(first.path)
+        engine.lost([])
+        assert folder.exists()
+        others = [live(engine, release) for release in later]
+        assert "data: [DONE]" in list(lines)
+    eventually(lambda: not engine.lost(others) and not folder.exists())
+    assert server.client.get("/health").is_success
+
+
+@only_vllm
+def test_a_new_receiver_adopts_what_is_live_and_unloads_the_rest(engine, server, base, tmp_path):
+    releases = [adapter(base, tmp_path, seed)[1] for seed in (1, 2)]
+    old, current = (live(engine, release) for release in releases)
+    with opened(f"vllm={server.url}", tmp_path) as restarted:
+        adopted = live(restarted, releases[1])
+        assert not restarted.lost([adopted])
+    assert adopted.engine_name == current.engine_name in server.adapters()
+    assert old.engine_name not in server.adapters()
+
+
+@only_vllm
+def test_adapters_come_back_after_vllm_restarts(engine, server, base, tmp_path):
+    model, release = adapter(base, tmp_path)
+    loaded = live(engine, release)
+    server.stop()
+    with pytest.raises(UnavailableError):
+        engine.lost([loaded])
+    server.start()
+    with pytest.raises(UnavailableError, match="has lost"):
+        ask(engine, loaded, prompt=PROMPT)
+    assert engine.lost([loaded]) == [loaded]
+    assert distance(engine, live(engine, release), model) < TOLERANCE
+
+
+def llama_servers():
+    children = psutil.Process().children(recursive=True)
+    found = []
+    for child in children:
+        with contextlib.suppress(psutil.Error):
+            found += [child] if child.name() == "llama-server" else []
+    return found
+
+
+@only_llama
+def test_adapters_come_back_after_llama_server_dies(engine, base, tmp_path):
+    model, release = adapter(base, tmp_path)
+    loaded = live(engine, release)
+    (process,) = llama_servers()
+    process.kill()
+    eventually(lambda: engine.lost([loaded]))
+    assert distance(engine, live(engine, release), model) < TOLERANCE
+    engine.close()
+    assert not llama_servers()
+
+
+@only_llama
+def test_a_client_cannot_pick_another_adapter(engine, base, tmp_path):
+    _, second = (live(engine, adapter(base, tmp_path, seed)[1]) for seed in (1, 2))
+    request = {"prompt": PROMPT, "max_tokens": 16, "temperature": 0}
+    answers = [
+        ask(engine, second, **request, **more)[1]
+        for more in ({}, {"lora": [{"id": 0, "scale": 1}]})
+    ]
+    assert answers[0]["choices"][0]["text"] == answers[1]["choices"][0]["text"]
+
+
+def test_a_quantised_base_takes_a_lora_on_its_tied_head(base, tmp_path):
+    model, release = adapter(base, tmp_path, size=0.1, target_modules=["lm_head", "v_proj"])
+    file = models.save_gguf(base, tmp_path / "tiny-Q8_0.gguf", quantised=True)
+    with opened(f"llama.cpp={file}", tmp_path) as engine:
+        loaded = live(engine, release)
+        gap = distance(engine, loaded, model)
+        with model.disable_adapter():
+            assert gap < distance(engine, loaded, model) / 5
+
+
+@pytest.mark.parametrize("kind", ["vllm", "llama.cpp"])
+def test_logprobs_equal_pefts_on_smollm2(kind, tmp_path):
+    files = ["*.json", "model.safetensors"]
+    base = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=files))
+    with contextlib.ExitStack() as stack:
+        if kind == "vllm":
+            where = stack.enter_context(RealVllm(base, tmp_path / "log")).url
+        else:
+            where = models.save_gguf(base, tmp_path / "SmolLM2-135M-F32.gguf")
+        engine = stack.enter_context(opened(f"{kind}={where}", tmp_path))
+        for seed, style in enumerate(models.STYLES, 1):
+            model, release = adapter(base, tmp_path, seed, 0.02, **models.STYLES[style])
+            assert_equals_peft(engine, live(engine, release), model, f"SmolLM2-135M, {style}")
