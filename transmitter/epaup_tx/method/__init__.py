@@ -1,0 +1,1 @@
+"""The E-PAUP method, by Zymatica."""
