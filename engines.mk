@@ -1,5 +1,5 @@
 # `make test-engines` runs the engine tests and the full soak against real vLLM and llama.cpp.
-# It needs Linux, micromamba and about 6 GB under .engines/, and no GPU.
+# It needs Linux, micromamba and about 3.5 GB under .engines/, and no GPU.
 ENGINES := $(CURDIR)/.engines
 
 .PHONY: test-engines

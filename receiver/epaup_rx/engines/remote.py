@@ -29,8 +29,8 @@ from epaup_rx.engines.vetting import ServedBase, Vetted, vet
 
 log = logging.getLogger("epaup.engine")
 
-QUICK_SECONDS, SLOW_SECONDS = 2.0, 120.0
-"""How long we wait for a call that only tidies up, and for one that a release depends on."""
+TIDY_SECONDS, ASK_SECONDS, LOAD_SECONDS = 2.0, 10.0, 120.0
+"""How long we wait for a call that only tidies up, for a fact, and for a load or its probe."""
 
 _PASSING = re.compile(r"out of memory|timed? ?out|EngineDead|EngineCore|incomplete unload", re.I)
 _UNSEEN = re.compile(r"No adapter found|No such file|Permission denied|Repo id must", re.I)
@@ -87,12 +87,12 @@ class RemoteEngine:
 
     def embedding(self) -> Embedding | None:
         try:
-            return self._describe(self._list(QUICK_SECONDS)[0]).embedding
+            return self._describe(self._list()[0]).embedding
         except UnavailableError:
             return None
 
     def load(self, release: StoredRelease) -> RemoteAdapter:
-        card, listed = self._list(SLOW_SECONDS)
+        card, listed = self._list()
         base = self._describe(card)
         vetted = vet(release, self.kind, base, self._allow_base_mismatch)
         # Caches go by name, so a name must never mean other weights, nor be another store's.
@@ -112,7 +112,7 @@ class RemoteEngine:
         self._drop(loaded.name)
 
     def lost(self, loaded: Collection[RemoteAdapter]) -> list[RemoteAdapter]:
-        card, listed = self._list(QUICK_SECONDS)
+        card, listed = self._list()
         base = self._describe(card)
         gone = [each for each in loaded if each.name not in listed or each.base is not base]
         self._in_use.difference_update(each.name for each in gone)
@@ -132,9 +132,9 @@ class RemoteEngine:
         """What is loaded stays, for the server's direct users and the next receiver."""
         self.server.close()
 
-    def _list(self, timeout: float) -> tuple[dict[str, Any], set[str]]:
+    def _list(self) -> tuple[dict[str, Any], set[str]]:
         """The base's card, and the names of the adapters that came from our folder."""
-        response = self.server.call("/v1/models", timeout=timeout)
+        response = self.server.call("/v1/models", timeout=ASK_SECONDS)
         try:
             cards = response.json()["data"]
             base = next(card for card in cards if card["id"] and not card.get("parent"))
@@ -160,7 +160,7 @@ class RemoteEngine:
         if listed:
             return
         body = {"lora_name": name, "lora_path": str(self._seen_as / name)}
-        response = self.server.call(self.load_route, body, timeout=SLOW_SECONDS)
+        response = self.server.call(self.load_route, body, timeout=LOAD_SECONDS)
         if not response.is_success and not re.search(r"already (been )?loaded", response.text):
             raise self._load_failure(loaded.label, response)
 
@@ -193,7 +193,7 @@ class RemoteEngine:
 
     def _complete(self, model: str, label: str) -> Any:
         request = {**probe.REQUEST, "model": model}
-        response = self.server.call("/v1/completions", request, timeout=SLOW_SECONDS)
+        response = self.server.call("/v1/completions", request, timeout=LOAD_SECONDS)
         if response.is_success:
             return response.json()
         if "not JSON compliant" in response.text:
@@ -206,7 +206,7 @@ class RemoteEngine:
     def _drop(self, name: str) -> bool:
         """Never waits long and never fails: `_tidy` finishes what this leaves."""
         try:
-            self.server.call(self.unload_route, {"lora_name": name}, timeout=QUICK_SECONDS)
+            self.server.call(self.unload_route, {"lora_name": name}, timeout=TIDY_SECONDS)
         except UnavailableError as error:
             log.debug("%s is to be unloaded later: %s", name, error.message)
             return False

@@ -5,7 +5,7 @@ from typing import Any
 
 from epaup.lora import Module
 from epaup.support import missing_partners
-from epaup_rx.engines.remote import QUICK_SECONDS, RemoteEngine
+from epaup_rx.engines.remote import ASK_SECONDS, RemoteEngine
 
 
 class Sglang(RemoteEngine):
@@ -19,7 +19,7 @@ class Sglang(RemoteEngine):
 
     def base_source(self, card: Mapping[str, Any]) -> str:
         """Its card gives only the served name."""
-        response = self.server.call("/model_info", timeout=QUICK_SECONDS)
+        response = self.server.call("/model_info", timeout=ASK_SECONDS)
         return str(response.json()["model_path"] if response.is_success else card["id"])
 
     def needs_zeros(self, modules: Sequence[Module]) -> Sequence[str]:

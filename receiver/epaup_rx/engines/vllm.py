@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from epaup_rx.engines import probe
-from epaup_rx.engines.remote import QUICK_SECONDS, RemoteEngine
+from epaup_rx.engines.remote import TIDY_SECONDS, RemoteEngine
 
 SETTLE_SECONDS = 5.0
 """For a request that was accepted just before the unload to reach the scheduler."""
@@ -29,7 +29,7 @@ class Vllm(RemoteEngine):
         if waiting == 0:
             # Prompts are read in order: after this one, every earlier request has had a token.
             request = {**probe.REQUEST, "model": base}
-            if not self.server.call("/v1/completions", request, timeout=QUICK_SECONDS).is_success:
+            if not self.server.call("/v1/completions", request, timeout=TIDY_SECONDS).is_success:
                 return ()
             metrics = self._metrics()
         else:
@@ -37,7 +37,7 @@ class Vllm(RemoteEngine):
         return set(settled) - _adapters_in_use(metrics)
 
     def _metrics(self) -> str:
-        return self.server.call("/metrics", timeout=QUICK_SECONDS).text
+        return self.server.call("/metrics", timeout=TIDY_SECONDS).text
 
 
 def _count(metrics: str, state: str) -> float | None:

@@ -323,7 +323,7 @@ def test_a_folder_stays_while_vllm_may_read_it_again(engine, server, make, tmp_p
 
 @only_sglang
 def test_an_unload_that_sglang_holds_up_does_not_hang(engine, server, make, monkeypatch):
-    monkeypatch.setattr(remote, "QUICK_SECONDS", 0.2)
+    monkeypatch.setattr(remote, "TIDY_SECONDS", 0.2)
     old, new = live(engine, make(1)), live(engine, make(2))
     server.idle.clear()
     engine.unload(old)
