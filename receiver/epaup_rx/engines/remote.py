@@ -116,6 +116,8 @@ class RemoteEngine:
         base = self._describe(card)
         gone = [each for each in loaded if each.name not in listed or each.base is not base]
         self._in_use.difference_update(each.name for each in gone)
+        if gone and not self._in_use:
+            self._base = None  # A restart: there may be another model at the same path.
         try:
             self._tidy(listed, card["id"])
         except UnavailableError as error:

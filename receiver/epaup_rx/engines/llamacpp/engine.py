@@ -140,11 +140,11 @@ class LlamaCpp:
         return {"lora": [{"id": self._servers[server].index(loaded), "scale": gain}]}
 
     def _ask(self, server: Server, loaded: GgufAdapter, gain: float) -> Any:
-        # It reports no probabilities for half a character; the grammar does not change them.
+        # It reports no probabilities for half a character; the bias does not change them.
         request = {
             **probe.REQUEST,
             **self._choose(server, loaded, gain),
-            "grammar": "root ::= [a-z]+",
+            "logit_bias": [["a", 1000]],
         }
         response = server.upstream.call("/v1/completions", request, timeout=_PROBE_SECONDS)
         if not response.is_success:

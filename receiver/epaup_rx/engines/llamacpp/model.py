@@ -146,10 +146,26 @@ def _part(first: Path, number: int) -> Path:
     return first.with_name(first.name.replace("-00001-of-", f"-{number:05}-of-"))
 
 
+class _Reader(gguf.GGUFReader):
+    """Steps over the tokenizer's arrays, which gguf would turn into a gigabyte of objects."""
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        data, end = self.data.data, orig_offs + 12
+        item, count = struct.unpack_from("<IQ", data, orig_offs)
+        if item == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + struct.unpack_from("<Q", data, end)[0]
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[item]).itemsize
+        return end - orig_offs, [], [], []
+
+
 def _read(path: Path) -> gguf.GGUFReader:
     try:
-        return gguf.GGUFReader(path)
-    except (OSError, ValueError, LookupError) as error:
+        return _Reader(path)
+    except (OSError, ValueError, LookupError, OverflowError, struct.error) as error:
         raise InputError(
             f"{path} cannot be read as GGUF: {getattr(error, 'strerror', None) or error}",
             "give the base model's whole .gguf file",

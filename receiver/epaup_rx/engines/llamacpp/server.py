@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import tempfile
 import threading
@@ -42,7 +43,7 @@ class Server:
             env={key: value for key, value in os.environ.items() if key != "LLAMA_API_KEY"},
             start_new_session=True,
         )
-        self._log: deque[bytes] = deque(maxlen=16)
+        self._log: deque[bytes] = deque(maxlen=256)
         self._reader = threading.Thread(target=self._watch, name="llama-server", daemon=True)
         self._stopping = threading.Lock()
         self._reader.start()
@@ -59,8 +60,8 @@ class Server:
                     return
             time.sleep(0.01)
         lines = b"".join(self._log).decode(errors="replace").splitlines()
-        errors = [line for line in lines if "error" in line.lower() or "failed" in line.lower()]
-        problem = f"llama-server did not start: {' | '.join((errors or lines)[-3:]):.600}"
+        errors = [line for line in lines if re.search("error|failed", line, re.I)]
+        problem = f"llama-server did not start: {' | '.join(errors[:3] or lines[-3:]):.600}"
         if any("failed to apply lora adapter" in line for line in errors) and not any(
             "allocate" in line for line in errors
         ):
@@ -82,6 +83,6 @@ class Server:
     def _watch(self) -> None:
         assert self._process.stdout
         with self._process.stdout as log:
-            self._log.extend(iter(lambda: log.read(1 << 14), b""))
+            self._log.extend(iter(lambda: log.read(4096), b""))
         self.stop()
         self._process.wait()
