@@ -29,6 +29,8 @@ proto-check: .venv-protoc/.ready
 	$(call generate,build/proto)
 	diff -r -x '*.proto' -x '__*' build/proto/epaup_proto/v1 proto/epaup_proto/v1
 
+include engines.mk
+
 # .venv/.EXTRA records that the package is installed with that extra.
 .venv/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

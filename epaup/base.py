@@ -1,5 +1,6 @@
 """A base model's weights, read a few rows at a time, and how two ends agree that it is the same."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -153,4 +154,7 @@ def _portable(name: str) -> str:
 
 
 def _short(name: str) -> str:
-    return _portable(name).rpartition("/")[2].lower()
+    """Without the owner, or the suffix of a quantised copy."""
+    return re.sub(
+        r"(-unsloth)?(-bnb)?-(4bit|8bit|bf16)$", "", _portable(name).rpartition("/")[2].lower()
+    )

@@ -47,6 +47,13 @@ def write_file(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = Tr
         sync(path.parent)
 
 
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    """`pwrite`, until all is written: on a filling disk it may write only part."""
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
+
+
 def read_file(path: Path) -> bytes | None:
     try:
         return path.read_bytes()

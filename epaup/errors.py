@@ -18,6 +18,11 @@ class EpaupError(Exception):
     def __str__(self) -> str:
         return f"{self.message}\n  {self.hint}" if self.hint else self.message
 
+    @property
+    def line(self) -> str:
+        """The same on one line, for a log or a report."""
+        return f"{self.message}; {self.hint}" if self.hint else self.message
+
 
 class InputError(EpaupError):
     """A file, name or option is wrong, or past a limit."""

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from epaup.disk import make_folder
+
 
 def find_home(home: str | os.PathLike[str] | None = None) -> Path:
     """The folder given, or EPAUP_HOME, or the user's data folder."""
@@ -11,3 +13,8 @@ def find_home(home: str | os.PathLike[str] | None = None) -> Path:
     import platformdirs
 
     return platformdirs.user_data_path("epaup")
+
+
+def make_home(home: Path) -> Path:
+    """Make the home if it is new, closed to other accounts: it holds keys and weights."""
+    return make_folder(home, 0o700)

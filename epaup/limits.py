@@ -17,10 +17,15 @@ class Limits:
     frame_bytes: int = 512 * MIB
     message_bytes: int = 64 * MIB
     request_bytes: int = 32 * MIB
+    report_bytes: int = 64 << 10
+    training_bytes: int = 1 << 30
     names: int = 10_000
+    history: int = 100_000
     patterns: int = 10_000
     sequence: int = 1 << 53
-    route_steps: int = 64
+    route_records: int = 256
+    stall_seconds: float = 120
+    stall_bytes: int = 64 << 10
 
 
 LIMITS = Limits()

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +15,7 @@ import typer
 
 from epaup.errors import EpaupError, explain
 from epaup.progress import Progress, silent
+from epaup.progress import format_bytes as format_bytes
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 InviteOption = Annotated[
@@ -23,6 +26,9 @@ InviteOption = Annotated[
         metavar="FILE",
         help="A file with the string from `epaup-tx invite`. EPAUP_INVITE may hold the string.",
     ),
+]
+LogJsonOption = Annotated[
+    bool, typer.Option("--log-json", envvar="EPAUP_LOG_JSON", help="Log one JSON object a line.")
 ]
 
 
@@ -40,6 +46,8 @@ def new_app(summary: str) -> typer.Typer:
 
 def run(app: typer.Typer) -> None:
     """Run a command line, turning our errors into a message and an exit code."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say what went wrong, once.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `finally` blocks run.
     try:
         app()
     except (EpaupError, OSError) as failure:
@@ -61,22 +69,30 @@ def print_json(value: Any) -> None:
     def plain(item: Any) -> Any:
         return str(item) if isinstance(item, Path) else dataclasses.asdict(item)
 
-    print(json.dumps(value, default=plain))
+    print(json.dumps(value, default=plain), flush=True)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def report(value: Any, text: str, as_json: bool) -> None:
+    """Print a result as JSON, or as its one line."""
+    if as_json:
+        print_json(value)
+    else:
+        print(printable(text))
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
     """Aligned columns that are never cut or wrapped, so that they can be piped."""
     cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
 
 
-def format_bytes(count: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count:.0f} B"
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print("\n".join(table_lines(header, rows)))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 @contextlib.contextmanager
@@ -102,16 +118,32 @@ def progress_bar() -> Iterator[Progress]:
         yield show
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(as_json: bool = False) -> None:
     """A daemon's log: one line an event."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(
+        _JsonLine() if as_json else _TextLine("%(asctime)s %(levelname)s %(message)s")
+    )
     logger = logging.getLogger("epaup")
-    logger.addHandler(handler)
+    logger.handlers = [handler]
     logger.setLevel(logging.INFO)
     logger.propagate = False
 
 
-class _OneLine(logging.Formatter):
+def wait_for_stop() -> None:
+    """Sleep until SIGTERM or Ctrl-C."""
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            signal.pause()
+
+
+class _TextLine(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record).replace("\n  ", "; "))
+
+
+class _JsonLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        event = {"time": record.created, "level": record.levelname.lower(), "logger": record.name}
+        trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
+        return json.dumps({**event, "message": record.getMessage(), **trace})

@@ -1,1 +1,26 @@
-"""epaup."""
+"""The transmitter: trains, factors, signs and serves adapters."""
+
+from typing import TYPE_CHECKING
+
+from epaup.lazy import exports
+
+if TYPE_CHECKING:
+    from epaup_tx.admin import Admin
+    from epaup_tx.callback import PublishCallback
+    from epaup_tx.check import Check
+    from epaup_tx.factor import Budget
+    from epaup_tx.publisher import Published, Publisher
+else:
+    __getattr__ = exports(
+        __name__,
+        {
+            "Admin": "epaup_tx.admin",
+            "Budget": "epaup_tx.factor",
+            "Check": "epaup_tx.check",
+            "PublishCallback": "epaup_tx.callback",
+            "Published": "epaup_tx.publisher",
+            "Publisher": "epaup_tx.publisher",
+        },
+    )
+
+__all__ = ["Admin", "Budget", "Check", "PublishCallback", "Published", "Publisher"]

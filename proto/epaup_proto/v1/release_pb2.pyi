@@ -264,7 +264,7 @@ class Recipe(google.protobuf.message.Message):
     """The digest of the base's input embedding, for CODING_EXPAND frames."""
     @property
     def source(self) -> global___Pointer:
-        """The earlier release that Frame.reference reads. Its version is lower."""
+        """The earlier release that Frame.reference reads."""
 
     @property
     def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Frame]:

@@ -234,23 +234,35 @@ class NameReport(google.protobuf.message.Message):
     PHASE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     LIVE_FIELD_NUMBER: builtins.int
-    FLOOR_FIELD_NUMBER: builtins.int
+    AHEAD_FIELD_NUMBER: builtins.int
     FETCHED_BYTES_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
+    ENGINE_NAME_FIELD_NUMBER: builtins.int
+    DAMAGED_RECORDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     sequence: builtins.int
     """The head that `phase` is about."""
     phase: global___Phase.ValueType
     reason: builtins.str
-    floor: builtins.int
-    """The highest sequence that the receiver has accepted."""
     fetched_bytes: builtins.int
-    """Of blobs, for this head."""
+    """Of records and blobs, for this head."""
     detail: builtins.str
     """How it is served, such as the path that its tensors took to a device."""
+    engine_name: builtins.str
+    """What a request sent straight to the engine calls the live release."""
     @property
     def live(self) -> epaup_proto.v1.release_pb2.Pointer:
         """What takes requests now, whatever the phase."""
+
+    @property
+    def ahead(self) -> epaup_proto.v1.trust_pb2.Envelope:
+        """The highest head that the receiver has accepted, if the transmitter offers a lower one,
+        a rival or none. It lets a publisher sign above the fleet on evidence.
+        """
+
+    @property
+    def damaged_records(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those with a blob that was missing or corrupt."""
 
     def __init__(
         self,
@@ -260,12 +272,14 @@ class NameReport(google.protobuf.message.Message):
         phase: global___Phase.ValueType = ...,
         reason: builtins.str = ...,
         live: epaup_proto.v1.release_pb2.Pointer | None = ...,
-        floor: builtins.int = ...,
+        ahead: epaup_proto.v1.trust_pb2.Envelope | None = ...,
         fetched_bytes: builtins.int = ...,
         detail: builtins.str = ...,
+        engine_name: builtins.str = ...,
+        damaged_records: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["live", b"live"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "fetched_bytes", b"fetched_bytes", "floor", b"floor", "live", b"live", "name", b"name", "phase", b"phase", "reason", b"reason", "sequence", b"sequence"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ahead", b"ahead", "live", b"live"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "damaged_records", b"damaged_records", "detail", b"detail", "engine_name", b"engine_name", "fetched_bytes", b"fetched_bytes", "live", b"live", "name", b"name", "phase", b"phase", "reason", b"reason", "sequence", b"sequence"]) -> None: ...
 
 global___NameReport = NameReport
 
@@ -275,18 +289,24 @@ class ReportRequest(google.protobuf.message.Message):
 
     RECEIVER_FIELD_NUMBER: builtins.int
     REPORTS_FIELD_NUMBER: builtins.int
+    KEYRING_FIELD_NUMBER: builtins.int
     @property
     def receiver(self) -> global___ReceiverIdentity: ...
     @property
     def reports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NameReport]: ...
+    @property
+    def keyring(self) -> epaup_proto.v1.trust_pb2.Envelope:
+        """The receiver's own, if the transmitter offers an older one."""
+
     def __init__(
         self,
         *,
         receiver: global___ReceiverIdentity | None = ...,
         reports: collections.abc.Iterable[global___NameReport] | None = ...,
+        keyring: epaup_proto.v1.trust_pb2.Envelope | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["receiver", b"receiver"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["receiver", b"receiver", "reports", b"reports"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["keyring", b"keyring", "receiver", b"receiver"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["keyring", b"keyring", "receiver", b"receiver", "reports", b"reports"]) -> None: ...
 
 global___ReportRequest = ReportRequest
 
@@ -387,7 +407,7 @@ class StatusRequest(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """Empty in Status: every name that the token covers."""
+    """Empty: every name that the token covers."""
     def __init__(
         self,
         *,
@@ -427,6 +447,7 @@ class ReceiverStatus(google.protobuf.message.Message):
     CONNECTED_FIELD_NUMBER: builtins.int
     PATTERNS_FIELD_NUMBER: builtins.int
     REPORTS_FIELD_NUMBER: builtins.int
+    KEYRING_FIELD_NUMBER: builtins.int
     id: builtins.str
     label: builtins.str
     connected: builtins.bool
@@ -434,6 +455,10 @@ class ReceiverStatus(google.protobuf.message.Message):
     def patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def reports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AgedReport]: ...
+    @property
+    def keyring(self) -> epaup_proto.v1.trust_pb2.Envelope:
+        """As in ReportRequest."""
+
     def __init__(
         self,
         *,
@@ -442,8 +467,10 @@ class ReceiverStatus(google.protobuf.message.Message):
         connected: builtins.bool = ...,
         patterns: collections.abc.Iterable[builtins.str] | None = ...,
         reports: collections.abc.Iterable[global___AgedReport] | None = ...,
+        keyring: epaup_proto.v1.trust_pb2.Envelope | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["connected", b"connected", "id", b"id", "label", b"label", "patterns", b"patterns", "reports", b"reports"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["keyring", b"keyring"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["connected", b"connected", "id", b"id", "keyring", b"keyring", "label", b"label", "patterns", b"patterns", "reports", b"reports"]) -> None: ...
 
 global___ReceiverStatus = ReceiverStatus
 

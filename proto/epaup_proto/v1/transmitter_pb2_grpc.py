@@ -50,6 +50,11 @@ class TransmitterStub(object):
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.WatchRequest.SerializeToString,
                 response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.State.FromString,
                 _registered_method=True)
+        self.History = channel.unary_unary(
+                '/epaup.v1.Transmitter/History',
+                request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.HistoryRequest.SerializeToString,
+                response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.State.FromString,
+                _registered_method=True)
         self.GetRecord = channel.unary_unary(
                 '/epaup.v1.Transmitter/GetRecord',
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.GetRecordRequest.SerializeToString,
@@ -85,11 +90,6 @@ class TransmitterStub(object):
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.StatusRequest.SerializeToString,
                 response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.FleetStatus.FromString,
                 _registered_method=True)
-        self.History = channel.unary_unary(
-                '/epaup.v1.Transmitter/History',
-                request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.HistoryRequest.SerializeToString,
-                response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.State.FromString,
-                _registered_method=True)
 
 
 class TransmitterServicer(object):
@@ -110,6 +110,13 @@ class TransmitterServicer(object):
 
     def Watch(self, request, context):
         """The same, then each change until the call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def History(self, request, context):
+        """One name's heads, newest first. NOT_FOUND: no such name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -161,14 +168,7 @@ class TransmitterServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def WatchStatus(self, request, context):
-        """The same for one name, again each time that it changes.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def History(self, request, context):
-        """One name's heads, newest first.
+        """The same, again whenever it may have changed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -185,6 +185,11 @@ def add_TransmitterServicer_to_server(servicer, server):
             'Watch': grpc.unary_stream_rpc_method_handler(
                     servicer.Watch,
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.WatchRequest.FromString,
+                    response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.State.SerializeToString,
+            ),
+            'History': grpc.unary_unary_rpc_method_handler(
+                    servicer.History,
+                    request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.HistoryRequest.FromString,
                     response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.State.SerializeToString,
             ),
             'GetRecord': grpc.unary_unary_rpc_method_handler(
@@ -221,11 +226,6 @@ def add_TransmitterServicer_to_server(servicer, server):
                     servicer.WatchStatus,
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.StatusRequest.FromString,
                     response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.FleetStatus.SerializeToString,
-            ),
-            'History': grpc.unary_unary_rpc_method_handler(
-                    servicer.History,
-                    request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.HistoryRequest.FromString,
-                    response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.State.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -287,6 +287,33 @@ class Transmitter(object):
             target,
             '/epaup.v1.Transmitter/Watch',
             epaup__proto_dot_v1_dot_transmitter__pb2.WatchRequest.SerializeToString,
+            epaup__proto_dot_v1_dot_transmitter__pb2.State.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def History(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/epaup.v1.Transmitter/History',
+            epaup__proto_dot_v1_dot_transmitter__pb2.HistoryRequest.SerializeToString,
             epaup__proto_dot_v1_dot_transmitter__pb2.State.FromString,
             options,
             channel_credentials,
@@ -477,33 +504,6 @@ class Transmitter(object):
             '/epaup.v1.Transmitter/WatchStatus',
             epaup__proto_dot_v1_dot_transmitter__pb2.StatusRequest.SerializeToString,
             epaup__proto_dot_v1_dot_transmitter__pb2.FleetStatus.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def History(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/epaup.v1.Transmitter/History',
-            epaup__proto_dot_v1_dot_transmitter__pb2.HistoryRequest.SerializeToString,
-            epaup__proto_dot_v1_dot_transmitter__pb2.State.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,12 @@ class TransmitterStub:
     ]
     """The same, then each change until the call ends."""
 
+    History: grpc.UnaryUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.HistoryRequest,
+        epaup_proto.v1.transmitter_pb2.State,
+    ]
+    """One name's heads, newest first. NOT_FOUND: no such name."""
+
     GetRecord: grpc.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.GetRecordRequest,
         epaup_proto.v1.transmitter_pb2.GetRecordResponse,
@@ -84,13 +90,7 @@ class TransmitterStub:
         epaup_proto.v1.transmitter_pb2.StatusRequest,
         epaup_proto.v1.transmitter_pb2.FleetStatus,
     ]
-    """The same for one name, again each time that it changes."""
-
-    History: grpc.UnaryUnaryMultiCallable[
-        epaup_proto.v1.transmitter_pb2.HistoryRequest,
-        epaup_proto.v1.transmitter_pb2.State,
-    ]
-    """One name's heads, newest first."""
+    """The same, again whenever it may have changed."""
 
 class TransmitterAsyncStub:
     """Every call is over TLS and carries "authorization: Bearer <token>". Any call can fail with
@@ -112,6 +112,12 @@ class TransmitterAsyncStub:
         epaup_proto.v1.transmitter_pb2.State,
     ]
     """The same, then each change until the call ends."""
+
+    History: grpc.aio.UnaryUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.HistoryRequest,
+        epaup_proto.v1.transmitter_pb2.State,
+    ]
+    """One name's heads, newest first. NOT_FOUND: no such name."""
 
     GetRecord: grpc.aio.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.GetRecordRequest,
@@ -158,13 +164,7 @@ class TransmitterAsyncStub:
         epaup_proto.v1.transmitter_pb2.StatusRequest,
         epaup_proto.v1.transmitter_pb2.FleetStatus,
     ]
-    """The same for one name, again each time that it changes."""
-
-    History: grpc.aio.UnaryUnaryMultiCallable[
-        epaup_proto.v1.transmitter_pb2.HistoryRequest,
-        epaup_proto.v1.transmitter_pb2.State,
-    ]
-    """One name's heads, newest first."""
+    """The same, again whenever it may have changed."""
 
 class TransmitterServicer(metaclass=abc.ABCMeta):
     """Every call is over TLS and carries "authorization: Bearer <token>". Any call can fail with
@@ -190,6 +190,14 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[epaup_proto.v1.transmitter_pb2.State], collections.abc.AsyncIterator[epaup_proto.v1.transmitter_pb2.State]]:
         """The same, then each change until the call ends."""
+
+    @abc.abstractmethod
+    def History(
+        self,
+        request: epaup_proto.v1.transmitter_pb2.HistoryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[epaup_proto.v1.transmitter_pb2.State, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.State]]:
+        """One name's heads, newest first. NOT_FOUND: no such name."""
 
     @abc.abstractmethod
     def GetRecord(
@@ -250,14 +258,6 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         request: epaup_proto.v1.transmitter_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[epaup_proto.v1.transmitter_pb2.FleetStatus], collections.abc.AsyncIterator[epaup_proto.v1.transmitter_pb2.FleetStatus]]:
-        """The same for one name, again each time that it changes."""
-
-    @abc.abstractmethod
-    def History(
-        self,
-        request: epaup_proto.v1.transmitter_pb2.HistoryRequest,
-        context: _ServicerContext,
-    ) -> typing.Union[epaup_proto.v1.transmitter_pb2.State, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.State]]:
-        """One name's heads, newest first."""
+        """The same, again whenever it may have changed."""
 
 def add_TransmitterServicer_to_server(servicer: TransmitterServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -171,6 +171,7 @@ class Invite(google.protobuf.message.Message):
 
     ADDRESS_FIELD_NUMBER: builtins.int
     CA_CERTIFICATE_FIELD_NUMBER: builtins.int
+    SERVER_NAME_FIELD_NUMBER: builtins.int
     FLEET_FIELD_NUMBER: builtins.int
     ROOT_FIELD_NUMBER: builtins.int
     KEYRING_VERSION_FIELD_NUMBER: builtins.int
@@ -178,7 +179,9 @@ class Invite(google.protobuf.message.Message):
     address: builtins.str
     """HOST:PORT."""
     ca_certificate: builtins.bytes
-    """DER. The server's certificate names "epaup-transmitter"."""
+    """DER."""
+    server_name: builtins.str
+    """What the server's certificate must name. Empty: "epaup-transmitter"."""
     fleet: builtins.str
     root: builtins.bytes
     keyring_version: builtins.int
@@ -189,12 +192,13 @@ class Invite(google.protobuf.message.Message):
         *,
         address: builtins.str = ...,
         ca_certificate: builtins.bytes = ...,
+        server_name: builtins.str = ...,
         fleet: builtins.str = ...,
         root: builtins.bytes = ...,
         keyring_version: builtins.int = ...,
         token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "ca_certificate", b"ca_certificate", "fleet", b"fleet", "keyring_version", b"keyring_version", "root", b"root", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "ca_certificate", b"ca_certificate", "fleet", b"fleet", "keyring_version", b"keyring_version", "root", b"root", "server_name", b"server_name", "token", b"token"]) -> None: ...
 
 global___Invite = Invite
 
@@ -204,48 +208,48 @@ class Ledger(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    FORMAT_FIELD_NUMBER: builtins.int
     FLOORS_FIELD_NUMBER: builtins.int
     LIVE_FIELD_NUMBER: builtins.int
-    format: builtins.int
-    """1. A reader refuses a higher one."""
+    PREVIOUS_FIELD_NUMBER: builtins.int
     @property
-    def floors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Floor]: ...
-    @property
-    def live(self) -> global___Envelope:
-        """The head whose release last went live."""
+    def floors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Envelope]:
+        """The highest head accepted from each key."""
 
+    @property
+    def live(self) -> global___Run: ...
+    @property
+    def previous(self) -> global___Run: ...
     def __init__(
         self,
         *,
-        format: builtins.int = ...,
-        floors: collections.abc.Iterable[global___Floor] | None = ...,
-        live: global___Envelope | None = ...,
+        floors: collections.abc.Iterable[global___Envelope] | None = ...,
+        live: global___Run | None = ...,
+        previous: global___Run | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["live", b"live"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["floors", b"floors", "format", b"format", "live", b"live"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["live", b"live", "previous", b"previous"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["floors", b"floors", "live", b"live", "previous", b"previous"]) -> None: ...
 
 global___Ledger = Ledger
 
 @typing.final
-class Floor(google.protobuf.message.Message):
-    """The highest head accepted from one key."""
+class Run(google.protobuf.message.Message):
+    """A release that went live, and the head that assigned it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    KEYID_FIELD_NUMBER: builtins.int
-    SEQUENCE_FIELD_NUMBER: builtins.int
     HEAD_FIELD_NUMBER: builtins.int
-    keyid: builtins.str
-    sequence: builtins.int
-    head: builtins.str
+    RELEASE_FIELD_NUMBER: builtins.int
+    @property
+    def head(self) -> global___Envelope: ...
+    @property
+    def release(self) -> epaup_proto.v1.release_pb2.Pointer: ...
     def __init__(
         self,
         *,
-        keyid: builtins.str = ...,
-        sequence: builtins.int = ...,
-        head: builtins.str = ...,
+        head: global___Envelope | None = ...,
+        release: epaup_proto.v1.release_pb2.Pointer | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["head", b"head", "keyid", b"keyid", "sequence", b"sequence"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["head", b"head", "release", b"release"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["head", b"head", "release", b"release"]) -> None: ...
 
-global___Floor = Floor
+global___Run = Run

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from epaup.codec.expand import Embedding
-
     from epaup_proto.v1.release_pb2 import Base
 
 Endpoint = Literal["completions", "chat/completions"]

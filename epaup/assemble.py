@@ -1,0 +1,132 @@
+"""One recipe's frames, checked and decoded as they arrive, into a release's files."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from epaup import disk
+from epaup.codec.frames import decode_frame, read_spans
+from epaup.errors import CorruptError, UnavailableError
+from epaup.origin import FrameCutter
+from epaup.release import PlacedFrame, blob_id, place_frames
+from epaup.route import Step
+from epaup.workers import in_order
+
+if TYPE_CHECKING:
+    from epaup.codec.entropy import Bytes
+    from epaup.codec.expand import Embedding
+
+Reader = Callable[[int], Generator[bytes, None, None]]
+"""Gives a blob's chunks from an offset."""
+
+
+class BadBlobError(CorruptError):
+    """The blob is at fault, and not what the recipe started from."""
+
+
+class Assembly:
+    """A release being built in `staging/BLOB`. It can be taken up again after any failure."""
+
+    def __init__(self, staging: Path, step: Step) -> None:
+        self.step = step
+        self.blob = blob_id(step.recipe)
+        self.folder = staging / self.blob / "files"
+        # Its length is the number of frames written. If a crash makes it lie, the digests tell.
+        self._tally = staging / self.blob / "tally"
+
+    def frames_done(self) -> int:
+        return len(disk.read_file(self._tally) or b"") if self.folder.exists() else 0
+
+    def bytes_left(self) -> int:
+        return sum(frame.coded_size for frame in self.step.recipe.frames[self.frames_done() :])
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder.parent, ignore_errors=True)
+
+    def run(self, read: Reader, source: Path | None, embedding: Embedding | None) -> Iterator[int]:
+        """Build and verify the files, yielding the coded size of each frame that is done."""
+        files = self.step.release.manifest.files
+        placed = list(place_frames(self.step.release, self.step.recipe))
+        done = self.frames_done()
+        if not done:
+            self.discard()
+        hashes = {file.name: hashlib.sha256() for file in files}
+        with contextlib.ExitStack() as stack:
+            outputs = {
+                f.name: stack.enter_context(_allocated(self.folder / f.name, f.size)) for f in files
+            }
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tally = stack.enter_context(self._tally.open("ab", buffering=0))
+            for item in placed[:done]:
+                hashes[item.file.name].update(
+                    os.pread(outputs[item.file.name], item.frame.size, item.offset)
+                )
+
+            def write(job: tuple[PlacedFrame, bytes | memoryview]) -> tuple[PlacedFrame, Bytes]:
+                item, payload = job
+                frame, name = item.frame, item.file.name
+                if hashlib.sha256(payload).digest() != frame.sha256:
+                    raise BadBlobError(f"a frame of {name} is not the one that was signed")
+                spans = [(span.offset, span.size) for span in frame.reference]
+                reference = read_spans(source / name, spans) if source and spans else None
+                data = decode_frame(frame, payload, reference, embedding)
+                disk.write_at(outputs[name], data.data, item.offset)
+                return item, data
+
+            offset = sum(item.frame.coded_size for item in placed[:done])
+            payloads = stack.enter_context(
+                contextlib.closing(_payloads(read, offset, placed[done:]))
+            )
+            results = in_order(write, zip(placed[done:], payloads, strict=True))
+            for item, data in stack.enter_context(contextlib.closing(results)):
+                hashes[item.file.name].update(data.data)
+                tally.write(b".")
+                yield item.frame.coded_size
+        for file in files:
+            if hashes[file.name].hexdigest() != file.sha256:
+                raise CorruptError(f"{file.name} did not come out as it was signed")
+
+
+def _payloads(
+    read: Reader, offset: int, placed: Sequence[PlacedFrame]
+) -> Generator[bytes | memoryview, None, None]:
+    cutter = FrameCutter(item.frame for item in placed)
+    yield from cutter.feed(b"")
+    if cutter.done:
+        return
+    with contextlib.closing(read(offset)) as chunks:
+        for chunk in chunks:
+            try:
+                yield from cutter.feed(chunk)
+            except CorruptError as error:
+                raise BadBlobError(error.message) from None
+            if cutter.done:
+                return
+    raise BadBlobError("a blob is shorter than its signed recipe says")
+
+
+@contextlib.contextmanager
+def _allocated(path: Path, size: int) -> Iterator[int]:
+    """A file with its space reserved, so that a full disk shows before the fetch, not after."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        path.chmod(0o644)  # A crash may have come just after it was made read-only.
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+    try:
+        if size and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(descriptor, 0, size)
+            except OSError as error:
+                raise UnavailableError(
+                    f"cannot reserve {size:,} bytes for {path.name}: {error.strerror}",
+                    "free some space on the store's disk",
+                ) from None
+        yield descriptor
+    finally:
+        os.close(descriptor)

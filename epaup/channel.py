@@ -1,0 +1,50 @@
+"""gRPC, set up the same way at both ends."""
+
+import os
+from collections.abc import Generator
+from pathlib import Path
+
+# Trainers fork, and gRPC's fork handlers abort the child and break the parent's streams.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+import grpc
+
+from epaup.limits import LIMITS
+
+__all__ = ["CHUNK_BYTES", "CLIENT_OPTIONS", "HINT_KEY", "SERVER_OPTIONS", "chunks_of", "grpc"]
+
+CHUNK_BYTES = 512 << 10
+HINT_KEY = "epaup-hint-bin"
+
+_BOTH: list[tuple[str, int | str]] = [
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.max_receive_message_length", LIMITS.message_bytes),
+]
+# By default a client never notices a silent partition, and reconnects half a minute late.
+CLIENT_OPTIONS = [
+    *_BOTH,
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # In fact the time allowed for connecting.
+    ("grpc.use_local_subchannel_pool", 1),  # A fresh channel owes nothing to a failed one.
+    ("grpc.service_config_disable_resolution", 1),
+]
+SERVER_OPTIONS = [
+    *_BOTH,
+    ("grpc.keepalive_time_ms", 30000),
+    ("grpc.keepalive_timeout_ms", 20000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 2000),
+    # A fleet reconnects all at once.
+    ("grpc.server.max_pending_requests", 20000),
+    ("grpc.server.max_pending_requests_hard_limit", 20000),
+    # Otherwise a second server takes the same port without a word, and half of the calls.
+    ("grpc.so_reuseport", 0),
+]
+
+
+def chunks_of(path: Path, offset: int = 0) -> Generator[bytes, None, None]:
+    with path.open("rb", buffering=0) as file:
+        file.seek(offset)
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk

@@ -1,0 +1,60 @@
+"""Decoding a frame, whatever its coding."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from epaup.codec import planes
+from epaup.codec.entropy import Bytes
+from epaup.errors import CorruptError, RefusedError
+from epaup_proto.v1 import release_pb2 as pb
+
+if TYPE_CHECKING:
+    from epaup.codec.expand import Embedding
+
+WORD_BYTES = {pb.CODING_PLANES_8: 1, pb.CODING_PLANES_16: 2, pb.CODING_PLANES_32: 4}
+
+
+def decode_frame(
+    frame: pb.Frame,
+    payload: bytes | memoryview,
+    reference: Bytes | None,
+    embedding: Embedding | None,
+) -> Bytes:
+    if frame.coding in WORD_BYTES:
+        return planes.decode(payload, frame.size, WORD_BYTES[frame.coding], reference)
+    if frame.coding == pb.CODING_GRID:
+        from epaup.codec import grid
+
+        data = grid.decode(bytes(payload), frame.size, reference)
+    elif frame.coding == pb.CODING_EXPAND and embedding is not None:
+        from epaup.codec import expand
+
+        data = expand.decode(bytes(payload), frame.size, embedding)
+    else:
+        raise RefusedError(f"a frame has coding {frame.coding}, which is unknown", "upgrade epaup")
+    if len(data) != frame.size:
+        raise CorruptError(f"a frame decodes to {len(data):,} bytes, not {frame.size:,}")
+    return data
+
+
+def read_spans(source: Path | bytes, spans: Sequence[tuple[int, int]]) -> Bytes:
+    """Ranges of a file, each an offset and a size, end to end."""
+    if isinstance(source, bytes):
+        views = [np.frombuffer(source, np.uint8, size, offset) for offset, size in spans]
+        return views[0] if len(views) == 1 else np.concatenate(views)
+    data, filled = np.empty(sum(size for _, size in spans), np.uint8), 0
+    try:
+        with source.open("rb", buffering=0) as file:
+            for offset, size in spans:
+                filled += os.preadv(file.fileno(), [data[filled : filled + size].data], offset)
+    except FileNotFoundError:
+        filled = -1
+    if filled != len(data):
+        raise CorruptError(f"{source} is missing, or shorter than it was")
+    return data

@@ -1,0 +1,121 @@
+"""The one verifying fetch: from a trusted pointer to a verified folder in a store."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from epaup import disk
+from epaup.assemble import Assembly, BadBlobError
+from epaup.errors import CorruptError, NotFoundError
+from epaup.origin import Origin
+from epaup.progress import Progress, silent
+from epaup.release import Release, open_release, source_of
+from epaup.route import Step, plan_route
+from epaup.store import Store
+from epaup_proto.v1.release_pb2 import Pointer
+
+if TYPE_CHECKING:
+    from epaup.codec.expand import Embedding
+
+log = logging.getLogger("epaup.fetch")
+
+
+@dataclass
+class Fetch:
+    """One attempt to get a release. Its counts can be read after a failure too."""
+
+    origin: Origin
+    store: Store
+    name: str
+    embedding: Callable[[], Embedding | None] = lambda: None
+    progress: Progress = silent
+    fetched_bytes: int = 0
+    damaged_records: set[str] = field(default_factory=set)
+    _bad_blobs: set[str] = field(default_factory=set)
+    _from_nothing: bool = False
+
+    def run(self, pointer: Pointer) -> Release:
+        """Take the cheapest route. If one fails its digests, take the next."""
+        target = self._look_up(pointer)
+        label = f"{self.name}@{pointer.version}"
+        fault = f"no route to {label} is left"
+        while not self.store.is_intact(target):
+            held = set() if self._from_nothing else self.store.held(self.name) - {target.digest}
+            route = plan_route(target, held, self._cost, self._look_up)
+            if route is None:
+                raise CorruptError(f"cannot fetch {label}: {fault}", "publish it again")
+            try:
+                self._follow(route)
+            except (BadBlobError, NotFoundError) as error:
+                fault = error.message
+                log.warning("%s: %s; looking for another route", label, fault)
+            except CorruptError as error:
+                if self._from_nothing:
+                    raise CorruptError(
+                        f"cannot fetch {label}: {error.message}", "publish it again"
+                    ) from None
+                log.warning("%s: %s; starting again from nothing", label, error.message)
+                self._from_nothing = True
+        self.store.remember(target)
+        return target
+
+    def _look_up(self, pointer: Pointer) -> Release:
+        if stored := self.store.release(self.name, pointer):
+            return stored
+        encoded = self.origin.record(self.name, pointer.record)
+        self.fetched_bytes += len(encoded)
+        return open_release(self.name, pointer, encoded)
+
+    def _assembly(self, step: Step) -> Assembly:
+        return Assembly(self.store.staging(self.name), step)
+
+    def _cost(self, step: Step) -> int | None:
+        assembly = self._assembly(step)
+        if step.recipe.embedding:
+            embedding = None if self._from_nothing else self.embedding()
+            if embedding is None or embedding.digest != step.recipe.embedding:
+                return None
+        return None if assembly.blob in self._bad_blobs else assembly.bytes_left()
+
+    def _follow(self, route: list[Step]) -> None:
+        assemblies = [self._assembly(step) for step in route]
+        for leftover in disk.listing(self.store.staging(self.name)):
+            if leftover.name not in {assembly.blob for assembly in assemblies}:
+                shutil.rmtree(leftover)
+        total = self.fetched_bytes + sum(assembly.bytes_left() for assembly in assemblies)
+        held_before = self.store.held(self.name)
+        for assembly in assemblies:
+            self._assemble(assembly, total)
+            # A long chain takes the disk of two releases, not of all.
+            source = source_of(assembly.step.recipe)
+            if source is not None and source.release not in held_before | {
+                route[-1].release.digest
+            }:
+                self.store.delete(self.name, source.release)
+
+    def _assemble(self, assembly: Assembly, total: int) -> None:
+        release, recipe = assembly.step.release, assembly.step.recipe
+        source = source_of(recipe)
+        frames = assembly.run(
+            functools.partial(self.origin.read, self.name, assembly.blob),
+            self.store.folder(self.name, source.release) if source is not None else None,
+            self.embedding() if recipe.embedding else None,
+        )
+        try:
+            for size in frames:
+                self.fetched_bytes += size
+                self.progress(f"fetching {self.name}", self.fetched_bytes, total)
+        except (BadBlobError, NotFoundError):
+            self._bad_blobs.add(assembly.blob)
+            self.damaged_records.add(release.pointer.record)
+            raise
+        except CorruptError:
+            assembly.discard()
+            raise
+        self.store.install(release, assembly.folder)
+        assembly.discard()

@@ -1,0 +1,50 @@
+"""Where heads, records and blobs come from. Nothing that an origin says is trusted."""
+
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Protocol
+
+from epaup.errors import CorruptError
+from epaup_proto.v1.release_pb2 import Frame
+from epaup_proto.v1.transmitter_pb2 import FleetStatus, State
+
+
+class Origin(Protocol):
+    """A transmitter over gRPC, or its catalog and blobs opened directly."""
+
+    def state(self, patterns: Sequence[str]) -> State: ...
+
+    def history(self, name: str, limit: int) -> State: ...
+
+    def status(self, name: str) -> FleetStatus: ...
+
+    def record(self, name: str, digest: str) -> bytes: ...
+
+    def read(self, name: str, blob: str, offset: int) -> Generator[bytes, None, None]: ...
+
+
+class FrameCutter:
+    """Cuts a blob's chunks, of any sizes, into its coded frames."""
+
+    def __init__(self, frames: Iterable[Frame]) -> None:
+        self._sizes = (frame.coded_size for frame in frames)
+        self._missing = next(self._sizes, None)
+        self._parts: list[memoryview] = []
+
+    @property
+    def done(self) -> bool:
+        return self._missing is None
+
+    def feed(self, chunk: bytes) -> Iterator[bytes | memoryview]:
+        """The frames that this chunk completes."""
+        rest = memoryview(chunk)
+        while self._missing is not None:
+            part, rest = rest[: self._missing], rest[self._missing :]
+            self._parts.append(part)
+            self._missing -= len(part)
+            if self._missing:
+                return
+            parts, self._parts = self._parts, []
+            self._missing = next(self._sizes, None)
+            yield parts[0] if len(parts) == 1 else b"".join(parts)
+        if rest:
+            raise CorruptError("a blob is longer than its signed recipe says")

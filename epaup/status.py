@@ -1,0 +1,127 @@
+"""What heads and receivers say, as plain values for people and for `--json`."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from epaup.errors import TrustError
+from epaup.names import matches
+from epaup.trust import TrustedHead, TrustedKeyring, verify_head
+from epaup_proto.v1 import transmitter_pb2 as pb
+
+
+@dataclass(frozen=True)
+class HeadInfo:
+    """One head. If it does not verify, `problem` says why and nothing else is filled in."""
+
+    name: str
+    sequence: int | None = None
+    version: int | None = None
+    """Of the stable release. None if the name is retired."""
+    digest: str | None = None
+    canary_version: int | None = None
+    canary_share: float = 0.0
+    signed_by: str | None = None
+    key: str | None = None
+    signed_at: str | None = None
+    expires_at: str | None = None
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class ReceiverInfo:
+    """What one receiver last said about one name."""
+
+    id: str
+    label: str
+    connected: bool
+    state: str
+    """waiting, fetching, verified, live, refused, failing or retired."""
+    version: int | None
+    """The version that takes its requests, whatever the state."""
+    assigned_version: int | None
+    current: bool
+    """Whether it has acted on the newest head, and runs what that assigns."""
+    sequence: int
+    reason: str
+    detail: str
+    engine_name: str
+    fetched_bytes: int
+    age_seconds: float | None
+
+
+@dataclass(frozen=True)
+class NameStatus(HeadInfo):
+    receivers: tuple[ReceiverInfo, ...] = ()
+
+
+def describe_head(keyring: TrustedKeyring, head: TrustedHead) -> HeadInfo:
+    stable, canary = head.stable, head.canary
+    return HeadInfo(
+        name=head.body.name,
+        sequence=head.body.sequence,
+        version=stable.version if stable else None,
+        digest=stable.release if stable else None,
+        canary_version=canary.version if canary else None,
+        canary_share=head.body.canary_share,
+        signed_by=keyring.publishers[head.keyid].label,
+        key=head.keyid,
+        signed_at=format_time(head.body.signed_at),
+        expires_at=format_time(head.body.expires_at) if head.body.expires_at else None,
+    )
+
+
+def inspect_head(
+    keyring: TrustedKeyring, named: pb.NamedHead
+) -> tuple[TrustedHead | None, HeadInfo]:
+    try:
+        head = verify_head(keyring, named.name, named.head)
+    except TrustError as error:
+        return None, HeadInfo(named.name, problem=error.message)
+    return head, describe_head(keyring, head)
+
+
+def describe_fleet(keyring: TrustedKeyring, status: pb.FleetStatus) -> list[NameStatus]:
+    reports = [{aged.report.name: aged for aged in r.reports} for r in status.receivers]
+    names = []
+    for named in status.state.heads:
+        head, info = inspect_head(keyring, named)
+        receivers = tuple(
+            describe_receiver(receiver, said.get(named.name), head)
+            for receiver, said in zip(status.receivers, reports, strict=True)
+            if matches(receiver.patterns, named.name)
+        )
+        names.append(NameStatus(**vars(info), receivers=receivers))
+    return names
+
+
+def describe_receiver(
+    receiver: pb.ReceiverStatus, aged: pb.AgedReport | None, head: TrustedHead | None
+) -> ReceiverInfo:
+    report = aged.report if aged else pb.NameReport()
+    assigned = head.assigned(receiver.id) if head else None
+    return ReceiverInfo(
+        id=receiver.id,
+        label=receiver.label,
+        connected=receiver.connected,
+        state=phase_name(report),
+        version=report.live.version or None,
+        assigned_version=assigned.version if assigned else None,
+        current=head is not None
+        and report.sequence == head.body.sequence
+        and report.phase in (pb.PHASE_LIVE, pb.PHASE_RETIRED),
+        sequence=report.sequence,
+        reason=report.reason,
+        detail=report.detail,
+        engine_name=report.engine_name,
+        fetched_bytes=report.fetched_bytes,
+        age_seconds=round(aged.age_seconds, 3) if aged else None,
+    )
+
+
+def phase_name(report: pb.NameReport) -> str:
+    known = report.phase and report.phase in pb.Phase.values()
+    return pb.Phase.Name(report.phase).removeprefix("PHASE_").lower() if known else "waiting"
+
+
+def format_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,43 @@
+"""The verbs that look at a store without owning it."""
+
+from epaup.errors import CorruptError
+from epaup.terminal import JsonOption, print_json, print_table, printable
+from epaup_rx.cli.serve import StoreOption
+
+
+def status(store: StoreOption = None, as_json: JsonOption = False) -> None:
+    """Show what this machine's receiver runs, and why it does not."""
+    from epaup_rx.beside import local_status
+
+    found = local_status(store)
+    if as_json:
+        print_json(found)
+        return
+    print(f"{found.store}: {'connected' if found.connected else printable(found.fault)}")
+    if found.names:
+        print_table(
+            ["NAME", "VERSION", "STATE", "ENGINE NAME", "NOTE"],
+            [
+                (n.name, n.version or "-", n.state, n.engine_name or "-", n.reason or n.detail)
+                for n in found.names
+            ],
+        )
+
+
+def verify(store: StoreOption = None, as_json: JsonOption = False) -> None:
+    """Check each live release in a store, from its signature down to its bytes."""
+    from epaup_rx.beside import verify_store
+
+    verdicts = verify_store(store)
+    if as_json:
+        print_json(verdicts)
+    else:
+        print_table(
+            ["NAME", "VERSION", "RESULT"],
+            [(v.name, v.version, v.problem or "ok") for v in verdicts],
+        )
+    if failed := sum(verdict.problem is not None for verdict in verdicts):
+        raise CorruptError(
+            f"{failed} of {len(verdicts)} releases failed",
+            "restart the receiver, which fetches them again",
+        )

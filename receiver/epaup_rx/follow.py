@@ -1,0 +1,226 @@
+"""The threads that keep a store and an engine in step with a transmitter."""
+
+import contextlib
+import logging
+import random
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from epaup.connection import Connection
+from epaup.errors import EpaupError, TrustError, explain
+from epaup.invite import anchor_of
+from epaup.limits import LIMITS
+from epaup.names import is_name, matches
+from epaup.store import Store, receiver_id
+from epaup.trust import TrustedKeyring, verify_head
+from epaup_proto.v1 import transmitter_pb2 as pb
+from epaup_proto.v1.release_pb2 import Pointer
+from epaup_proto.v1.trust_pb2 import Invite
+from epaup_rx.agenda import Agenda
+from epaup_rx.engines import Engine
+from epaup_rx.reporter import Reporter
+from epaup_rx.switchboard import Switchboard
+from epaup_rx.update import Scene, Updater
+
+log = logging.getLogger("epaup.receiver")
+
+_WORKERS = 8
+_ENGINE_CHECK_SECONDS = 2
+_FILE_CHECK_SECONDS = 30
+_RECONNECT_SECONDS = 2
+_RETRY_SECONDS = 60
+
+
+class Follower:
+    def __init__(
+        self,
+        store: Store,
+        find_invite: Callable[[], Invite],
+        patterns: Sequence[str],
+        label: str,
+        engine: Engine[Any] | None,
+        board: Switchboard,
+        after_update: Callable[[str], None],
+    ) -> None:
+        self.updaters: dict[str, Updater] = {}
+        self.tried = threading.Event()
+        """Set once the transmitter has answered for the first time, or has failed to."""
+        self.unsettled: set[str] = set()
+        """Names that have not yet been brought up to what was first heard."""
+        self.heard = False
+        self._find_invite, self._patterns, self._after_update = find_invite, patterns, after_update
+        self._identity = pb.ReceiverIdentity(secret=store.secret(), label=label)
+        self._connection = Connection(find_invite)
+        self.reporter = Reporter(store, self._connection, self._identity)
+        id = receiver_id(self._identity.secret)
+        self.scene = Scene(
+            id, store, self._connection, engine, board, self.reporter.say, store.keyring()
+        )
+        self._agenda = Agenda()
+        self._stop = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._failures: dict[str, int] = {}
+        # An engine may still have what the last run loaded, and would die without the folders.
+        self._inherited: dict[str, list[Pointer]] = {}
+        board.on_idle = self._agenda.add
+
+    def start(self) -> None:
+        store = self.scene.store
+        for name in store.names():
+            if matches(self._patterns, name) and store.ledger(name).floors:
+                self._meet(name)
+                if self.scene.engine:
+                    self._inherited[name] = [Pointer(release=d) for d in store.held(name)]
+        self.unsettled.update(self.updaters)
+        self._revisit(self.updaters)
+        jobs = [self._watch, self.reporter.run, self._check, *[self._work] * _WORKERS]
+        self._threads = [threading.Thread(None, job, "epaup-receiver", daemon=True) for job in jobs]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        self.scene.stopping = True
+        self._stop.set()
+        self._agenda.close()
+        self.reporter.close()
+        self._connection.close()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _watch(self) -> None:
+        request = pb.WatchRequest(patterns=self._patterns, receiver=self._identity)
+        failures = 0
+        while not self._stop.is_set():
+            fault = "the transmitter ended the stream"
+            try:
+                with contextlib.closing(self._connection.watch(request)) as states:
+                    for state in states:
+                        self._hear(state)
+                        failures = 0
+            except (EpaupError, OSError) as error:
+                fault = explain(error).line
+            self.scene.connected = False
+            if not self._stop.is_set():
+                self.reporter.set_link(fault)
+            self.tried.set()
+            failures += 1
+            self._stop.wait(_backoff(failures, _RECONNECT_SECONDS))
+
+    def _hear(self, state: pb.State) -> None:
+        scene, is_first = self.scene, not self.scene.connected
+        before = scene.keyring
+        keyring = self._accept_keyring(state) if state.keyrings or before is None else before
+        heads = {
+            named.name: named.head
+            for named in state.heads
+            if is_name(named.name)
+            and matches(self._patterns, named.name)
+            and self._meet(named.name)
+        }
+        with scene.board.changed:
+            scene.offered = heads if is_first else scene.offered | heads
+            scene.keyring, scene.connected = keyring, True
+            if not self.heard:
+                self.unsettled.update(heads)
+            self.heard = True
+            if rekeyed := before is None or keyring.version != before.version:
+                self._withdraw_revoked(keyring)
+        self._revisit(self.updaters if is_first or rekeyed else heads)
+        if is_first:
+            self.reporter.set_link(None)
+            self.tried.set()
+
+    def _accept_keyring(self, state: pb.State) -> TrustedKeyring:
+        scene = self.scene
+        try:
+            keyring = scene.store.accept_keyring(anchor_of(self._find_invite()), state.keyrings)
+        except TrustError as error:
+            if scene.keyring is None:
+                raise
+            # Heads can still be judged by the keyring that is held, and `recover` needs to see it.
+            log.warning("keeping keyring %d: %s", scene.keyring.version, error.line)
+            self.reporter.newer_keyring = scene.keyring.envelope
+            return scene.keyring
+        self.reporter.newer_keyring = None
+        return keyring
+
+    def _withdraw_revoked(self, keyring: TrustedKeyring) -> None:
+        """At once, whatever the workers are busy with. A release signed anew has no gap."""
+        for name in self.updaters:
+            current, offered = self.scene.board.current(name), self.scene.offered.get(name)
+            if current and offered and not keyring.allows(current.keyid, name):
+                with contextlib.suppress(TrustError):
+                    head = verify_head(keyring, name, offered)
+                    if head.assigned(self.scene.id) == current.pointer:
+                        current.keyid = head.keyid
+            self.scene.board.withdraw(name, lambda s: not keyring.allows(s.keyid, s.release.name))
+
+    def _meet(self, name: str) -> bool:
+        if name not in self.updaters and len(self.updaters) < LIMITS.names:
+            self.updaters[name] = Updater(self.scene, name)
+        return name in self.updaters
+
+    def _revisit(self, names: Iterable[str]) -> None:
+        for name in list(names):
+            self._agenda.add(name)
+
+    def _work(self) -> None:
+        while name := self._agenda.take():
+            try:
+                self._attend(name)
+            except Exception as error:
+                log.warning(
+                    "%s: %s", name, explain(error).line if isinstance(error, OSError) else error
+                )
+                self._agenda.add(name, _RETRY_SECONDS)
+            finally:
+                self._agenda.done(name)
+
+    def _attend(self, name: str) -> None:
+        updater, offered = self.updaters[name], self.scene.offered.get(name)
+        try:
+            succeeded = updater.run()
+        finally:
+            with self.scene.board.changed:
+                if offered is self.scene.offered.get(name):
+                    self.unsettled.discard(name)
+                self.scene.board.changed.notify_all()
+        self._after_update(name)
+        self._failures[name] = 0 if succeeded else self._failures.get(name, 0) + 1
+        if not succeeded:
+            # Slow to give up on a full disk or an engine that is starting; slower for bad blobs.
+            damaged = self.reporter.reports[name].damaged_records
+            self._agenda.add(name, _backoff(self._failures[name], _RETRY_SECONDS if damaged else 5))
+        if (wait := updater.collect(self._inherited.get(name, []))) is not None:
+            self._agenda.add(name, wait)
+
+    def _check(self) -> None:
+        """Notice an engine that has restarted, and files that have been touched."""
+        ticks = 0
+        while not self._stop.wait(_ENGINE_CHECK_SECONDS):
+            ticks += 1
+            if ticks % (_FILE_CHECK_SECONDS // _ENGINE_CHECK_SECONDS) == 0:
+                self._revisit(self.scene.board.live())
+            # The first check unloads the last run's leftovers, so what is live is adopted first.
+            if self.scene.engine and not (self._inherited and self.unsettled):
+                self._check_engine()
+
+    def _check_engine(self) -> None:
+        before = self.scene.engine_fault
+        try:
+            self._revisit(self.scene.board.find_lost())
+        except EpaupError as error:
+            self.scene.engine_fault = error.line
+        else:
+            self.scene.engine_fault = ""
+            inherited, self._inherited = self._inherited, {}
+            self._revisit(inherited)
+        if self.scene.engine_fault != before:
+            self._revisit(self.updaters)
+
+
+def _backoff(failures: int, longest: float) -> float:
+    """Jittered, so that a fleet does not come back all at once."""
+    return min(longest, 0.1 * 2.0 ** min(failures, 20)) * random.uniform(0.5, 1)

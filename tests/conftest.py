@@ -1,0 +1,26 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.fleet import Fleet
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path, monkeypatch):
+    """No test can reach the user's own home or fleet."""
+    for key in [key for key in os.environ if key.startswith("EPAUP_") and "_TEST_" not in key]:
+        monkeypatch.delenv(key)
+    monkeypatch.setenv("EPAUP_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    """A running transmitter, in the home that the SDK finds by default."""
+    with Fleet(tmp_path) as running:
+        yield running

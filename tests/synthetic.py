@@ -1,0 +1,73 @@
+"""LoRA folders of any size with seeded Gaussian values, made without torch."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from epaup.tensorfile import DTYPES, write_tensors
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+class Training:
+    """Float32 master weights that take Adam-sized steps, and are saved in a narrower dtype."""
+
+    def __init__(self, modules=None, rank=8, dtype="BF16", seed=0):
+        """`modules` gives each module's inputs and outputs."""
+        self.modules = modules or square(4, 256)
+        self.rank, self.dtype = rank, DTYPES[dtype]
+        self._random = np.random.default_rng(seed)
+        self._weights = {}
+        for name, (inputs, outputs) in self.modules.items():
+            for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
+                values = self._random.standard_normal(shape, np.float32) * np.float32(0.02)
+                self._weights[f"base_model.model.{name}.lora_{factor}.weight"] = values
+
+    def step(self, rate=1e-5):
+        """Move every weight by the full rate, as Adam's first step does. Later ones move less."""
+        for values in self._weights.values():
+            values += np.copysign(
+                np.float32(rate), self._random.random(values.shape, np.float32) - 0.5
+            )
+        return self
+
+    def save(self, folder, base="example/base"):
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        tensors = {name: values.astype(self.dtype) for name, values in self._weights.items()}
+        (folder / WEIGHTS).write_bytes(write_tensors(tensors))
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base,
+            "r": self.rank,
+            "lora_alpha": 2 * self.rank,
+            "target_modules": sorted({name.rpartition(".")[2] for name in self.modules}),
+        }
+        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+        return folder
+
+
+def square(layers, width):
+    return {f"model.layers.{layer}.self_attn.q_proj": (width, width) for layer in range(layers)}
+
+
+def llama(layers=32, width=4096, grouped=1024, inner=14336):
+    """Every linear layer. The defaults are Llama-3-8B's: 84 MB in bf16 at rank 16."""
+    shapes = {
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (width, grouped),
+        "self_attn.v_proj": (width, grouped),
+        "self_attn.o_proj": (width, width),
+        "mlp.gate_proj": (width, inner),
+        "mlp.up_proj": (width, inner),
+        "mlp.down_proj": (inner, width),
+    }
+    return {
+        f"model.layers.{n}.{name}": shape for n in range(layers) for name, shape in shapes.items()
+    }
+
+
+def weights_of(folder):
+    return (Path(folder) / WEIGHTS).read_bytes()

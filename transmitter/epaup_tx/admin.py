@@ -1,0 +1,284 @@
+"""Running a fleet: invites, keys, collection, backup and recovery. It needs the transmitter's home."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from epaup import disk
+from epaup.errors import EpaupError, InputError, NotFoundError, TrustError
+from epaup.invite import anchor_of, encode_invite
+from epaup.names import check_patterns, digest_of, split_address
+from epaup.signing import KEYRING_TYPE, PrivateKey, public_bytes, sign
+from epaup.status import format_time
+from epaup.trust import TrustedKeyring, accept_keyring, signer
+from epaup_proto.v1.trust_pb2 import Envelope, Keyring, PublisherKey
+from epaup_tx import certificates
+from epaup_tx.backup import back_up
+from epaup_tx.defaults import KEEP_VERSIONS, LISTEN, UPLOAD_GRACE_SECONDS
+from epaup_tx.first_run import make_invite
+from epaup_tx.keys import ensure_key, load_key, read_public
+from epaup_tx.recovery import Recovered, evidence, newest_keyring, tip_above
+from epaup_tx.service.catalog import reading, writing
+from epaup_tx.service.collect import Collected, collect
+from epaup_tx.service.schema import Database
+from epaup_tx.signer import Signer
+from epaup_tx.tokens import Grant, new_token
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class InviteInfo:
+    id: str
+    role: str
+    names: tuple[str, ...]
+    label: str
+    created_at: str
+    revoked: bool
+
+
+@dataclass(frozen=True)
+class NewInvite:
+    id: str
+    address: str
+    invite: str
+    """The secret itself. It cannot be shown again."""
+
+
+@dataclass(frozen=True)
+class KeyInfo:
+    id: str
+    role: str
+    label: str
+    names: tuple[str, ...]
+
+
+class Admin(Signer):
+    """`root_key` is by default EPAUP_ROOT_KEY, or else the home's."""
+
+    def __init__(
+        self,
+        home: PathLike | None = None,
+        *,
+        key: PathLike | None = None,
+        root_key: PathLike | None = None,
+    ) -> None:
+        super().__init__(home, key=key)
+        self._given = None  # Whatever EPAUP_INVITE says, these verbs are about this home.
+        self._root_path = Path(root_key or os.environ.get("EPAUP_ROOT_KEY") or self._home.root_key)
+
+    def invite(
+        self,
+        role: str = "receive",
+        names: str | Iterable[str] = "*",
+        *,
+        label: str = "",
+        address: str | None = None,
+    ) -> NewInvite:
+        """Make the string with which another machine joins. `address` is where it finds the server."""
+        token, grant = new_token(role, check_patterns(names), label)
+        address = address or self._public_address()
+        split_address(address)
+        self._home.ensure_set_up()
+        with writing(self._database()) as catalog:
+            catalog.set_grant(grant)
+            return NewInvite(grant.id, address, encode_invite(make_invite(catalog, token, address)))
+
+    def invites(self) -> list[InviteInfo]:
+        with reading(self._database()) as catalog:
+            return [_describe_grant(grant) for grant in catalog.grants()]
+
+    def revoke_invite(self, id: str) -> InviteInfo:
+        """Its open streams end too."""
+        with writing(self._database()) as catalog:
+            grants = {grant.hash: grant for grant in catalog.grants()}
+            grant = grants[
+                _pick("invite", id, {hash: g.label for hash, g in grants.items()}, "invites")
+            ]
+            if grant.hash == digest_of(self._invite().token.encode()):
+                raise InputError(
+                    "that is this home's own invite",
+                    f"delete {self._home.invite} and restart the server, which makes another; then revoke it",
+                )
+            catalog.set_grant(revoked := replace(grant, revoked=True))
+        return _describe_grant(revoked)
+
+    def keys(self) -> list[KeyInfo]:
+        keyring = self._current_keyring()
+        publishers = [
+            KeyInfo(id, "publisher", p.label, tuple(p.names))
+            for id, p in keyring.publishers.items()
+        ]
+        return [
+            KeyInfo(digest_of(keyring.root), "root", f"keyring {keyring.version}", ()),
+            *publishers,
+        ]
+
+    def enrol(self, public_key: PathLike, names: str | Iterable[str], label: str = "") -> KeyInfo:
+        """Let a key sign these names. Enrolling it again replaces its names."""
+        public, patterns = read_public(Path(public_key)), check_patterns(names)
+        entry = PublisherKey(key=public, label=label or Path(public_key).stem, names=patterns)
+        self._change_keyring(lambda publishers: publishers | {digest_of(public): entry})
+        return KeyInfo(digest_of(public), "publisher", entry.label, patterns)
+
+    def signed_by(self, key: str) -> list[str]:
+        """The names in service whose current head a key has signed. `key` is an id or a label."""
+        keyid, heads = self._pick_key(key), self._repository().state(["*"]).heads
+        serving = {info.name for info in self.list() if info.version}
+        return [
+            named.name for named in heads if signer(named.head) == keyid and named.name in serving
+        ]
+
+    def revoke_key(self, key: str, *, resign: bool) -> list[str]:
+        """Gives the names that it had signed. Unless they are signed anew, they stop serving."""
+        keyid, names = self._pick_key(key), self.signed_by(key)
+        self._root()
+        if resign and names and digest_of(public_bytes(self._key)) == keyid:
+            raise InputError(
+                "the key to revoke is the one that would sign again",
+                "make and enrol another, and give it with --key",
+            )
+        # Signed anew first, so that no receiver has a gap.
+        for name in names if resign else []:
+            with self._signing(name) as store:
+                tip = self._tip(store, name)
+                self._commit(store, tip, tip.sign(tip.aim, self._key))
+        self._change_keyring(
+            lambda publishers: {id: p for id, p in publishers.items() if id != keyid}
+        )
+        return names
+
+    def rotate_root(self) -> KeyInfo:
+        """Replace the root key, in its own file. Receivers follow, since the old one signs the new."""
+        self._root()
+        pending = self._root_path.with_suffix(".next.pem")
+        successor = ensure_key(pending)
+        self._change_keyring(lambda publishers: publishers, successor)
+        self._root()
+        return self.keys()[0]
+
+    def renew_tls(
+        self,
+        chain: PathLike | None = None,
+        key: PathLike | None = None,
+        authority: PathLike | None = None,
+    ) -> str:
+        """Serve a new certificate, our own or the one given, with no restart. Gives its last day."""
+        if chain and key and authority:
+            tls = certificates.adopt(Path(chain), Path(key), Path(authority))
+        elif chain or key or authority:
+            raise InputError(
+                "a certificate needs its key and its CA", "give --cert, --cert-key and --ca"
+            )
+        else:
+            tls = certificates.issue(
+                load_key(self._home.authority_key, "put it back, or give --cert")
+            )
+        with writing(self._database()) as catalog:
+            catalog.set_tls(tls)
+        invite = self._invite()
+        invite.ca_certificate, invite.server_name = tls.tls_authority, tls.tls_name.decode()
+        disk.write_file(self._home.invite, encode_invite(invite).encode())
+        return format_time(certificates.expiry(tls.tls_chain).timestamp())
+
+    def gc(self, keep: int = KEEP_VERSIONS, grace: float = UPLOAD_GRACE_SECONDS) -> Collected:
+        """Delete all but the last `keep` versions of each name, its canary, and what receivers run."""
+        return collect(self._repository(), None, keep, grace)
+
+    def backup(self, folder: PathLike) -> Path:
+        """Copy the home's catalog, blobs and keys, while it serves. The copy is itself a home."""
+        return back_up(self._repository(), self._home, Path(folder))
+
+    def recover(self) -> list[Recovered]:
+        """After a restore, sign each name again above the highest head that the fleet has seen."""
+        repository, store = self._repository(), self._store()
+        status = repository.status("")
+        known = accept_keyring(anchor_of(self._invite()), status.state.keyrings)
+        if (keyring := newest_keyring(known, status, store)) is not known:
+            with writing(repository.database) as catalog:
+                catalog.add_keyring(keyring, keyring.root != known.root)
+        recovered = []
+        for name, ahead in sorted(evidence(keyring, status, store).items()):
+            with self._signing(name):
+                if tip := tip_above(keyring, repository.state([name]), name, ahead):
+                    version = tip.aim.stable.version if tip.aim.stable else None
+                    self._commit(store, tip, tip.sign(tip.aim, self._key))
+                    recovered.append(
+                        Recovered(
+                            name, tip.next_sequence, version, ahead.body.stable.version or None
+                        )
+                    )
+        return recovered
+
+    def _database(self) -> Database:
+        return self._repository().database
+
+    def _current_keyring(self) -> TrustedKeyring:
+        """Checked against this account's own memory, so the root never signs over an old one."""
+        with reading(self._database()) as catalog:
+            return self._store().accept_keyring(anchor_of(self._invite()), catalog.keyrings())
+
+    def _root(self) -> PrivateKey:
+        """The root key. A rotation that reached the catalog is finished here."""
+        hint = "give the fleet's root key with --root-key"
+        root, pending = self._current_keyring().root, self._root_path.with_suffix(".next.pem")
+        if pending.exists() and public_bytes(load_key(pending, hint)) == root:
+            with contextlib.suppress(FileNotFoundError):
+                pending.with_suffix(".pub").replace(self._root_path.with_suffix(".pub"))
+            pending.replace(self._root_path)
+            disk.sync(pending.parent)
+        if public_bytes(key := load_key(self._root_path, hint)) != root:
+            raise TrustError(f"{self._root_path} is not this fleet's root key", hint)
+        return key
+
+    def _change_keyring(
+        self,
+        change: Callable[[dict[str, PublisherKey]], dict[str, PublisherKey]],
+        successor: PrivateKey | None = None,
+    ) -> None:
+        root, known = self._root(), self._current_keyring()
+        with writing(self._database()) as catalog:
+            current = accept_keyring(known, catalog.keyrings())
+            body = Keyring(
+                fleet=current.fleet,
+                version=current.version + 1,
+                root=public_bytes(successor or root),
+                publishers=change(dict(current.publishers)).values(),
+            )
+            envelope: Envelope = sign(
+                KEYRING_TYPE, body.SerializeToString(), root, *filter(None, [successor])
+            )
+            catalog.add_keyring(accept_keyring(current, [envelope]), successor is not None)
+        self._current_keyring()
+
+    def _pick_key(self, key: str) -> str:
+        labels = {
+            id: publisher.label for id, publisher in self._current_keyring().publishers.items()
+        }
+        return _pick("key", key, labels, "keys list")
+
+    def _public_address(self) -> str:
+        host, port = split_address((disk.read_file(self._home.serving) or LISTEN.encode()).decode())
+        return f"{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"
+
+
+def _pick(what: str, text: str, labels: dict[str, str], verb: str) -> str:
+    """The one id that starts with `text`, or has it as its label."""
+    found = [
+        id
+        for id, label in labels.items()
+        if text and (text == label or (len(text) >= 6 and id.startswith(text)))
+    ]
+    if len(found) != 1:
+        kind: type[EpaupError] = InputError if found else NotFoundError
+        raise kind(f"{text!r} names {len(found)} {what}s", f"take an id from `epaup-tx {verb}`")
+    return found[0]
+
+
+def _describe_grant(grant: Grant) -> InviteInfo:
+    return InviteInfo(
+        grant.id, grant.role, grant.names, grant.label, format_time(grant.created_at), grant.revoked
+    )

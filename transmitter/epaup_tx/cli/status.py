@@ -1,0 +1,117 @@
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from epaup.errors import UnavailableError
+from epaup.terminal import InviteOption, JsonOption, print_json, printable, table_lines
+from epaup_tx.cli.heads import describe
+
+if TYPE_CHECKING:
+    from epaup.client import Client
+    from epaup.status import NameStatus, ReceiverInfo
+
+
+def status(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="Default: every name.")] = None,
+    watch: Annotated[
+        bool, Option("--watch", help="Keep the table up to date until Ctrl-C.")
+    ] = False,
+    invite: InviteOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show which receivers run what, and which lag, refused or went silent."""
+    from epaup_tx.signer import Signer
+
+    with Signer(invite=invite) as client:
+        names = client.status(name)
+        if watch:
+            with contextlib.suppress(KeyboardInterrupt):
+                _watch(client, name, as_json)
+        elif as_json:
+            print_json(names)
+        else:
+            print(_render(names))
+
+
+def _watch(client: Client, name: str | None, as_json: bool) -> None:
+    if as_json or not sys.stdout.isatty():
+        shown = None
+        for names in _statuses(client, name):
+            text = names if isinstance(names, str) else _render(names, ages=False)
+            if text != shown and as_json:
+                print_json({"error": names} if isinstance(names, str) else names)
+            elif text != shown:
+                print(text, flush=True)
+            shown = text
+        return
+    from rich.live import Live
+    from rich.text import Text
+
+    with Live() as live:
+        for names in _statuses(client, name):
+            live.update(Text(names if isinstance(names, str) else _render(names)))
+
+
+def _statuses(client: Client, name: str | None) -> Iterator[list[NameStatus] | str]:
+    """Each status, or why there is none for now."""
+    while True:
+        try:
+            yield from client.watch_status(name)
+        except UnavailableError as error:
+            yield printable(error.line)
+        time.sleep(1)
+
+
+def _render(names: list[NameStatus], *, ages: bool = True) -> str:
+    lines = []
+    for name in names:
+        current = sum(receiver.current and receiver.connected for receiver in name.receivers)
+        lines.append(
+            printable(
+                f"{name.name}: {describe(name)}; {current} of {len(name.receivers)} receivers current"
+            )
+        )
+        # Those that need attention come first.
+        receivers = sorted(name.receivers, key=lambda r: r.current and r.connected)
+        rows = [
+            (
+                r.label,
+                r.id[:8],
+                r.version or "-",
+                _state(r),
+                _age(r) if ages else "-",
+                r.reason or r.detail,
+            )
+            for r in receivers
+        ]
+        if rows:
+            lines += [
+                "  " + line
+                for line in table_lines(["RECEIVER", "ID", "RUNS", "STATE", "SAID", "NOTE"], rows)
+            ]
+    return "\n".join(lines) or "nothing is published yet"
+
+
+def _state(receiver: ReceiverInfo) -> str:
+    if not receiver.connected:
+        return "silent"
+    return (
+        "lagging"
+        if receiver.state in ("live", "retired") and not receiver.current
+        else receiver.state
+    )
+
+
+def _age(receiver: ReceiverInfo) -> str:
+    if (age := receiver.age_seconds) is None:
+        return "never"
+    for unit, scale in (("d", 86400), ("h", 3600), ("min", 60)):
+        if age >= 2 * scale:
+            return f"{age / scale:.0f} {unit} ago"
+    return f"{age:.0f} s ago"

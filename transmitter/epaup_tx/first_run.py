@@ -1,0 +1,60 @@
+"""Founding a fleet: its keys, keyring, certificate and first token."""
+
+import contextlib
+import socket
+
+from epaup import disk
+from epaup.home import make_home
+from epaup.invite import encode_invite
+from epaup.names import digest_of
+from epaup.signing import KEYRING_TYPE, public_bytes, sign
+from epaup.trust import open_keyring
+from epaup_proto.v1.trust_pb2 import Invite, Keyring, PublisherKey
+from epaup_tx import certificates
+from epaup_tx.home import Home
+from epaup_tx.keys import ensure_key
+from epaup_tx.service.catalog import Catalog, writing
+from epaup_tx.tokens import new_token
+
+
+def set_up(home: Home) -> None:
+    """The invite is written last, so a run that is cut short is finished by the next."""
+    with disk.lock(make_home(home.path)):
+        if home.invite.exists():
+            return
+        with (
+            contextlib.closing(home.open_repository()) as repository,
+            writing(repository.database) as catalog,
+        ):
+            if not catalog.keyrings():
+                _found_fleet(home, catalog)
+            token, grant = new_token("publish", ["*"], f"home on {socket.gethostname()}")
+            catalog.set_grant(grant)
+            invite = make_invite(catalog, token, "")
+        disk.write_file(home.invite, encode_invite(invite).encode())
+
+
+def make_invite(catalog: Catalog, token: str, address: str) -> Invite:
+    keyring, tls = catalog.keyring(), catalog.tls()
+    return Invite(
+        address=address,
+        ca_certificate=tls.tls_authority,
+        server_name=tls.tls_name.decode(),
+        fleet=keyring.fleet,
+        root=keyring.root,
+        keyring_version=keyring.version,
+        token=token,
+    )
+
+
+def _found_fleet(home: Home, catalog: Catalog) -> None:
+    root = ensure_key(home.root_key)
+    publisher = public_bytes(ensure_key(home.publisher_key))
+    keyring = Keyring(
+        fleet=digest_of(public_bytes(root)),
+        version=1,
+        root=public_bytes(root),
+        publishers=[PublisherKey(key=publisher, label=socket.gethostname(), names=["*"])],
+    )
+    catalog.add_keyring(open_keyring(sign(KEYRING_TYPE, keyring.SerializeToString(), root)), True)
+    catalog.set_tls(certificates.issue(ensure_key(home.authority_key)))

@@ -1,0 +1,70 @@
+"""Finding out how far a fleet got, after its catalog has gone back in time.
+
+Receivers are not believed: they show the signed heads and keyrings that they accepted.
+"""
+
+import contextlib
+from dataclasses import dataclass
+
+from epaup.errors import TrustError
+from epaup.names import digest_of
+from epaup.store import Store
+from epaup.trust import TrustedHead, TrustedKeyring, accept_keyring, verify_head
+from epaup_proto.v1.transmitter_pb2 import FleetStatus, State
+from epaup_tx.tip import Tip
+
+
+@dataclass(frozen=True)
+class Recovered:
+    name: str
+    sequence: int
+    """Of the head that was signed."""
+    version: int | None
+    """What the fleet runs from now on: the catalog's."""
+    lost_version: int | None
+    """What it had reached."""
+
+
+def newest_keyring(known: TrustedKeyring, status: FleetStatus, store: Store) -> TrustedKeyring:
+    """So that a restore does not bring back a revoked key."""
+    shown = [receiver.keyring for receiver in status.receivers if receiver.HasField("keyring")]
+    for envelope in [*shown, *(held.envelope for held in [store.keyring()] if held)]:
+        with contextlib.suppress(TrustError):
+            if (keyring := accept_keyring(known, [envelope])).version > known.version:
+                known = keyring
+    return known
+
+
+def evidence(keyring: TrustedKeyring, status: FleetStatus, store: Store) -> dict[str, TrustedHead]:
+    """The highest head of each name that a receiver, or this account, has accepted."""
+    shown = [
+        (aged.report.name, aged.report.ahead)
+        for receiver in status.receivers
+        for aged in receiver.reports
+        if aged.report.HasField("ahead")
+    ]
+    shown += [(name, floor) for name in store.names() for floor in store.ledger(name).floors]
+    found: dict[str, TrustedHead] = {}
+    for name, envelope in shown:
+        with contextlib.suppress(TrustError):
+            head = verify_head(keyring, name, envelope)
+            if name not in found or head.body.sequence > found[name].body.sequence:
+                found[name] = head
+    return found
+
+
+def tip_above(keyring: TrustedKeyring, state: State, name: str, ahead: TrustedHead) -> Tip | None:
+    """Where to sign so that the catalog's head is accepted again. None if it already is."""
+    envelope = state.heads[0].head if state.heads else None
+    current = None
+    with contextlib.suppress(TrustError):
+        current = verify_head(keyring, name, envelope) if envelope else None
+    if current and (current.body.sequence > ahead.body.sequence or current.digest == ahead.digest):
+        return None
+    return Tip(
+        name,
+        keyring,
+        digest_of(envelope.payload) if envelope else "",
+        current,
+        ahead.body.sequence + 1,
+    )

@@ -1,0 +1,1 @@
+"""The transmitter: its catalog, its blobs, and the gRPC server over them."""
