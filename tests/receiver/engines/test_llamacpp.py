@@ -16,8 +16,9 @@ from epaup.base import stored_matrices
 from epaup.errors import InputError, RefusedError, UnavailableError
 from epaup_rx.engines.external import open_engine
 from epaup_rx.engines.llamacpp.model import GgufModel
+from tests.fleet import eventually
 from tests.receiver.engines import models
-from tests.receiver.engines.calls import ask, eventually, live
+from tests.receiver.engines.calls import ask, live
 
 STAND_IN = Path(__file__).with_name("llama_standin.py")
 

@@ -13,8 +13,9 @@ from epaup.tensorfile import read_tensors, write_tensors
 from epaup_rx.engines import remote, vllm
 from epaup_rx.engines.external import open_engine
 from epaup_rx.engines.vetting import WEIGHTS, ServedBase
+from tests.fleet import eventually
 from tests.receiver.engines import models
-from tests.receiver.engines.calls import ask, eventually, live
+from tests.receiver.engines.calls import ask, live
 from tests.receiver.engines.models import adapter
 from tests.receiver.engines.real import KEY, RealVllm, llama_environment, needs_engines
 

@@ -27,7 +27,7 @@ class Server:
 
     def __init__(self, program: str, model: Path, adapters: Sequence[Path]) -> None:
         folder = Path(tempfile.mkdtemp(prefix="epaup-"))
-        socket = folder / "llama.sock"
+        socket = self._socket = folder / "llama.sock"
         command = [program, "--model", str(model), "--host", str(socket), *_FLAGS]
         # By links, since --lora cuts a path at commas.
         links = [folder / f"{index}.gguf" for index in range(len(adapters))]
@@ -56,7 +56,7 @@ class Server:
         deadline = time.monotonic() + _START_SECONDS
         while self.running and time.monotonic() < deadline:
             with contextlib.suppress(UnavailableError):
-                if self.upstream.call("/health", timeout=5).is_success:
+                if self._socket.exists() and self.upstream.call("/health", timeout=5).is_success:
                     return
             time.sleep(0.01)
         lines = b"".join(self._log).decode(errors="replace").splitlines()
