@@ -10,7 +10,7 @@ The payload is little-endian: d, r and c as uint32, then A (d x r) and R (r x c)
 
 import hashlib
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -59,16 +59,12 @@ class Embedding:
             struct.pack("<2Q", count, width) + values.digest()
         ).hexdigest()
 
-    def times(
-        self, coefficients: Floats, visit: Callable[[slice, Floats], None] | None = None
-    ) -> Floats:
-        """E @ coefficients, (V, d) by (d, r). `visit` sees each block, and so shares the pass."""
+    def times(self, coefficients: Floats) -> Floats:
+        """E @ coefficients, (V, d) by (d, r)."""
         right = _FixedPoint(coefficients)
         product = np.empty((self.matrix.shape[0], coefficients.shape[1]), np.float32)
         for rows, block in self.blocks():
             product[rows] = right.after(block)
-            if visit:
-                visit(rows, block)
         return product
 
 

@@ -1,1 +1,24 @@
-"""The E-PAUP method, by Zymatica."""
+"""The E-PAUP method, by Zymatica: low-rank updates built from a model's own input embedding.
+
+These names import torch, transformers and PEFT when they are first used.
+"""
+
+from typing import TYPE_CHECKING
+
+from epaup.errors import require_extra
+from epaup.lazy import exports
+
+if TYPE_CHECKING:
+    from epaup_tx.method.model import EpaupModel, attach, load
+    from epaup_tx.method.rcra import RCRA
+else:
+    _model = dict.fromkeys(("EpaupModel", "attach", "load"), "epaup_tx.method.model")
+    _export = exports(__name__, {**_model, "RCRA": "epaup_tx.method.rcra"})
+
+    def __getattr__(name):
+        if name in __all__:
+            require_extra("peft", "training with E-PAUP")
+        return _export(name)
+
+
+__all__ = ["RCRA", "EpaupModel", "attach", "load"]

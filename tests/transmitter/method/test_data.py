@@ -1,0 +1,113 @@
+import json
+
+import pytest
+
+from epaup.errors import InputError
+from epaup_tx.method.data import Example, read_examples
+from epaup_tx.method.tokens import collate, tokenize
+from tests.transmitter.method import tiny
+
+PAIRS = [("Où, then?", 'In "Köln"'), ("2+2", "4")]
+CSV = 'prompt,completion\n"Où, then?","In ""Köln"""\n2+2,4\n'
+RECORDS = [{"prompt": prompt, "completion": text} for prompt, text in PAIRS]
+LINES = "".join(f"{json.dumps(record)}\n" for record in RECORDS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, *columns):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_examples(tmp_path / name, columns)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV),
+        ("A.CSV", "\ufeff" + CSV.replace("\n", "\r\n").rstrip()),
+        ("a.csv", f"Export of May\n\n{CSV},\n\n"),
+        ("a.csv", 'sep=;\nID; Answer ;Question;\n1;"In ""Köln""";Où, then?;\n2;4;2+2;\n'),
+        ("a.csv", CSV.replace("2+2", "prompt,completion\n2+2")),
+        ("a.tsv", 'input\toutput\nOù, then?\tIn "Köln"\n2+2\t4\n'),
+        ("a.jsonl", LINES),
+        ("a.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n").replace('"4"', "4")),
+        ("a.jsonl", LINES.replace('"prompt"', '"input": "", "text": null, "Instruction"')),
+        ("a.json", json.dumps(RECORDS, indent=2)),
+    ],
+)
+def test_the_same_examples_however_they_were_saved(read, name, content):
+    assert [(example.prompt, example.text) for example in read(name, content)] == PAIRS
+
+
+def test_columns_of_other_names_are_chosen_and_never_guessed(read):
+    with pytest.raises(InputError, match="--columns"):
+        read("a.csv", "mr,ref\na,b\n")
+    (example,) = read("a.csv", "ref,x,mr\nc,b,a\n", "MR", "x", "ref")
+    assert (example.prompt, example.text) == ("a\n\nb", "c")
+
+
+def test_a_column_of_text_keeps_its_commas_and_line_breaks(read):
+    assert [e.text for e in read("a.csv", 'text\n"a, b\nc"\n\nd\n')] == ["a, b\nc", "d"]
+
+
+def test_plain_text_is_read_by_paragraph(read):
+    assert [e.text for e in read("a.txt", "\r\none\r\ntwo \r\n \r\n\r\nthree")] == [
+        "one\ntwo",
+        "three",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.parquet", "x", "cannot be told"),
+        ("a.txt", " \n", "no examples"),
+        ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
+        ("a.csv", "text\nx\n".encode("utf-16-le"), "not UTF-8"),
+        ("a.csv", CSV + "a,b,c\n", "line 4 has 3 cells"),
+        ("a.csv", CSV + "a\n", "line 4 has 1 cells"),
+        ("a.csv", CSV + 'a,"b\nc,d\n', "line 4 opens a quote"),
+        ("a.csv", CSV + "a,\n", "line 4 has an empty completion"),
+        ("a.csv", "text,Text\na,b\n", "two columns"),
+        ("a.jsonl", LINES[:-5], "line 2 is not valid JSON"),
+        ("a.jsonl", "[" * 100_000, "not valid JSON"),
+        ("a.jsonl", LINES + '{"body": "x"}', r"line 3 has the fields \['body'\]"),
+        ("a.jsonl", '{"text": {"a": 1}}', "must be text"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "surrogate"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', "role and text"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "x"}]}', "no reply"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_place(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+
+
+def labels(examples, length=64):
+    return collate(tokenize(examples, tiny.tokenizer(), length))["labels"].tolist()
+
+
+def test_only_the_completion_and_its_end_are_learned():
+    found = labels([Example("", "w9 w10", "w7 w8"), Example("", "w9")])
+    assert found == [[-100, -100, -100, 9, 10, 2], [-100, 9, 2, -100, -100, -100]]
+
+
+def test_only_the_assistants_turns_are_learned(read):
+    turns = zip(["system", "user", "Assistant", "user", "assistant"], range(7, 12), strict=True)
+    messages = [{"role": role, "content": [{"text": f"w{word}"}]} for role, word in turns]
+    (found,) = labels(read("a.jsonl", json.dumps({"messages": messages})))
+    assert found == [*[-100] * 7, 9, 6, *[-100] * 4, 11, 6]
+
+
+def test_long_text_is_split_with_no_token_lost():
+    rows = labels([Example("", " ".join(f"w{i}" for i in range(7, 40)))], length=8)
+    assert [label for row in rows for label in row[1:] if label >= 0] == [*range(7, 40), 2]
+
+
+def test_a_cut_answer_is_told_and_a_prompt_with_no_room_is_refused(caplog):
+    assert labels([Example("", "w8 w9 w10", "w7")], length=3) == [[-100, -100, 8]]
+    assert "1 of 1 examples were cut" in caplog.text
+    with pytest.raises(InputError, match="line 9: the prompt leaves none"):
+        labels([Example("line 9", "w9", "w7 w8")], length=3)

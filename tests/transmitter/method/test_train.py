@@ -1,0 +1,65 @@
+import dataclasses
+import json
+
+import pytest
+import torch
+
+from epaup.errors import InputError
+from epaup_tx import Publisher
+from epaup_tx.method.job import Job
+from epaup_tx.method.settings import Settings
+from tests.transmitter.method import tiny
+
+
+@pytest.fixture
+def job(tmp_path):
+    rows = [json.dumps({"prompt": f"w{i}", "completion": "w100 w101"}) for i in range(7, 47)]
+    (tmp_path / "data.jsonl").write_text("\n".join(rows))
+    return Job(str(tiny.saved()), tmp_path / "data.jsonl", tmp_path / "out", steps=20, rate=1e-2)
+
+
+def test_the_command_trains_and_publishes_an_adapter_that_gives_the_answer(fleet, job):
+    report = fleet.json(
+        *("epaup-tx", "train", "--base", job.base, "--data", job.data, "--out", job.out),
+        *("--form", "both", "--lr", 1e-2, "--rcra", 0.2, "--publish", "--name", "answers"),
+    )
+    assert (report["examples"], report["held_out"], report["steps"]) == (40, 4, 50)
+    assert report["loss_after"] < report["loss_before"] / 4
+    assert (report["published"]["name"], report["published"]["version"]) == ("answers", 1)
+    with Publisher() as publisher:
+        stock = tiny.peft.PeftModel.from_pretrained(tiny.base(), publisher.fetch("answers"))
+    answer = stock.generate(input_ids=torch.tensor([[1, 20]]), max_new_tokens=5)
+    assert answer.tolist() == [[1, 20, 100, 101, 2]]
+
+
+def test_an_adapter_is_replaced_or_trained_on_only_when_asked(job):
+    first = job.run()
+    with pytest.raises(InputError, match="--overwrite"):
+        job.run()
+    second = dataclasses.replace(job, resume=True).run()
+    assert second.loss_before == first.loss_after > second.loss_after
+    assert dataclasses.replace(job, overwrite=True).run() == first
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rate": float("nan")}, "--lr cannot be nan"),
+        ({"steps": 0}, "--steps cannot be 0"),
+        ({"epochs": 2}, "give one of them"),
+        ({"resume": True}, "holds no E-PAUP adapter"),
+        ({"device": "abacus"}, "'abacus' cannot be used"),
+        ({"base": "./absent"}, "does not exist"),
+        ({"settings": Settings(targets=["absent"])}, "no linear layer"),
+    ],
+)
+def test_a_bad_job_is_refused_and_leaves_nothing(job, change, message):
+    with pytest.raises(InputError, match=message):
+        dataclasses.replace(job, **change).run()
+    assert {path.name for path in job.out.parent.iterdir()} <= {"data.jsonl", "home"}
+
+
+def test_a_base_without_a_tokenizer_is_refused(job, tmp_path):
+    tiny.base("gpt2").save_pretrained(tmp_path / "base")
+    with pytest.raises(InputError, match="okenizer"):
+        dataclasses.replace(job, base=str(tmp_path / "base")).run()

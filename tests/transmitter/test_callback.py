@@ -1,0 +1,107 @@
+import threading
+
+import peft
+import pytest
+import transformers as tf
+from torch.testing import assert_close
+
+from epaup.errors import InputError, UnavailableError
+from epaup_tx import PublishCallback, Publisher
+from tests.fleet import eventually
+from tests.forms import FORMS
+from tests.transmitter.method import tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Linked(Publisher):
+    """A real publisher that first passes through `link`, which may hold it up or fail."""
+
+    def __init__(self, link):
+        super().__init__()
+        self.link = link
+
+    def publish(self, *arguments, **options):
+        self.link()
+        return super().publish(*arguments, **options)
+
+
+class AtEachStep(tf.TrainerCallback):
+    def __init__(self, action):
+        self.action = action
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.action(state.global_step)
+
+
+def released_logits(name):
+    with Publisher() as publisher:
+        return tiny.stock_logits(publisher.fetch(name))
+
+
+@pytest.mark.parametrize("kind", ["epaup", "lora-fp32", "ia3"])
+def test_a_slow_link_stalls_nothing_skips_to_the_newest_and_gets_the_last(kind, tmp_path):
+    model = (
+        tiny.attached() if kind == "epaup" else peft.get_peft_model(tiny.base(), FORMS[kind].config)
+    )
+    entered, opened, seen = threading.Event(), threading.Event(), {}
+
+    def link():
+        entered.set()
+        assert opened.wait(60)
+
+    def watch(step):
+        seen[step] = tiny.logits(model)
+        if step == 2:
+            assert entered.wait(60)
+        if step == 8:
+            opened.set()
+            eventually(lambda: 8 in callback.published)
+
+    with Linked(link) as publisher:
+        callback = PublishCallback("live", every=2, publisher=publisher)
+        tiny.trainer(model, tmp_path, callbacks=[callback, AtEachStep(watch)], max_steps=9).train()
+    assert {step: done.version for step, done in callback.published.items()} == {2: 1, 8: 2, 9: 3}
+    for step, done in callback.published.items():
+        assert_close(released_logits(f"live@{done.version}"), seen[step], atol=2e-4, rtol=0)
+
+
+def test_failures_do_not_stop_training_and_the_last_is_tried_again(tmp_path):
+    failures = {True: 1, False: 99}
+
+    def link():
+        last = threading.current_thread() is threading.main_thread()
+        failures[last] -= 1
+        if failures[last] >= 0:
+            raise UnavailableError("the link is down")
+
+    model = tiny.attached()
+    with Linked(link) as publisher:
+        callback = PublishCallback("live", every=1, publisher=publisher)
+        tiny.trainer(model, tmp_path, callbacks=[callback]).train()
+    assert list(callback.published) == [4]
+    assert_close(released_logits("live"), tiny.logits(model), atol=2e-4, rtol=0)
+
+
+def test_a_last_step_that_cannot_be_published_is_saved(tmp_path):
+    def link():
+        raise UnavailableError("the link is down")
+
+    model = tiny.attached()
+    with Linked(link) as publisher, pytest.raises(UnavailableError, match="unpublished-4"):
+        callback = PublishCallback("live", publisher=publisher, patience=0)
+        tiny.trainer(model, tmp_path, callbacks=[callback]).train()
+    assert_close(
+        tiny.stock_logits(tmp_path / "unpublished-4"), tiny.logits(model), atol=2e-4, rtol=0
+    )
+
+
+def test_mistakes_are_refused_before_the_first_step(tmp_path):
+    with pytest.raises(InputError, match="not a name"):
+        PublishCallback("Not A Name")
+    with pytest.raises(TypeError, match="budgett"):
+        PublishCallback("live", budgett=None)
+    trainer = tiny.trainer(tiny.base(), tmp_path, callbacks=[PublishCallback("live")])
+    with pytest.raises(InputError, match="not an adapter"):
+        trainer.train()
+    assert trainer.state.global_step == 0

@@ -1,0 +1,251 @@
+"""E-PAUP attached to a transformers model: a PEFT LoRA whose factors lie in frozen bases."""
+
+import dataclasses
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from epaup.errors import InputError
+from epaup.lora import PREFIX, endings
+from epaup.progress import Progress, silent
+from epaup_tx.method.basis import directions, loaded_embedding
+from epaup_tx.method.folder import FACTORS, is_epaup
+from epaup_tx.method.guard import find_guards
+from epaup_tx.method.project import projected_sides
+from epaup_tx.method.release import check_table, describe_table
+from epaup_tx.method.settings import SCALE, Settings
+from epaup_tx.method.state import (
+    BASIS,
+    EMBEDDING,
+    Side,
+    State,
+    factor_of,
+    read_state,
+    write_state,
+)
+
+_ADAPTER = "default"
+_SLOTS = {"left": "lora_B", "right": "lora_A"}
+
+
+def attach(
+    model: Any,
+    form: Any = Settings.form,
+    *,
+    sample: Tensor | None = None,
+    progress: Progress = silent,
+    **settings: Any,
+) -> "EpaupModel":
+    """Freeze a causal language model and give it a trainable E-PAUP adapter.
+
+    `form` is "attention", "vocab" or "both"; `Settings` has the other keywords. `sample` is a
+    batch of token ids, with no padding, of text to guard in place of what the model writes itself.
+    """
+    chosen = Settings(form, **settings)
+    return EpaupModel(model, initial_state(model, chosen, sample, progress))
+
+
+def load(model: Any, folder: str | os.PathLike[str]) -> "EpaupModel":
+    """Attach a saved E-PAUP adapter to its base, ready to train on."""
+    return EpaupModel(model, _read(Path(folder)))
+
+
+def initial_state(
+    model: Any, settings: Settings, sample: Tensor | None = None, progress: Progress = silent
+) -> State:
+    """An adapter that changes nothing yet: each left factor is zero."""
+    layers, targets = _layers(model, settings)
+    table = model.get_input_embeddings().weight
+    width, frozen = table.shape[1], {}
+    if settings.rank > width:
+        raise InputError(f"rank {settings.rank} is above the model's width", f"use 1 to {width}")
+    k = settings.k or max(1, width // 4)
+    if settings.form != "vocab":
+        # As large as the identity, so that a learning rate means what it does for a LoRA.
+        basis = directions(loaded_embedding(table), k, progress=progress)
+        frozen[BASIS] = basis * math.sqrt(width / k)
+    guards = find_guards(model, layers, settings.guard, sample, progress) if settings.guard else {}
+    keys: dict[int, str] = {}
+    for guard in guards.values():
+        frozen[keys.setdefault(id(guard), f"guard{len(keys)}")] = guard
+    sides, coefficients = {}, {}
+    for name, layer in layers.items():
+        outputs, inputs = _shape(layer)
+        if layer is model.get_output_embeddings():
+            left, right = EMBEDDING, ""
+        else:
+            writes, reads = projected_sides(name, outputs, inputs, width, settings.sides)
+            left, right = BASIS * writes, BASIS * reads
+        sides[f"{name}.left"] = Side(left)
+        sides[f"{name}.right"] = Side(right, keys.get(id(guards.get(name)), ""))
+        outputs = {BASIS: k, EMBEDDING: width}.get(left, outputs)
+        coefficients[f"{name}.left"] = torch.zeros(outputs, settings.rank)
+        draws = torch.empty(settings.rank, k if right else inputs).uniform_(-1, 1)
+        coefficients[f"{name}.right"] = (draws / math.sqrt(inputs)).T.contiguous()
+    transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
+    base = model.name_or_path
+    base = str(Path(base).absolute()) if base and Path(base).is_dir() else base
+    return State(
+        settings, base, describe_table(model), targets, transposed, sides, coefficients, frozen
+    )
+
+
+class EpaupModel(peft.PeftModelForCausalLM):
+    """Trains, saves and resumes wherever a PEFT model does."""
+
+    def __init__(self, model: Any, state: State) -> None:
+        table = model.get_input_embeddings()
+        check_table(state, loaded_embedding(table.weight), model.name_or_path)
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            base_model_name_or_path=state.base,
+            r=state.settings.rank,
+            lora_alpha=int(SCALE * state.settings.rank),
+            target_modules=list(state.targets),
+            fan_in_fan_out=state.transposed,
+        )
+        # PEFT warns of merging into a tied head, and of a Linear head among Conv1D layers.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            super().__init__(model, config)
+        config.fan_in_fan_out = state.transposed
+        # Parameters, not buffers: DDP then sends the first process's to the others just once.
+        self.frozen = nn.ParameterDict(
+            {key: nn.Parameter(t.to(table.weight.device), False) for key, t in state.frozen.items()}
+        )
+        layers = {n: m for n, m in model.named_modules() if isinstance(m, LoraLayer)}
+        if unexpected := layers.keys() ^ set(state.modules):
+            raise InputError(
+                f"PEFT and E-PAUP disagree on whether {min(unexpected)} is adapted",
+                "use the adapter's own base, and name only plain linear layers as targets",
+            )
+        self._factors: dict[str, _Factor] = {}
+        for key, side in state.sides.items():
+            module, _, end = key.rpartition(".")
+            slot = getattr(layers[module], _SLOTS[end])
+            values = state.coefficients[key].to(slot[_ADAPTER].weight.device, copy=True)
+            factor = _Factor(values, side, self.frozen, table, transpose=end == "right")
+            slot[_ADAPTER] = self._factors[key] = factor
+        self._described = dataclasses.replace(state, coefficients={}, frozen={})
+
+    def epaup_state(self) -> State:
+        """A copy of the factors as they are now. Training may go on."""
+        coefficients = {
+            key: factor.coefficients.detach().to("cpu", torch.float32, copy=True)
+            for key, factor in self._factors.items()
+        }
+        frozen = {key: tensor.detach() for key, tensor in self.frozen.items()}
+        return dataclasses.replace(self._described, coefficients=coefficients, frozen=frozen)
+
+    def save_pretrained(  # type: ignore[override]
+        self, save_directory: str | os.PathLike[str], *, is_main_process: bool = True, **_: Any
+    ) -> None:
+        """Write P's factors, and beside them the LoRA that they amount to, for stock PEFT."""
+        if not is_main_process:
+            return
+        products = {}
+        with torch.no_grad():
+            for key, factor in self._factors.items():
+                module, _dot, end = key.rpartition(".")
+                products[f"{PREFIX}{module}.{_SLOTS[end]}.{_ADAPTER}.weight"] = factor.weight
+        folder = os.fspath(save_directory)
+        super().save_pretrained(folder, save_embedding_layers=False, state_dict=products)
+        write_state(Path(folder), self.epaup_state())
+
+    def load_adapter(  # type: ignore[override]
+        self, model_id: str | os.PathLike[str], adapter_name: str = _ADAPTER, **_: Any
+    ) -> Any:
+        """Take up a checkpoint's factors and bases. `Trainer` resumes through this."""
+        if adapter_name != _ADAPTER:
+            raise InputError("an E-PAUP model holds one adapter", "load another base for the other")
+        saved = _read(Path(model_id))
+        check_table(saved, loaded_embedding(self.get_input_embeddings().weight), self.name_or_path)
+        ours = {**self.frozen, **{key: f.coefficients for key, f in self._factors.items()}}
+        theirs = {**saved.frozen, **saved.coefficients}
+        if saved.sides != self._described.sides or _shapes(ours) != _shapes(theirs):
+            raise InputError(
+                f"{model_id} was trained with {saved.settings}, not {self._described.settings}",
+                "attach with the same settings, or use epaup_tx.method.load(model, folder)",
+            )
+        with torch.no_grad():
+            for key, tensor in ours.items():
+                tensor.copy_(theirs[key])
+        return nn.modules.module._IncompatibleKeys([], [])
+
+
+class _Factor(nn.Module):
+    """Stands where PEFT keeps a LoRA's A or B, and computes it from its coefficients."""
+
+    def __init__(
+        self, values: Tensor, side: Side, frozen: nn.ParameterDict, table: Any, transpose: bool
+    ) -> None:
+        super().__init__()
+        self.coefficients = nn.Parameter(values)
+        self._side, self._transpose = side, transpose
+        # In a tuple they are no children, which PEFT would unfreeze along with the adapter.
+        self._shared = (frozen, table)
+
+    @property
+    def weight(self) -> Tensor:
+        frozen, table = self._shared
+        basis, guard = (
+            table.weight if key == EMBEDDING else frozen[key] if key else None for key in self._side
+        )
+        factor = factor_of(self.coefficients, basis, guard)
+        return factor.T if self._transpose else factor
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self.weight)
+
+
+def _layers(model: Any, settings: Settings) -> tuple[dict[str, nn.Module], list[str]]:
+    """The layers to adapt by their full names, and the endings that select just these."""
+    if any(isinstance(module, LoraLayer) for module in model.modules()):
+        raise InputError("this model already has an adapter", "attach to a plain base model")
+    head = model.get_output_embeddings() if hasattr(model, "generate") else None
+    if head is None or model.config.is_encoder_decoder:
+        raise InputError(
+            f"a {type(model).__name__} is not a causal language model",
+            "load the base with AutoModelForCausalLM",
+        )
+    linear = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
+    inner = [name for name, module in linear.items() if module is not head]
+    kinds = sorted({name.rpartition(".")[2] for name in inner})
+    targets = [] if settings.form == "vocab" else list(settings.targets or kinds)
+    if unknown := set(targets).difference(*map(endings, inner)):
+        raise InputError(f"no linear layer is named {min(unknown)!r}", f"use {', '.join(kinds)}")
+    if settings.form != "attention":
+        if _shape(head)[0] != len(model.get_input_embeddings().weight):
+            raise InputError(
+                "the head and the input embedding have different vocabularies",
+                "use the attention form",
+            )
+        targets += [name for name, module in linear.items() if module is head]
+    return {n: m for n, m in linear.items() if not set(targets).isdisjoint(endings(n))}, targets
+
+
+def _shape(layer: Any) -> tuple[int, int]:
+    if isinstance(layer, Conv1D):
+        return layer.nf, layer.nx
+    return layer.out_features, layer.in_features
+
+
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {key: tensor.shape for key, tensor in tensors.items()}
+
+
+def _read(folder: Path) -> State:
+    if not is_epaup(folder):
+        raise InputError(
+            f"{folder} has no {FACTORS} that was saved with its weights",
+            "give a folder that an E-PAUP model saved; load an ordinary LoRA with PEFT",
+        )
+    return read_state(folder)

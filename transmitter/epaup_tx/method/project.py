@@ -1,0 +1,37 @@
+"""Which sides of a layer meet the residual stream, and a finished LoRA projected on them."""
+
+import re
+from collections.abc import Callable
+
+from torch import Tensor
+
+from epaup.progress import Progress, silent
+from epaup_tx.method.basis import directions, stored_embedding
+from epaup_tx.method.settings import Sides
+
+Projector = Callable[[str, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_FEEDS_ATTENTION = re.compile(r"w?[qkv](_\w+)?|query|key|value")
+
+
+def projected_sides(
+    module: str, outputs: int, inputs: int, width: int, sides: Sides
+) -> tuple[bool, bool]:
+    """Whether a layer's output, and its input, are held to the directions of E."""
+    if sides == "both":
+        return outputs == width, inputs == width
+    return outputs == width and not _FEEDS_ATTENTION.fullmatch(module.rpartition(".")[2]), False
+
+
+def projector(base: str, k: int, progress: Progress = silent) -> Projector:
+    """Turns the factors of ΔW = left @ right.T into those of Qₖ Qₖᵀ ΔW Qₖ Qₖᵀ."""
+    basis = directions(stored_embedding(base), k, progress=progress)
+
+    def onto(factor: Tensor) -> Tensor:
+        return (basis @ (basis.T @ factor.float())).to(factor.dtype)
+
+    def project(module: str, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+        writes, reads = projected_sides(module, len(left), len(right), len(basis), "both")
+        return onto(left) if writes else left, onto(right) if reads else right
+
+    return project

@@ -1,0 +1,137 @@
+"""P's factors, projected and SVD-factored into a stock LoRA. The base model is never built."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epaup.base import find_base
+from epaup.codec.expand import Embedding, Expansion, Floats, exact_product
+from epaup.errors import InputError
+from epaup.lora import PREFIX
+from epaup.progress import Progress, silent
+from epaup.tensorfile import write_tensors
+from epaup_tx.adapter import Adapter
+from epaup_tx.adapters.files import config_bytes
+from epaup_tx.adapters.stock import stock_adapter
+from epaup_tx.factor.svd import thin_svd
+from epaup_tx.method.basis import loaded_embedding, stored_embedding
+from epaup_tx.method.settings import SCALE
+from epaup_tx.method.state import EMBEDDING, State, Table, factor_of, read_state
+
+
+def from_folder(folder: Path, base: str | None = None, progress: Progress = silent) -> Adapter:
+    """Of the base, only `vocab` needs anything: one pass over E."""
+    state = read_state(folder)
+    name, embedding = base or state.base, None
+    saved = find_base(name) if name else None
+    if state.settings.form != "attention" or (saved and any(saved.glob("model*.safetensors"))):
+        if not name:
+            raise InputError(f"{folder} does not name its base model", "give it with --base")
+        embedding = stored_embedding(name, state.table.module)
+        check_table(state, embedding, name)
+    return to_lora(dataclasses.replace(state, base=name), embedding, progress)
+
+
+def is_attached(model: Any) -> bool:
+    return hasattr(model, "epaup_state")
+
+
+def from_model(model: Any, base: str | None = None) -> Adapter:
+    return capture(model, base)()
+
+
+def capture(model: Any, base: str | None = None) -> Callable[[], Adapter]:
+    """Copy the factors now, which is quick, and leave the factoring to whoever calls the result."""
+    state, table = model.epaup_state(), model.get_input_embeddings().weight
+    state = dataclasses.replace(state, base=base or state.base)
+    return lambda: to_lora(state, loaded_embedding(table))
+
+
+def to_lora(state: State, embedding: Embedding | None, progress: Progress = silent) -> Adapter:
+    """Each layer's update as U = u √s and V = v √s, at a scale of 1."""
+    for key, tensor in {**state.coefficients, **state.frozen}.items():
+        if not tensor.isfinite().all():
+            raise InputError(
+                f"{key} holds NaN or infinity",
+                "use an earlier checkpoint, or a lower learning rate",
+            )
+    frozen = {key: tensor.to("cpu", torch.float32) for key, tensor in state.frozen.items()}
+    rank, tensors, expansions = state.settings.rank, {}, {}
+
+    def factor(key: str) -> Tensor:
+        side = state.sides[key]
+        return factor_of(state.coefficients[key], frozen.get(side.basis), frozen.get(side.guard))
+
+    for done, module in enumerate(state.modules):
+        progress("factoring", done, len(state.modules))
+        a, b = (f"{PREFIX}{module}.lora_{letter}.weight" for letter in "AB")
+        left, right = factor(f"{module}.left"), SCALE * factor(f"{module}.right")
+        if state.sides[f"{module}.left"].basis != EMBEDDING:
+            u, v = (_padded(side, rank) for side in thin_svd(left, right).balanced())
+        elif embedding:
+            u, v, expansions[b] = _vocab(embedding, left.numpy(), right)
+        else:
+            raise InputError(f"{module} needs the base's embedding", "save the adapter again")
+        tensors[a], tensors[b] = v.T, u
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": state.base or None,
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": sorted(state.targets),
+        "fan_in_fan_out": state.transposed,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    change = f"projected the E-PAUP adapter ({state.settings.form}) and factored it at rank {rank}"
+    adapter = stock_adapter(config_bytes(config), write_tensors(tensors), None, progress, [change])
+    return dataclasses.replace(adapter, expansions=expansions)
+
+
+def describe_table(model: Any) -> Table:
+    table = model.get_input_embeddings()
+    module = next(name for name, found in model.named_modules() if found is table)
+    return Table(module, len(table.weight), table.weight[len(table.weight) // 2].tolist())
+
+
+def check_table(state: State, embedding: Embedding, base: str) -> None:
+    """Refuse another embedding than the one trained with, allowing for a rounding to 16 bits."""
+    table, (rows, width) = state.table, embedding.matrix.shape
+    if (rows, width) != (table.rows, len(table.middle_row)):
+        problem = f"is {rows:,} x {width:,}, not {table.rows:,} x {len(table.middle_row):,}"
+    elif not np.allclose(
+        embedding.matrix.rows(rows // 2, rows // 2 + 1)[0], table.middle_row, 2**-7, 2**-24
+    ):
+        problem = "has other values"
+    else:
+        return
+    raise InputError(
+        f"the adapter was trained on another base than {base}, whose embedding {problem}",
+        "give the model that it was trained on as the base",
+    )
+
+
+def _vocab(
+    embedding: Embedding, coefficients: Floats, right: Tensor
+) -> tuple[Floats, Floats, Expansion]:
+    """Factor (E A) @ right.T, with U as E A times a rotation, so that a receiver can expand it."""
+    left = embedding.times(coefficients)
+    _, s, v = thin_svd(torch.from_numpy(left).double(), right.double())
+    # From left @ right.T @ v = u s. What is below float32's noise is dropped, not amplified.
+    root = torch.where(s > 1e-7 * s[0], s.sqrt(), 0)
+    rank = coefficients.shape[1]
+    rotation = _padded(right.double().T @ v * torch.where(root > 0, 1 / root, 0), rank)
+    expansion = Expansion(embedding.digest, coefficients, rotation)
+    return exact_product(left, rotation), _padded(v * root, rank), expansion
+
+
+def _padded(columns: Tensor, rank: int) -> Floats:
+    """A layer narrower than the rank has fewer singular values than its LoRA has columns."""
+    padded = torch.nn.functional.pad(columns.float(), (0, rank - columns.shape[1]))
+    return np.ascontiguousarray(padded.numpy())

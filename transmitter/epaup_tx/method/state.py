@@ -1,0 +1,138 @@
+"""P's factors with all that gives them meaning, and the file that holds them."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from epaup.disk import write_file
+from epaup.errors import InputError
+from epaup.limits import LIMITS, check_limit
+from epaup.tensorfile import read_layout
+from epaup_tx.adapter import WEIGHTS
+from epaup_tx.method.folder import FACTORS, fingerprint
+from epaup_tx.method.settings import Settings
+
+BASIS, EMBEDDING = "basis", "embedding"
+
+_FORMAT = 1
+_SAVE_AGAIN = "save the adapter again"
+
+
+class Side(NamedTuple):
+    """How one factor of a layer's update follows from its coefficients: names of frozen tensors."""
+
+    basis: str = ""
+    guard: str = ""
+
+
+class Table(NamedTuple):
+    """The base's input embedding: where it is, and enough to know it again after rounding."""
+
+    module: str
+    rows: int
+    middle_row: Sequence[float]
+
+
+@dataclass(frozen=True)
+class State:
+    settings: Settings
+    base: str
+    table: Table
+    targets: Sequence[str]
+    """As `target_modules` of a LoRA config."""
+    transposed: bool
+    """As `fan_in_fan_out`."""
+    sides: Mapping[str, Side]
+    """By "MODULE.left" and "MODULE.right", like the coefficients."""
+    coefficients: Mapping[str, Tensor]
+    frozen: Mapping[str, Tensor]
+
+    @property
+    def modules(self) -> list[str]:
+        return [key.removesuffix(".left") for key in self.sides if key.endswith(".left")]
+
+
+def factor_of(coefficients: Tensor, basis: Tensor | None, guard: Tensor | None) -> Tensor:
+    """(I − N Nᵀ) Q c, (n, r): inside the basis Q, and blind to the guarded directions N."""
+    factor = coefficients
+    if basis is not None:
+        # In the basis's dtype, since a cast of E would be a copy of it.
+        factor = (basis @ factor.to(basis)).to(coefficients)
+    if guard is not None:
+        guard = guard.to(factor)
+        factor = factor - guard @ (guard.T @ factor)
+    return factor
+
+
+def write_state(folder: Path, state: State) -> None:
+    """Write the factors, naming the LoRA file that they were saved beside."""
+    described = {
+        "format": _FORMAT,
+        "settings": dataclasses.asdict(state.settings),
+        **{
+            name: getattr(state, name)
+            for name in ("base", "table", "targets", "transposed", "sides")
+        },
+    }
+    beside = fingerprint(folder / WEIGHTS) if (folder / WEIGHTS).is_file() else ""
+    frozen = {key: t if key == BASIS else t.bfloat16() for key, t in state.frozen.items()}
+    tensors = {
+        key: t.detach().cpu().contiguous() for key, t in {**frozen, **state.coefficients}.items()
+    }
+    data = safetensors.torch.save(tensors, {"epaup": json.dumps(described), "beside": beside})
+    write_file(folder / FACTORS, data, mode=0o644)
+
+
+def read_state(folder: Path) -> State:
+    path = folder / FACTORS
+    check_limit(f"bytes in {path}", path.stat().st_size, LIMITS.release_bytes)
+    data = path.read_bytes()  # Not mapped: a trainer may write the folder again meanwhile.
+    metadata = read_layout(data, str(path)).metadata
+    try:
+        described = json.loads(metadata["epaup"])
+        if described["format"] != _FORMAT:
+            raise InputError(f"{path} has format {described['format']!r}", "upgrade epaup")
+        tensors = {key: t.float() for key, t in safetensors.torch.load(data).items()}
+        sides = {key: Side(*side) for key, side in described["sides"].items()}
+        module, rows, middle_row = described["table"]
+        state = State(
+            Settings(**described["settings"]),
+            str(described["base"]),
+            Table(str(module), int(rows), [float(value) for value in middle_row]),
+            [str(target) for target in described["targets"]],
+            bool(described["transposed"]),
+            sides,
+            {key: tensors.pop(key) for key in sides},
+            tensors,
+        )
+        _check_shapes(state)
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise InputError(
+            f"{path} is not a whole E-PAUP adapter ({type(error).__name__}: {error})", _SAVE_AGAIN
+        ) from None
+    return state
+
+
+def _check_shapes(state: State) -> None:
+    shapes = {key: tensor.to("meta") for key, tensor in state.frozen.items()}
+    shapes[EMBEDDING] = torch.empty(state.table.rows, len(state.table.middle_row), device="meta")
+    if not state.modules:
+        raise ValueError("it adapts no layer")
+    for key in (f"{module}.{side}" for module in state.modules for side in ("left", "right")):
+        coefficients, side = state.coefficients[key], state.sides[key]
+        if coefficients.shape[1:] != (state.settings.rank,) or not len(coefficients):
+            raise ValueError(f"{key} has the shape {list(coefficients.shape)}")
+        size = len(coefficients)
+        if side.basis:
+            size, taken = shapes[side.basis].shape
+            if taken != len(coefficients):
+                raise ValueError(f"{key} does not fit {side.basis}")
+        if side.guard and (shapes[side.guard].ndim != 2 or len(shapes[side.guard]) != size):
+            raise ValueError(f"{key} does not fit {side.guard}")
