@@ -7,14 +7,10 @@ import hmac
 import ipaddress
 import json
 import logging
-import socket
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-import uvicorn
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
@@ -29,6 +25,7 @@ from epaup.errors import (
     UnavailableError,
     explain,
 )
+from epaup.http import bind, serve_http
 from epaup.limits import LIMITS
 from epaup.names import split_address, split_version
 from epaup_rx.engines import Endpoint, StoredRelease
@@ -42,7 +39,7 @@ _ENDPOINTS: dict[str, Endpoint] = {
     "/v1/completions": "completions",
     "/v1/chat/completions": "chat/completions",
 }
-_STALL_SECONDS, _SHUTDOWN_SECONDS, _KEEP_ALIVE_SECONDS = 60, 10, 75
+_STALL_SECONDS = 60
 
 
 class _TooLargeError(InputError):
@@ -62,34 +59,18 @@ _STATUSES: dict[type[EpaupError], int] = {
 @contextmanager
 def serve_front(receiver: Receiver, listen: str, api_key: str | None) -> Iterator[str]:
     """Answer on `listen` from a thread of its own. Gives the HOST:PORT that was bound."""
-    api_key = (api_key or "").strip()
-    with _bind(listen, has_key=bool(api_key)) as listener:
-        host = split_address(listen)[0]
-        config = uvicorn.Config(
-            _Front(receiver, host, api_key),
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            # Longer than clients and load balancers keep an idle connection, so they close first.
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-        )
-        server = uvicorn.Server(config)
-        thread = threading.Thread(None, server.run, "epaup-front", ([listener],), daemon=True)
-        thread.start()
-        try:
-            while not server.started:
-                if not thread.is_alive():
-                    raise UnavailableError(f"the server on {listen} stopped as it started")
-                time.sleep(0.005)
-            yield f"{host}:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
+    host, api_key = split_address(listen)[0], (api_key or "").strip()
+    exposed = InputError(
+        f"{listen} can be reached from other machines, and there is no API key",
+        "set EPAUP_API_KEY, or listen on 127.0.0.1",
+    )
+    if not api_key and not _is_loopback(host):
+        raise exposed
+    with bind(listen) as listener:
+        if not api_key and not _is_loopback(listener.getsockname()[0]):
+            raise exposed  # This machine gives "localhost" another meaning.
+        with serve_http(_Front(receiver, api_key), listener) as port:
+            yield f"{host}:{port}"
 
 
 def error_body(status: int, error: EpaupError) -> bytes:
@@ -106,9 +87,8 @@ def error_body(status: int, error: EpaupError) -> bytes:
 class _Front:
     """The ASGI application."""
 
-    def __init__(self, receiver: Receiver, host: str, api_key: str) -> None:
-        self._receiver, self._host = receiver, host.lower()
-        self._key = api_key.encode()
+    def __init__(self, receiver: Receiver, api_key: str) -> None:
+        self._receiver, self._key = receiver, api_key.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, reply = Request(scope, receive), _Reply(send)
@@ -135,9 +115,9 @@ class _Front:
                 raise TokenError("the API key is missing or wrong", "send EPAUP_API_KEY's value")
             return
         # Any web page can post to loopback, and read the answer if it points its own name there.
-        host = headers.get("host", self._host).lower()
+        host = headers.get("host", "localhost")
         host = host if host.endswith("]") else host.rpartition(":")[0] or host
-        if "origin" in headers or not (host in (self._host, "localhost") or _is_loopback(host)):
+        if "origin" in headers or not _is_loopback(host):
             raise ScopeError(
                 "with no API key, web pages and other host names are not answered",
                 "set EPAUP_API_KEY, and send it with each request",
@@ -290,24 +270,4 @@ def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
-        return False
-
-
-def _bind(listen: str, has_key: bool) -> socket.socket:
-    host, port = split_address(listen)
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        if not has_key and not _is_loopback(str(address[0])):
-            raise InputError(
-                f"{listen} can be reached from other machines, and there is no API key",
-                "set EPAUP_API_KEY, or listen on 127.0.0.1",
-            )
-        listener = socket.create_server(address, family=family, backlog=2048)
-    except (OSError, UnicodeError) as error:
-        raise UnavailableError(
-            f"cannot listen on {listen}: {error}", "choose another with --listen"
-        ) from None
-    # Connections inherit it. Without it, a first token waits for the headers' acknowledgement.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+        return host.lower() == "localhost"

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -46,6 +47,17 @@ def next_step(source, folder, seed=0):
             for key, t in tensors.items()
         },
     )
+
+
+def trained(base, config, folder):
+    """Save an adapter with values that change the logits, and give its model."""
+    torch.manual_seed(0)
+    model = peft.get_peft_model(base, config).eval()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.05 * torch.randn_like(weight) * weight.requires_grad
+    model.save_pretrained(folder)
+    return model
 
 
 def mappings_of(path):

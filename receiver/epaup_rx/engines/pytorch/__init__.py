@@ -1,5 +1,6 @@
 """The built-in engine: each version is a PEFT model of its own over the base's storage."""
 
+import math
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from epaup import lora
 from epaup.base import check_base
 from epaup.codec.expand import Embedding
 from epaup.errors import EpaupError, InputError, RefusedError, UnavailableError, explain
+from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines import Answer, Endpoint, StoredRelease
 from epaup_rx.engines.pytorch.answer import respond
 from epaup_rx.engines.pytorch.base import LoadedMatrix, matrices, open_base, vocabulary_layers
@@ -20,6 +22,8 @@ from epaup_rx.engines.pytorch.config import check_method
 from epaup_rx.engines.pytorch.text import Vocabularies, Vocabulary
 from epaup_rx.engines.pytorch.trees import Tree, Trees
 from epaup_rx.mapping import Mapped, map_tensors
+
+_GO_BACK = "the training has diverged; publish an earlier checkpoint"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +66,7 @@ class PyTorchEngine:
         self._name = str(getattr(self._base, "name_or_path", ""))
         self._matrices = matrices(self._base)
         self._allow_base_mismatch = allow_base_mismatch
+        self._accepted_base: Base | None = None
         self._devices = list(dict.fromkeys(weight.device for weight in self._base.parameters()))
         self._trees = Trees(self._base)
         self._vocabularies = Vocabularies(self._name, eager=not isinstance(model, nn.Module))
@@ -78,8 +83,9 @@ class PyTorchEngine:
         return self._embedding
 
     def load(self, release: StoredRelease) -> LoadedModel:
-        if not self._allow_base_mismatch:
+        if not self._allow_base_mismatch and release.base != self._accepted_base:
             check_base(release.base, self._name, self._matrices)
+            self._accepted_base = release.base
         config_file = release.path / "adapter_config.json"
         weights_file = release.path / "adapter_model.safetensors"
         if not (config_file.is_file() and weights_file.is_file()):
@@ -96,14 +102,16 @@ class PyTorchEngine:
             return LoadedModel(release.label, tree.bind(mapped.tensors), mapped, tree, vocabulary)
 
     def probe(self, loaded: LoadedModel) -> None:
-        """Read every value. Run the model too, unless one of the same structure has answered."""
+        """Read every value, and run the model if its structure is new or its values have jumped."""
+        blueprint = loaded.tree.blueprint
         with _refusing(f"{loaded.label} fails when it runs"):
-            if not all(map(_is_finite, loaded.mapped.runs)):
-                key = next(key for key, value in loaded.tensors.items() if not _is_finite(value))
-                raise RefusedError(f"{key} holds NaN or infinity", "publish an earlier checkpoint")
-            if not loaded.tree.blueprint.has_answered:
+            peak = sum(map(_peak, loaded.mapped.runs))
+            if not math.isfinite(peak):
+                key = next(k for k, t in loaded.tensors.items() if not math.isfinite(_peak(t)))
+                raise RefusedError(f"{key} holds NaN or infinity", _GO_BACK)
+            if peak > 2 * blueprint.proven_peak:
                 _try_out(loaded.model)
-                loaded.tree.blueprint.has_answered = True
+                blueprint.proven_peak = peak
 
     def unload(self, loaded: LoadedModel) -> None:
         for device in self._devices:
@@ -147,29 +155,28 @@ def _refusing(what: str) -> Iterator[None]:
         ) from error
 
 
-def _is_finite(values: Tensor) -> bool:
+def _peak(values: Tensor) -> float:
+    """The largest magnitude, or NaN, in one pass and with no memory."""
     if not values.is_floating_point() or not values.numel():
-        return True
-    values = values.float() if values.element_size() == 1 else values
-    # A sum is one pass with no memory. It can overflow by itself, so it can only acquit.
-    return bool(values.sum().isfinite() or all(end.isfinite() for end in values.aminmax()))
+        return 0.0
+    low, high = (values.float() if values.element_size() == 1 else values).aminmax()
+    return float(high.maximum(-low))
 
 
 def _try_out(model: Any) -> None:
     """Run two tokens through a model that needs no other input."""
     base = model.get_base_model()
     is_text = getattr(base, "main_input_name", None) == "input_ids"
-    if not is_text or not (base.can_generate() or "Classification" in type(base).__name__):
+    classifies = "Classification" in type(base).__name__
+    if not is_text or not (
+        base.can_generate() or (classifies and not base.config.is_encoder_decoder)
+    ):
         return
     inputs = {"input_ids": torch.tensor([[0, 1]], device=base.device)}
-    if base.config.is_encoder_decoder and base.can_generate():
+    if base.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = inputs["input_ids"]
     if model.peft_type in ("POLY", "MULTITASK_PROMPT_TUNING"):
         inputs["task_ids"] = torch.tensor([0], device=base.device)
-    if base.config.is_encoder_decoder and not base.can_generate():
-        return
     logits = model(**inputs, return_dict=True).logits
     if logits.isnan().any() or logits.isposinf().any():
-        raise RefusedError(
-            "the model's logits are NaN or infinite", "publish an earlier checkpoint"
-        )
+        raise RefusedError("the model's logits are NaN or infinite", _GO_BACK)

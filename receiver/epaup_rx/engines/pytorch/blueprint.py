@@ -44,7 +44,8 @@ class Blueprint:
     """Whether it serves any file of this structure: nothing in it came from the values."""
     stateful: bool
     """Whether PEFT changes the tree while it runs, so that calls must take turns."""
-    has_answered: bool = False
+    proven_peak: float = -1.0
+    """The largest value in any file with which a copy has given finite logits."""
 
 
 class WideningLinear(nn.Linear):
@@ -65,7 +66,9 @@ def draw_blueprint(base: nn.Module, given: lora.Config, file: Mapping[str, Tenso
     inherited = {id(tensor): tensor for tensor in (*tree.parameters(), *tree.buffers())}
     frozen = inherited.keys() - _replaceable(tree, given)
     wrappers: Mapping[Any, Any] = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING
-    with _empty_parameters(None if config.is_prompt_learning else tree):
+    # These two read their first values while they are being set up.
+    needs_values = config.is_prompt_learning or config.peft_type == "ADALORA"
+    with _empty_parameters(None if needs_values else tree):
         model = wrappers.get(config.task_type, peft.PeftModel)(tree, config)
         placed = _place(model, tensors)
     _widen_factors(model, placed)
@@ -79,6 +82,8 @@ def draw_blueprint(base: nn.Module, given: lora.Config, file: Mapping[str, Tenso
         if key is None:
             key = f"{name} (converted)"
             converted[key] = tensor
+        if name.endswith(".trainable_tokens_delta") and f"{name}.default" in places:
+            continue  # A tied head's rows are saved too, and are the embedding's.
         if old is None or id(old) in frozen:
             raise RefusedError(f"the config has no place for the tensor {key}", _SAME_SAVE)
         if old.shape != tensor.shape:

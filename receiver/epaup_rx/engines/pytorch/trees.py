@@ -16,7 +16,7 @@ from epaup.errors import InputError
 from epaup_rx.engines.pytorch.blueprint import Blueprint, draw_blueprint
 from epaup_rx.engines.pytorch.copies import copy_tree
 
-_STRUCTURES, _SPARES = 8, 2
+_STRUCTURES, _FIRST_SPARES, _SPARES = 8, 2, 8
 _REWIRING = ("merge_and_unload", "merge_adapter", "unload", "add_adapter", "delete_adapter")
 # One for the process, since torch's cache of parametrised weights is.
 _TURNS = threading.RLock()
@@ -108,8 +108,9 @@ class Trees:
             return stock.spares.pop() if stock.spares else Tree(stock.blueprint, structure)
         blueprint = draw_blueprint(self._base, config, tensors)
         if blueprint.general:
-            # The second version arrives while the first still serves.
-            self._stocks[structure] = _Stock(blueprint, [Tree(blueprint, structure)])
+            # Made now, so that no later swap pauses the answers under way for a copy.
+            spares = [Tree(blueprint, structure) for _ in range(_FIRST_SPARES)]
+            self._stocks[structure] = _Stock(blueprint, spares)
             if len(self._stocks) > _STRUCTURES:
                 self._stocks.popitem(last=False)
         return Tree(blueprint, structure)
