@@ -285,3 +285,13 @@ def make_form(name: str, out: Path) -> Entry:
         save_base(FORMS[name].base, base)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
         return _save_form(name, out, scratch)
+
+
+@functools.cache
+def _shared_folder() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="epaup-forms-")
+
+
+def form(name: str) -> Entry:
+    """A form that is made once for all tests. Copy it before changing it."""
+    return make_form(name, Path(_shared_folder().name))

@@ -27,7 +27,7 @@ Words = NDArray[Any]
 
 _FLAGS, _NIBBLES, _BYTES, _WIDE = range(4)
 _MAX_DEPTH = 6
-_MAX_COMPONENTS = 1 << 22
+_MAX_COMPONENTS = 1 << 20
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -63,14 +63,28 @@ class SavedModel:
         return self.config.get("model_type") in _CONV1D_MODELS
 
     def weight(self, module: str) -> StoredTensor | None:
-        """A module's weight, by the module's name in the loaded model."""
+        return self.tensor(f"{module}.weight")
+
+    def tensor(self, name: str) -> StoredTensor | None:
+        """A stored tensor, by its name in the loaded model."""
         # Files may lack the outermost name, and multimodal models are nested anew as they load.
-        name = f"{module}.weight"
+        inner = name.partition(".")[2]
         return (
             self.tensors.get(name)
-            or self.tensors.get(name.partition(".")[2])
+            or (None if inner.startswith("model.") else self.tensors.get(inner))
             or self._unnested.get(_NESTING.sub("", name))
         )
+
+    def layer(self, module: str) -> str | None:
+        """A module's name in the files."""
+        weight = self.weight(module) or self.tensor(f"{module}.qweight")
+        return weight.entry.name.rpartition(".")[0] if weight else None
+
+    @functools.cached_property
+    def layers(self) -> set[str]:
+        """The modules that have a weight, but for experts, which transformers may fuse."""
+        parts = (name.rpartition(".") for name in self.tensors if ".experts." not in name)
+        return {layer for layer, _, leaf in parts if leaf == "weight"}
 
     @functools.cached_property
     def _unnested(self) -> dict[str, StoredTensor]:
@@ -98,7 +112,7 @@ def _read(folder: Path, modified: tuple[int, ...]) -> SavedModel:
     return SavedModel(folder, lora.read_config(folder / "config.json"), stored_tensors(folder))
 
 
-def check_base_name(name: str) -> str:
+def check_base_name(name: str, role: str = "base") -> str:
     """Refuse a `--base` that can be neither a model's folder nor a Hub id."""
     name = os.path.expanduser(name)  # noqa: PTH111 (Path's raises on an unknown user)
     if SavedModel.visible(name):
@@ -107,7 +121,7 @@ def check_base_name(name: str) -> str:
         return name
     problem = "has no config.json" if name and os.path.lexists(name) else "does not exist"
     raise InputError(
-        f"the base model {name!r} {problem}", "give a model's folder, or its Hub id as org/name"
+        f"the {role} model {name!r} {problem}", "give a model's folder, or its Hub id as org/name"
     )
 
 
@@ -129,49 +143,33 @@ def check_fit(name: str, config: Config, modules: list[lora.Module], tensors: Te
                     hint,
                 )
     adapted = set(weights) if modules else _adapted_by_other_method(tensors)
-    problem = _misfit(config, adapted, _stored_layers(base), base)
+    problem = _misfit(config, adapted, base.layer, base.layers)
     # transformers renames some models' weights as it loads them, so it has the last word.
     if problem and base.skeleton is not None:
-        built = {layer: hasattr(m, "weight") for layer, m in base.skeleton.named_modules()}
-        problem = _misfit(config, adapted, built, None)
+        built = dict(base.skeleton.named_modules())
+        weighted = {layer for layer, module in built.items() if hasattr(module, "weight")}
+        problem = _misfit(config, adapted, lambda n: n if n in built else None, weighted)
     if problem:
         raise InputError(f"{problem} the base {name}", hint)
 
 
 def _misfit(
-    config: Config, adapted: set[str], layers: Mapping[str, bool], base: SavedModel | None
+    config: Config, adapted: set[str], find: Callable[[str], str | None], layers: set[str]
 ) -> str:
-    """`layers` tells, for each of the base's modules, whether it has a weight of its own."""
-    names: Iterable[str] = layers
-    if config.get("task_type") in (None, "FEATURE_EXTRACTION"):
-        names = [*layers, *(name.partition(".")[2] for name in layers)]  # As AutoModel has them.
-    unknown = sorted(n for n in adapted.difference(names) if not (base and base.weight(n)))
-    if unknown:
+    """`find` gives the one of the base's `layers` that a name of the adapter's stands for."""
+    # AutoModel lacks the outermost name, which a model with a head has.
+    headless = config.get("task_type") in (None, "FEATURE_EXTRACTION")
+    inner = {layer.partition(".")[2]: layer for layer in layers} if headless else {}
+    found = {name: find(name) or inner.get(name) for name in adapted}
+    if unknown := sorted(name for name, layer in found.items() if not layer):
         return f"{len(unknown)} of the adapter's layers, such as {unknown[0]}, match nothing in"
     if not lora.is_lora(config) or config.get("target_modules") in (None, "all-linear"):
         return ""
-    # Layers of a kind that is adapted elsewhere, by the names that the adapter uses.
-    rules, kinds = lora.Rules(config), {_kind(name) for name in adapted}
-    outermost = {name.partition(".")[0] for name in adapted}
-    for stored in layers.keys() - adapted:
-        for name in (stored, *(f"{outer}.{stored}" for outer in outermost)):
-            if (
-                layers[stored]
-                and name not in adapted
-                and _kind(name) in kinds
-                and rules.targets(name)
-            ):
-                return f"the weights have nothing for {name}, which the config adapts in"
+    rules, saved = lora.Rules(config), config.get("modules_to_save") or ()
+    for layer in sorted(layers - set(found.values())):
+        if rules.targets(layer) and not (_may_be_absent(layer) or any(s in layer for s in saved)):
+            return f"the weights have nothing for {layer}, which the config adapts in"
     return ""
-
-
-@functools.lru_cache(maxsize=1 << 17)
-def _kind(name: str) -> str:
-    return re.sub(r"\.\d+\.", ".*.", name)
-
-
-def _stored_layers(base: SavedModel) -> dict[str, bool]:
-    return {name.rpartition(".")[0]: True for name in base.tensors}
 
 
 def _may_be_absent(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,17 @@ def config_bytes(config: Mapping[str, Any]) -> bytes:
         raise InputError(f"the config holds {value!r:.60}, which JSON cannot", "use plain values")
 
     return json.dumps(dict(sorted(config.items())), indent=2, default=plain).encode() + b"\n"
+
+
+def write_folder(folder: Path, files: Mapping[str, Path | bytes]) -> None:
+    """The folder appears whole, or not at all. It must be new or empty."""
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".epaup-") as scratch:
+        for name, source in files.items():
+            (path := Path(scratch, "new", name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(snapshot(source))
+        Path(scratch, "new").replace(folder)
 
 
 def refuse_pointer(path: Path) -> None:

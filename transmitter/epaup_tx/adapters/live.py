@@ -36,7 +36,7 @@ def read_live(source: Any, base: str | None, progress: Progress) -> Adapter:
         from epaup_tx.method.release import from_model, is_attached
 
         if is_attached(model):
-            return from_model(model)
+            return from_model(model, base)
         tensors, config = _state(model)
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):

@@ -23,7 +23,7 @@ _TASK_HEADS = {
     "TOKEN_CLS": ("classifier", "score"),
     "QUESTION_ANS": ("qa_outputs",),
 }
-_WRAPPERS = re.compile(r"(^|\.)(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(r"^module\.|(^|\.)(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 _MAGNITUDE = ".lora_magnitude_vector"
 
 

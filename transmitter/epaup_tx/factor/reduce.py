@@ -8,8 +8,7 @@ import numpy as np
 
 from epaup.errors import InputError
 from epaup.lora import PREFIX
-from epaup.progress import Progress
-from epaup.terminal import format_bytes
+from epaup.progress import Progress, format_bytes
 from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.base_model import SavedModel
 from epaup_tx.factor.budget import Budget
@@ -24,6 +23,8 @@ _AIM, _NEAR = 0.97, 0.9
 _ATTEMPTS, _POLISHING = 8, 3
 # Under --max-size alone, a version that travels as changes may lose this much more.
 _TRACKING_ALLOWANCE = 1.2
+# Allowances for a record: its signature and base, each file, and each frame in two recipes.
+_RECORD_BYTES, _FILE_BYTES, _FRAME_BYTES = 1800, 450, 120
 
 
 def reduce(adapter: Adapter, budget: Budget, previous: Path | None, progress: Progress) -> Adapter:
@@ -81,7 +82,7 @@ def _quantised(source: Source, previous: Path | None) -> Adapter | None:
         return accepted(found[0] if found else None)
     limit = budget.max_bytes or 0
     plan = planner.within("size", _AIM * limit)
-    found = _search(planner, plan, "size", 0, limit, lambda draft: full_size(finish(draft)))
+    found = _search(planner, plan, "size", 0, limit, lambda draft: wire_size(finish(draft)))
     if not found or found[0].loss >= 1:
         return None
     allowed = min(_TRACKING_ALLOWANCE * found[0].loss, bound)
@@ -139,13 +140,20 @@ def _last_resort(source: Source) -> Adapter:
     empty = source.finish(planner.draft(planner.within("size", 0)), [], source.metadata)
     raise InputError(
         f"nothing of the update fits in {size}: the config, the tensors' names and what is not "
-        f"low-rank take {format_bytes(full_size(empty))}",
+        f"low-rank take {format_bytes(wire_size(empty))}",
         "raise --max-size",
     )
 
 
+def wire_size(adapter: Adapter) -> int:
+    """No less than a receiver that holds nothing fetches: the `full` blob, and its record."""
+    sizes = (len(f) if isinstance(f, bytes) else f.stat().st_size for f in adapter.files.values())
+    listed = sum(_FILE_BYTES + _FRAME_BYTES * (size >> 20) for size in sizes)
+    return full_size(adapter) + _RECORD_BYTES + sum(map(len, adapter.changes)) + listed
+
+
 def _fits(adapter: Adapter, budget: Budget) -> bool:
-    return budget.max_bytes is None or full_size(adapter) <= budget.max_bytes
+    return budget.max_bytes is None or wire_size(adapter) <= budget.max_bytes
 
 
 def _projection(source: Source) -> list[str]:

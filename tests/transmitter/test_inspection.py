@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from epaup_tx.factor import Budget, factor
+from epaup_tx.inspection import inspect
+from epaup_tx.pack import full_size
+from tests.forms import form
+from tests.loras import dense, lora_of, random_factors
+
+
+def test_spectra_and_sizes_are_the_real_ones():
+    adapter = lora_of(random_factors([(200, 300)] * 2))
+    found = inspect(adapter)
+    values = np.linalg.svd(dense(adapter).reshape(2, 200, 300), compute_uv=False)[:, :8]
+    np.testing.assert_allclose([layer.singular_values for layer in found.layers], values, rtol=1e-6)
+    (kind,) = found.kinds
+    assert (kind.name, kind.count, kind.ranks) == ("layers.*.q_proj", 2, [8])
+    assert (kind.energy_share, kind.rank_for_90_percent) == (pytest.approx(1), 3)
+    sizes = {option.flags: option.wire_bytes for option in found.options}
+    assert sizes[""] == full_size(adapter)
+    assert sizes["--max-error 0.1"] == full_size(factor(adapter, Budget(max_error=0.1)))
+    assert list(sizes.values()) == sorted(sizes.values(), reverse=True)
+
+
+def test_each_engine_gives_its_verdict():
+    found = inspect(form("dora").path)
+    assert "use_dora" in found.features
+    assert (found.engines["pytorch"].outcome, found.engines["vllm"].outcome) == (
+        "serves",
+        "refuses",
+    )
+
+
+def test_another_method_is_described_without_budgets():
+    found = inspect(form("ia3").path)
+    assert (found.form, found.not_factored, len(found.options)) == ("IA3", "IA3 is not a LoRA", 1)

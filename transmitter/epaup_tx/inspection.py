@@ -1,0 +1,152 @@
+"""What an adapter is, what each budget would make of it, and which engines would serve it."""
+
+import math
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from epaup import lora
+from epaup.names import is_name
+from epaup.progress import Progress, silent
+from epaup.support import Verdict, verdicts
+from epaup.tensorfile import read_layout
+from epaup_tx.adapter import CONFIG, WEIGHTS, Adapter
+from epaup_tx.adapters import Source, read_adapter
+from epaup_tx.factor import EXACT, Budget, factor
+from epaup_tx.factor import source as factoring
+from epaup_tx.factor.updates import why_not_factored
+from epaup_tx.pack import full_size
+
+_ERRORS = (0.01, 0.03, 0.1, 0.2)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One update. A layer of fused experts has one for each."""
+
+    name: str
+    shape: tuple[int, int]
+    rank: int
+    scale: float
+    singular_values: list[float]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The layers that differ only in their numbers, such as every q_proj."""
+
+    name: str
+    count: int
+    ranks: list[int]
+    energy_share: float
+    rank_for_90_percent: int
+    spectrum: list[float]
+    """Each singular value's root mean square across the layers, against the first."""
+
+
+@dataclass(frozen=True)
+class Option:
+    flags: str
+    error: float
+    wire_bytes: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    name: str
+    base: str
+    form: str
+    features: list[str]
+    dtypes: list[str]
+    tensors: int
+    files: dict[str, int]
+    changes: tuple[str, ...]
+    left_behind: tuple[str, ...]
+    options: list[Option]
+    engines: dict[str, Verdict] = field(default_factory=dict)
+    not_factored: str = ""
+    """Why no budget applies, if none does."""
+    kinds: list[Kind] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+
+
+def inspect(
+    source: Source,
+    base: str | None = None,
+    *,
+    invite: Path | None = None,
+    progress: Progress = silent,
+) -> Inspection:
+    """Describe whatever `publish` takes, or a published NAME[@VERSION]. Every size is measured."""
+    if (
+        isinstance(source, str)
+        and is_name(source.partition("@")[0])
+        and not os.path.lexists(source)
+    ):
+        from epaup_tx.publisher import Publisher
+
+        with Publisher(invite=invite) as publisher:
+            adapter, name = read_adapter(publisher.fetch(source), base, progress), source
+    else:
+        adapter = read_adapter(source, base, progress)
+        name = adapter.label
+    tensors = read_layout(adapter.files.get(WEIGHTS) or next(iter(adapter.files.values()))).tensors
+    config = lora.read_config(adapter.files[CONFIG]) if CONFIG in adapter.files else {}
+    why = why_not_factored(config, tensors) if config else "it is not a PEFT adapter"
+    dtypes = sorted({tensor.dtype for tensor in tensors.values()})
+    layers = [] if why else _layers(adapter, progress)
+    options = [Option("", adapter.error, full_size(adapter))]
+    budgets = {f"--max-error {error}": Budget(max_error=error) for error in _ERRORS}
+    if "F32" in dtypes:
+        budgets = {"--dtype bfloat16": Budget(dtype="bfloat16"), **budgets}
+    for flags, budget in () if why else budgets.items():
+        if (budget.max_error or 1) > adapter.error:
+            reduced = factor(adapter, budget, None, progress)
+            options.append(Option(flags, reduced.error, full_size(reduced)))
+    return Inspection(
+        name,
+        adapter.base,
+        config.get("peft_type", "diffusers or kohya LoRA"),
+        lora.features(config, tensors) if lora.is_lora(config) else [],
+        dtypes,
+        len(tensors),
+        {n: len(f) if isinstance(f, bytes) else f.stat().st_size for n, f in adapter.files.items()},
+        adapter.changes,
+        adapter.left_behind,
+        options,
+        verdicts(config, tensors) if config else {},
+        why,
+        _kinds(layers),
+        layers,
+    )
+
+
+def _layers(adapter: Adapter, progress: Progress) -> list[Layer]:
+    source = factoring.Source(adapter, EXACT, progress)
+    return [
+        Layer(m.name, (m.outputs, m.inputs), m.rank, m.scale, spectrum.values.tolist())
+        for update, spectrum in zip(source.originals, source.spectra, strict=True)
+        for m in [update.module]
+    ]
+
+
+def _kinds(layers: list[Layer]) -> list[Kind]:
+    groups = defaultdict(list)
+    for layer in layers:
+        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", layer.name)].append(layer)
+    total = math.fsum(value**2 for layer in layers for value in layer.singular_values)
+    kinds = []
+    for name, group in groups.items():
+        ranks = sorted({layer.rank for layer in group})
+        energies = np.zeros(ranks[-1])
+        for layer in group:
+            energies[: len(layer.singular_values)] += np.square(layer.singular_values)
+        energy = float(energies.sum())
+        needed = int(np.searchsorted(np.cumsum(energies), 0.9 * energy)) + (energy > 0)
+        spectrum = np.sqrt(energies / (energies[0] or 1)).tolist()
+        kinds.append(Kind(name, len(group), ranks, energy / (total or 1), needed, spectrum))
+    return kinds
