@@ -34,6 +34,7 @@ def read(tmp_path):
         ("a.jsonl", LINES),
         ("a.jsonl", "\ufeff" + LINES.replace("\n", "\r\n\r\n").replace('"4"', "4")),
         ("a.jsonl", LINES.replace('"prompt"', '"input": "", "text": null, "Instruction"')),
+        ("a.jsonl", LINES.replace("prompt", "text") + '{"text": null}'),
         ("a.json", json.dumps(RECORDS, indent=2)),
     ],
 )
@@ -63,7 +64,7 @@ def test_plain_text_is_read_by_paragraph(read):
     ("name", "content", "message"),
     [
         ("a.parquet", "x", "cannot be told"),
-        ("a.txt", " \n", "no examples"),
+        ("a.csv", " \n", "no examples"),
         ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
         ("a.csv", "text\nx\n".encode("utf-16-le"), "not UTF-8"),
         ("a.csv", CSV + "a,b,c\n", "line 4 has 3 cells"),

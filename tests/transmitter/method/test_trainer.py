@@ -12,7 +12,7 @@ from epaup_tx.method import RCRA, attach, load
 from tests.forms import lora
 from tests.transmitter.method import tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 CLOSE = {"atol": 1e-3, "rtol": 0}
 
 

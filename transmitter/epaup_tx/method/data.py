@@ -32,7 +32,7 @@ _ANSWERS = ("completion", "response", "answer", "output")
 _LAYOUTS: tuple[Columns, ...] = (
     ("messages",),
     *itertools.product(("instruction", "question"), ("input", "context"), _ANSWERS),
-    *itertools.product(_PROMPTS, _ANSWERS),
+    *itertools.product((*_PROMPTS, "text"), _ANSWERS),
     ("text",),
 )
 _DELIMITERS, _TITLE_ROWS = ",;\t|", 20
@@ -63,7 +63,7 @@ def read_examples(path: Path, columns: Sequence[str] = ()) -> list[Example]:
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text", "save it as UTF-8")
     layouts = (tuple(map(_key, columns)),) if columns else _LAYOUTS
-    if not (examples := list(reader(text, str(path), layouts))):
+    if not text.strip() or not (examples := list(reader(text, str(path), layouts))):
         raise InputError(f"{path} holds no examples", "give a file with some text to learn")
     return examples
 
@@ -92,8 +92,10 @@ def _json(text: str, label: str, layouts: Sequence[Columns]) -> Iterator[Example
             place = f"{label}, line {line}" + (f", record {number}" if records is value else "")
             if not isinstance(record, dict):
                 raise InputError(f"{place} is not a JSON object", 'write it as {"text": "..."}')
-            fields = {_key(name): item for name, item in record.items() if item is not None}
-            if not (layout := _layout(list(fields), layouts)):
+            # A table saved as JSON has null in each column that a record does not use.
+            fields = {_key(name): "" if item is None else item for name, item in record.items()}
+            filled = [name for name, item in fields.items() if item != ""]
+            if not (layout := _layout(filled, layouts) or _layout(list(fields), layouts)):
                 raise InputError(f"{place} has the fields {list(fields)!r:.200}", _hint(layouts))
             yield from _example(place, layout, [fields[name] for name in layout])
 
