@@ -39,11 +39,15 @@ class Client:
     """Reads from a transmitter: the one in `home`, or the one that an invite names."""
 
     def __init__(
-        self, home: str | os.PathLike[str] | None = None, invite: InviteSource = None
+        self,
+        home: str | os.PathLike[str] | None = None,
+        invite: InviteSource = None,
+        *,
+        mirror: str | None = None,
     ) -> None:
         self.home = find_home(home)
         self._given = given_invite(invite)
-        self._connection = Connection(self._invite)
+        self._connection = Connection(self._invite, mirror)
         self._keyring: TrustedKeyring | None = None
         self._floors: dict[str, list[Envelope]] = {}
 
@@ -76,7 +80,7 @@ class Client:
 
     def watch_status(self, name: str | None = None) -> Generator[list[NameStatus], None, None]:
         """`status`, again whenever it may have changed."""
-        statuses = self._connection.watch_status(check_name(name) if name else "", None)
+        statuses = self._origin().watch_status(check_name(name) if name else "", None)
         with contextlib.closing(statuses):
             for status in statuses:
                 yield describe_fleet(self._trust(status.state.keyrings), status)

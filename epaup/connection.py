@@ -12,6 +12,7 @@ from epaup.channel import CLIENT_OPTIONS, HINT_KEY, chunks_of, grpc
 from epaup.errors import BY_STATUS, EpaupError, InputError, UnavailableError
 from epaup.invite import SERVER_NAME
 from epaup.limits import LIMITS
+from epaup.mirror import Bypass, BypassError
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Recipe
 from epaup_proto.v1.transmitter_pb2_grpc import TransmitterStub
@@ -23,7 +24,8 @@ _CALL_SECONDS = 60
 class Connection:
     """A channel that is opened when needed, and opened afresh after it fails. Thread-safe."""
 
-    def __init__(self, find_invite: Callable[[], Invite]) -> None:
+    def __init__(self, find_invite: Callable[[], Invite], mirror: str | None = None) -> None:
+        self.bypass = Bypass(mirror)
         # Asked at each opening, since a transmitter in the same home may come back elsewhere.
         self._find_invite = find_invite
         self._lock = threading.Lock()
@@ -82,8 +84,23 @@ class Connection:
             yield from call
 
     def read(self, name: str, blob: str, offset: int) -> Generator[bytes, None, None]:
-        """A blob's chunks. A stream that all but stops is cut off, so that it can be tried anew."""
-        request = pb.FetchRequest(name=name, blob=blob, offset=offset)
+        """A blob's chunks: by a link if there is one, and by gRPC from wherever that ends."""
+        request = pb.FetchRequest(name=name, blob=blob, offset=offset, way=self.bypass.choose())
+        if link := (yield from self._fetch(request)):
+            with (
+                contextlib.suppress(BypassError),
+                contextlib.closing(self.bypass.read(link, f"/{name}/{blob}", offset)) as chunks,
+            ):
+                for chunk in chunks:
+                    if self._closed:
+                        break
+                    offset += len(chunk)
+                    yield chunk
+            # A reader stops once it has every frame, so here the link has fallen short.
+            yield from self._fetch(pb.FetchRequest(name=name, blob=blob, offset=offset))
+
+    def _fetch(self, request: pb.FetchRequest) -> Generator[bytes, None, str]:
+        """Yields chunks or returns a link. A stream that all but stops is cut off, to be tried anew."""
         received, finished = 0, threading.Event()
 
         def cut_off_if_stalled(call: Any) -> None:
@@ -100,11 +117,14 @@ class Connection:
             threading.Thread(target=cut_off_if_stalled, args=(call,), daemon=True).start()
             try:
                 for chunk in call:
+                    if request.way and chunk.link:
+                        return str(chunk.link)
                     data = chunk.data
                     received += len(data)
                     yield data
             finally:
                 finished.set()
+        return ""
 
     def close(self) -> None:
         """End every call under way, and refuse new ones."""

@@ -86,7 +86,12 @@ class WaitError(EpaupError):
 
 BY_STATUS = {kind.status: kind for kind in EpaupError.__subclasses__()}
 
-_EXTRAS = {"torch": ["torch"], "peft": ["torch", "transformers", "peft"], "gguf": ["gguf"]}
+_EXTRAS = {
+    "torch": ["torch"],
+    "peft": ["torch", "transformers", "peft"],
+    "gguf": ["gguf"],
+    "postgres": ["psycopg"],
+}
 
 
 def require_extra(extra: str, purpose: str) -> None:

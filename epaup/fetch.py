@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from epaup import disk
 from epaup.assemble import Assembly, BadBlobError
+from epaup.connection import Connection
 from epaup.errors import CorruptError, NotFoundError
 from epaup.origin import Origin
 from epaup.progress import Progress, silent
@@ -111,8 +112,9 @@ class Fetch:
                 self.fetched_bytes += size
                 self.progress(f"fetching {self.name}", self.fetched_bytes, total)
         except (BadBlobError, NotFoundError):
-            self._bad_blobs.add(assembly.blob)
-            self.damaged_records.add(release.pointer.record)
+            if not (isinstance(self.origin, Connection) and self.origin.bypass.take_blame()):
+                self._bad_blobs.add(assembly.blob)
+                self.damaged_records.add(release.pointer.record)
             raise
         except CorruptError:
             assembly.discard()

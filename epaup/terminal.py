@@ -27,6 +27,14 @@ InviteOption = Annotated[
         help="A file with the string from `epaup-tx invite`. EPAUP_INVITE may hold the string.",
     ),
 ]
+MirrorOption = Annotated[
+    str | None,
+    typer.Option(
+        envvar="EPAUP_MIRROR",
+        metavar="URL",
+        help="An HTTP cache or CDN to read blobs from. It is not trusted, and never sees the token.",
+    ),
+]
 LogJsonOption = Annotated[
     bool, typer.Option("--log-json", envvar="EPAUP_LOG_JSON", help="Log one JSON object a line.")
 ]

@@ -42,6 +42,7 @@ class Follower:
         engine: Engine[Any] | None,
         board: Switchboard,
         after_update: Callable[[str], None],
+        mirror: str | None = None,
     ) -> None:
         self.updaters: dict[str, Updater] = {}
         self.tried = threading.Event()
@@ -51,7 +52,7 @@ class Follower:
         self.heard = False
         self._find_invite, self._patterns, self._after_update = find_invite, patterns, after_update
         self._identity = pb.ReceiverIdentity(secret=store.secret(), label=label)
-        self._connection = Connection(find_invite)
+        self._connection = Connection(find_invite, mirror)
         self.reporter = Reporter(store, self._connection, self._identity)
         id = receiver_id(self._identity.secret)
         self.scene = Scene(

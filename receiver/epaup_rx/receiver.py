@@ -58,6 +58,7 @@ class Receiver:
         max_loaded: The most releases in the engine at once. The others wait on disk.
         grace: Seconds that a replaced version stays loaded, for requests sent straight to the engine.
         label: What status calls this receiver. By default, the host's name.
+        mirror: The URL of an HTTP cache or CDN to read blobs from.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Receiver:
         label: str | None = None,
         engine_api_key: str | None = None,
         engine_path_map: str | None = None,
+        mirror: str | None = None,
     ) -> None:
         if model is not None and engine is not None:
             raise InputError("a receiver runs a model or an engine, not both", "give one of them")
@@ -115,7 +117,14 @@ class Receiver:
             self._board = Switchboard(self.engine, max_loaded, grace)
             label = label or socket.gethostname()
             self._follower = Follower(
-                owned, self._invite, self._patterns, label, self.engine, self._board, self._announce
+                owned,
+                self._invite,
+                self._patterns,
+                label,
+                self.engine,
+                self._board,
+                self._announce,
+                mirror,
             )
             stack.callback(self._follower.stop)
             self._follower.start()

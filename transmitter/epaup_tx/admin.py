@@ -11,12 +11,13 @@ from epaup import disk
 from epaup.errors import EpaupError, InputError, NotFoundError, TrustError
 from epaup.invite import anchor_of, encode_invite
 from epaup.names import check_patterns, digest_of, split_address
+from epaup.progress import Progress, silent
 from epaup.signing import KEYRING_TYPE, PrivateKey, public_bytes, sign
 from epaup.status import format_time
 from epaup.trust import TrustedKeyring, accept_keyring, signer
 from epaup_proto.v1.trust_pb2 import Envelope, Keyring, PublisherKey
 from epaup_tx import certificates
-from epaup_tx.backup import back_up
+from epaup_tx.backup import Moved, back_up, move
 from epaup_tx.defaults import KEEP_VERSIONS, LISTEN, UPLOAD_GRACE_SECONDS
 from epaup_tx.first_run import make_invite
 from epaup_tx.keys import ensure_key, load_key, read_public
@@ -191,6 +192,16 @@ class Admin(Signer):
     def backup(self, folder: PathLike) -> Path:
         """Copy the home's catalog, blobs and keys, while it serves. The copy is itself a home."""
         return back_up(self._repository(), self._home, Path(folder))
+
+    def move(
+        self, catalog: str | None = None, blobs: str | None = None, progress: Progress = silent
+    ) -> Moved:
+        """Take the home's catalog and blobs to other back ends, which it then remembers."""
+        moved = move(self._home, catalog, blobs, progress)
+        if self._opened:
+            self._opened.close()
+            self._opened = None
+        return moved
 
     def recover(self) -> list[Recovered]:
         """After a restore, sign each name again above the highest head that the fleet has seen."""

@@ -11,13 +11,14 @@ from epaup.signing import KEYRING_TYPE, public_bytes, sign
 from epaup.trust import open_keyring
 from epaup_proto.v1.trust_pb2 import Invite, Keyring, PublisherKey
 from epaup_tx import certificates
-from epaup_tx.home import Home
+from epaup_tx.home import Home, no_fleet
 from epaup_tx.keys import ensure_key
+from epaup_tx.service.blobs import claim
 from epaup_tx.service.catalog import Catalog, writing
 from epaup_tx.tokens import new_token
 
 
-def set_up(home: Home) -> None:
+def set_up(home: Home, may_found: bool) -> None:
     """The invite is written last, so a run that is cut short is finished by the next."""
     with disk.lock(make_home(home.path)):
         if home.invite.exists():
@@ -27,10 +28,15 @@ def set_up(home: Home) -> None:
             writing(repository.database) as catalog,
         ):
             if not catalog.keyrings():
+                if not may_found:
+                    raise no_fleet(repository)
                 _found_fleet(home, catalog)
+                if home.backends.blobs:
+                    claim(repository.blobs, catalog.keyring().fleet)
             token, grant = new_token("publish", ["*"], f"home on {socket.gethostname()}")
             catalog.set_grant(grant)
             invite = make_invite(catalog, token, "")
+        home.remember(home.backends)
         disk.write_file(home.invite, encode_invite(invite).encode())
 
 

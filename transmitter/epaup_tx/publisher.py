@@ -123,7 +123,7 @@ class Publisher(Signer):
                 store, tip, adapter, earlier, lambda t, p: aim_at(t, p, share, lifetime), progress
             )
         receivers = (
-            wait_for_fleet(self._connection, done.head, done.followers, timeout, progress)
+            wait_for_fleet(self._origin(), done.head, done.followers, timeout, progress)
             if wait
             else ()
         )
@@ -169,9 +169,7 @@ class Publisher(Signer):
             head = tip.sign(aim(tip), self._key)
             followers = self._commit(store, tip, head)
             store.collect(name, head.pointers)
-        receivers = (
-            wait_for_fleet(self._connection, head, followers, timeout, silent) if wait else ()
-        )
+        receivers = wait_for_fleet(self._origin(), head, followers, timeout, silent) if wait else ()
         return NameStatus(**vars(describe_head(tip.keyring, head)), receivers=receivers)
 
     def _earlier(self, store: Store, tip: Tip, progress: Progress) -> list[Earlier]:

@@ -22,6 +22,7 @@ from epaup.store import Store
 from epaup.trust import TrustedHead
 from epaup_proto.v1.release_pb2 import Recipe
 from epaup_proto.v1.transmitter_pb2 import CommitRequest
+from epaup_proto.v1.trust_pb2 import Invite
 from epaup_tx.home import Home
 from epaup_tx.keys import load_key
 from epaup_tx.tip import Tip, read_tip
@@ -56,6 +57,11 @@ class Signer(Client):
     def _key(self) -> PrivateKey:
         return load_key(self._key_path, "make one with `epaup-tx keys make`, and have it enrolled")
 
+    def _invite(self) -> Invite:
+        if not self._given and self._home.backends.catalog:
+            self._home.ensure_set_up(may_found=False)  # A new home joins the fleet that is there.
+        return super()._invite()
+
     def _origin(self) -> Connection | Repository:
         return self._connection if self._given or self._home.is_served() else self._repository()
 
@@ -88,7 +94,7 @@ class Signer(Client):
         if self._given:
             self._persist(lambda: self._connection.upload(name, recipe, blob))
         else:
-            self._home.open_blobs().put(name, blob_id(recipe), blob)
+            self._persist(lambda: self._home.open_blobs().put(name, blob_id(recipe), blob))
 
     def _commit(self, store: Store, tip: Tip, head: TrustedHead, record: bytes = b"") -> list[str]:
         """Gives the receivers that follow the name."""

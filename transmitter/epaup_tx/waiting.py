@@ -4,8 +4,8 @@ import contextlib
 import time
 from collections.abc import Collection
 
-from epaup.connection import Connection
 from epaup.errors import RefusedError, UnavailableError, WaitError
+from epaup.origin import Origin
 from epaup.progress import Progress
 from epaup.status import ReceiverInfo, describe_receiver
 from epaup.trust import TrustedHead
@@ -13,7 +13,7 @@ from epaup_proto.v1.transmitter_pb2 import FleetStatus
 
 
 def wait_for_fleet(
-    connection: Connection,
+    origin: Origin,
     head: TrustedHead,
     followers: Collection[str],
     timeout: float,
@@ -30,7 +30,7 @@ def wait_for_fleet(
     deadline, fault = time.monotonic() + timeout, "no receiver answered"
     while (left := deadline - time.monotonic()) > 0:
         try:
-            with contextlib.closing(connection.watch_status(name, left)) as statuses:
+            with contextlib.closing(origin.watch_status(name, left)) as statuses:
                 for status in statuses:
                     receivers = _followers(status, head, set(followers))
                     late = [r for r in receivers if not _has_arrived(r, sequence)]

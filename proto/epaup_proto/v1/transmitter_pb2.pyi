@@ -21,6 +21,29 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Way:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _WayEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Way.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    WAY_STREAM: _Way.ValueType  # 0
+    """The bytes themselves."""
+    WAY_DIRECT: _Way.ValueType  # 1
+    """A presigned URL, if the transmitter hands them out."""
+    WAY_MIRROR: _Way.ValueType  # 2
+    """A link, whose path and query the reader appends to its mirror's URL."""
+
+class Way(_Way, metaclass=_WayEnumTypeWrapper): ...
+
+WAY_STREAM: Way.ValueType  # 0
+"""The bytes themselves."""
+WAY_DIRECT: Way.ValueType  # 1
+"""A presigned URL, if the transmitter hands them out."""
+WAY_MIRROR: Way.ValueType  # 2
+"""A link, whose path and query the reader appends to its mirror's URL."""
+global___Way = Way
+
 class _Phase:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -196,17 +219,20 @@ class FetchRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     BLOB_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
+    WAY_FIELD_NUMBER: builtins.int
     name: builtins.str
     blob: builtins.str
     offset: builtins.int
+    way: global___Way.ValueType
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         blob: builtins.str = ...,
         offset: builtins.int = ...,
+        way: global___Way.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blob", b"blob", "name", b"name", "offset", b"offset"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blob", b"blob", "name", b"name", "offset", b"offset", "way", b"way"]) -> None: ...
 
 global___FetchRequest = FetchRequest
 
@@ -215,13 +241,19 @@ class Chunk(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DATA_FIELD_NUMBER: builtins.int
+    LINK_FIELD_NUMBER: builtins.int
     data: builtins.bytes
+    link: builtins.str
+    """The whole blob, by HTTP GET with a Range and no token. Its path ends in "/NAME/BLOB".
+    It holds for five minutes. Only for WAY_MIRROR may it lack a scheme and host.
+    """
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
+        link: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "link", b"link"]) -> None: ...
 
 global___Chunk = Chunk
 

@@ -131,6 +131,7 @@ class TransmitterServicer(object):
 
     def Fetch(self, request, context):
         """A blob from an offset to its end. Chunks need not end where frames do.
+        If the request's `way` allows it, the answer may instead be one chunk with a link.
         NOT_FOUND: the name has no such blob.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -138,7 +139,7 @@ class TransmitterServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Report(self, request, context):
-        """What a receiver runs, for the names that changed.
+        """What a receiver runs, for the names that changed. Names outside its token are ignored.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -56,6 +56,7 @@ class TransmitterStub:
         epaup_proto.v1.transmitter_pb2.Chunk,
     ]
     """A blob from an offset to its end. Chunks need not end where frames do.
+    If the request's `way` allows it, the answer may instead be one chunk with a link.
     NOT_FOUND: the name has no such blob.
     """
 
@@ -63,7 +64,7 @@ class TransmitterStub:
         epaup_proto.v1.transmitter_pb2.ReportRequest,
         epaup_proto.v1.transmitter_pb2.ReportResponse,
     ]
-    """What a receiver runs, for the names that changed."""
+    """What a receiver runs, for the names that changed. Names outside its token are ignored."""
 
     Upload: grpc.StreamUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.UploadRequest,
@@ -130,6 +131,7 @@ class TransmitterAsyncStub:
         epaup_proto.v1.transmitter_pb2.Chunk,
     ]
     """A blob from an offset to its end. Chunks need not end where frames do.
+    If the request's `way` allows it, the answer may instead be one chunk with a link.
     NOT_FOUND: the name has no such blob.
     """
 
@@ -137,7 +139,7 @@ class TransmitterAsyncStub:
         epaup_proto.v1.transmitter_pb2.ReportRequest,
         epaup_proto.v1.transmitter_pb2.ReportResponse,
     ]
-    """What a receiver runs, for the names that changed."""
+    """What a receiver runs, for the names that changed. Names outside its token are ignored."""
 
     Upload: grpc.aio.StreamUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.UploadRequest,
@@ -214,6 +216,7 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[epaup_proto.v1.transmitter_pb2.Chunk], collections.abc.AsyncIterator[epaup_proto.v1.transmitter_pb2.Chunk]]:
         """A blob from an offset to its end. Chunks need not end where frames do.
+        If the request's `way` allows it, the answer may instead be one chunk with a link.
         NOT_FOUND: the name has no such blob.
         """
 
@@ -223,7 +226,7 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         request: epaup_proto.v1.transmitter_pb2.ReportRequest,
         context: _ServicerContext,
     ) -> typing.Union[epaup_proto.v1.transmitter_pb2.ReportResponse, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.ReportResponse]]:
-        """What a receiver runs, for the names that changed."""
+        """What a receiver runs, for the names that changed. Names outside its token are ignored."""
 
     @abc.abstractmethod
     def Upload(

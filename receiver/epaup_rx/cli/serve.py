@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from epaup.terminal import InviteOption, LogJsonOption, log_to_stderr, wait_for_stop
+from epaup.terminal import InviteOption, LogJsonOption, MirrorOption, log_to_stderr, wait_for_stop
 from epaup_rx.defaults import GRACE_SECONDS, MAX_LOADED
 
 log = logging.getLogger("epaup.receiver")
@@ -94,6 +94,7 @@ def serve(
         ),
     ] = None,
     invite: InviteOption = None,
+    mirror: MirrorOption = None,
     log_json: LogJsonOption = False,
 ) -> None:
     """Follow adapters and keep them live: in a model, in an engine, or as folders.
@@ -121,6 +122,7 @@ def serve(
             label=label,
             engine_api_key=os.environ.get("EPAUP_ENGINE_API_KEY"),
             engine_path_map=engine_path_map,
+            mirror=mirror,
         )
         stack.enter_context(receiver)
         log.info("receiver %s keeps its adapters in %s", receiver.id, receiver.store / "adapters")

@@ -22,6 +22,7 @@ def main() -> None:
         invites.uninvite,
         upkeep.gc,
         upkeep.backup,
+        upkeep.move,
         upkeep.recover,
     ):
         app.command()(verb)

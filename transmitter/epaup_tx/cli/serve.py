@@ -6,6 +6,23 @@ from epaup.terminal import LogJsonOption, log_to_stderr
 from epaup_tx.cli.options import Keep
 from epaup_tx.defaults import KEEP_VERSIONS, LISTEN
 
+Catalog = Annotated[
+    str | None,
+    Option(
+        envvar="EPAUP_CATALOG",
+        metavar="URL",
+        help="postgresql://USER@HOST/DATABASE, with any password in PGPASSWORD. Default: the home's.",
+    ),
+]
+Blobs = Annotated[
+    str | None,
+    Option(
+        envvar="EPAUP_BLOBS",
+        metavar="URL",
+        help="s3://BUCKET/PREFIX, with credentials in AWS_*, or a folder. Default: the home's.",
+    ),
+]
+
 
 def serve(
     listen: Annotated[
@@ -24,6 +41,31 @@ def serve(
             help="Serve /metrics, /healthz and /readyz.",
         ),
     ] = None,
+    catalog: Catalog = None,
+    blobs: Blobs = None,
+    replica: Annotated[
+        bool,
+        Option(
+            "--replica",
+            envvar="EPAUP_REPLICA",
+            help="Only serve a fleet that --catalog already holds, and never make keys.",
+        ),
+    ] = False,
+    presign: Annotated[
+        bool | None,
+        Option(
+            envvar="EPAUP_PRESIGN",
+            help="Send receivers straight to the bucket. Default: if it uses HTTPS.",
+        ),
+    ] = None,
+    mirror_listen: Annotated[
+        str | None,
+        Option(
+            envvar="EPAUP_MIRROR_LISTEN",
+            metavar="HOST:PORT",
+            help="With no bucket: where a mirror fills its cache, by signed links over plain HTTP.",
+        ),
+    ] = None,
     keep: Keep = KEEP_VERSIONS,
     log_json: LogJsonOption = False,
 ) -> None:
@@ -33,4 +75,5 @@ def serve(
     from epaup_tx.service import server
 
     log_to_stderr(log_json)
-    server.serve(Home(find_home()), listen, metrics, keep)
+    options = server.Options(listen, metrics, mirror_listen, presign, keep, replica)
+    server.serve(Home(find_home()).using(catalog, blobs), options)

@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from epaup.progress import format_bytes
-from epaup.terminal import JsonOption, count, print_json, print_table, report
+from epaup.terminal import JsonOption, count, print_json, print_table, progress_bar, report
 from epaup_tx.cli.options import Keep, Key
+from epaup_tx.cli.serve import Blobs, Catalog
 from epaup_tx.defaults import KEEP_VERSIONS, UPLOAD_GRACE_SECONDS
 
 
@@ -42,6 +43,17 @@ def backup(
     report(
         {"path": path}, f"backed up to {path}; it holds the home's keys, so keep it secret", as_json
     )
+
+
+def move(catalog: Catalog = None, blobs: Blobs = None, as_json: JsonOption = False) -> None:
+    """Take this home's catalog and blobs to PostgreSQL and S3. Invites and keys stay valid."""
+    from epaup_tx.admin import Admin
+
+    with Admin() as admin, progress_bar() as progress:
+        moved = admin.move(catalog, blobs, progress)
+    lost = f", without {moved.missing_blobs} that were already lost" if moved.missing_blobs else ""
+    text = f"moved {count(moved.names, 'name')} and {count(moved.blobs, 'blob')}{lost}"
+    report(moved, f"{text}; this home uses them from now on", as_json)
 
 
 def recover(key: Key = None, as_json: JsonOption = False) -> None:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import sqlalchemy as sql
 
-from epaup.errors import UnavailableError
-from epaup.names import matches
+from epaup.errors import InputError, UnavailableError
 from epaup.release import Release, route_recipe
 from epaup.trust import TrustedHead, TrustedKeyring, open_keyring
 from epaup_proto.v1.transmitter_pb2 import NamedHead
 from epaup_proto.v1.trust_pb2 import Envelope, Ledger
 from epaup_tx.certificates import Tls
+from epaup_tx.service.patterns import Patterns
 from epaup_tx.service.schema import (
     Database,
     heads,
@@ -26,6 +26,9 @@ from epaup_tx.service.schema import (
     upsert,
 )
 from epaup_tx.tokens import Grant
+
+CHANGED = "catalog"
+"""The topic that each write announces."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,9 @@ class Catalog:
             )
         return open_keyring(stored[-1])
 
+    def fleet(self) -> str | None:
+        return self.keyring().fleet if self.keyrings() else None
+
     def add_keyring(self, keyring: TrustedKeyring, new_root: bool) -> None:
         envelope = keyring.envelope.SerializeToString()
         row = {"version": keyring.version, "envelope": envelope, "new_root": new_root}
@@ -90,15 +96,15 @@ class Catalog:
 
     def current(self, patterns: Sequence[str], since: int = -1) -> list[NamedHead]:
         """The heads of the names that match, of those written after `since`."""
-        query = sql.select(names.c.name, names.c.head)
-        if not any(pattern.endswith("*") for pattern in patterns):
+        query, wanted = sql.select(names.c.name, names.c.head), Patterns(patterns)
+        if not wanted.prefixes:
             query = query.where(names.c.name.in_(patterns))
         if since >= 0:
             query = query.where(names.c.change > since)
         return [
             NamedHead(name=name, head=Envelope.FromString(head))
             for name, head in sorted(self.connection.execute(query).all())
-            if matches(patterns, name)
+            if name in wanted
         ]
 
     def count_names(self) -> int:
@@ -156,6 +162,10 @@ class Catalog:
         query = sql.select(records.c.digest, records.c.data).where(records.c.name == name)
         return {row.digest: row.data for row in self.connection.execute(query)}
 
+    def record_digests(self, name: str) -> set[str]:
+        query = sql.select(records.c.digest).where(records.c.name == name)
+        return set(self.connection.scalars(query))
+
     def route(self, name: str, digest: str) -> dict[str, Link]:
         """A record, and those that its route from nothing passes, as far as they are stored."""
         columns = records.c.digest, records.c.source, records.c.damaged
@@ -185,6 +195,10 @@ class Catalog:
         others = records.delete().where(records.c.name == name, records.c.digest.not_in(kept))
         return self.connection.execute(others).rowcount
 
+    def close_for_good(self) -> None:
+        """Refuse every later write, such as from a process that has yet to learn of a move."""
+        self.connection.execute(meta.update().values(change=-1 - meta.c.change))
+
     def _access_changed(self) -> None:
         self.connection.execute(meta.update().values(access_change=self._change))
 
@@ -200,4 +214,10 @@ def writing(database: Database) -> Iterator[Catalog]:
     """A transaction during which no other writer, in any process, can change the catalog."""
     with database.writing() as connection:
         raise_change = meta.update().values(change=meta.c.change + 1).returning(meta.c.change)
-        yield Catalog(connection, connection.execute(raise_change).scalar_one())
+        if (change := connection.execute(raise_change).scalar_one()) < 0:
+            raise InputError(
+                f"the catalog {database.label} has been moved",
+                "start this again; from another home, give the new --catalog and --blobs",
+            )
+        yield Catalog(connection, change)
+        database.announce(connection, CHANGED)

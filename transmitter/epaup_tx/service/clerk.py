@@ -19,7 +19,7 @@ class Clerk:
     def __init__(self, database: Database) -> None:
         self.server = secrets.token_hex(8)
         self.written = asyncio.Event()
-        """Set, and replaced, after each write."""
+        """Set, and replaced, after each write by any replica."""
         self._database = database
         self._batch = Batch()
         self._due = asyncio.Event()
@@ -36,15 +36,16 @@ class Clerk:
             except EpaupError as error:
                 log.warning("cannot record what receivers say: %s", error)
                 outcome.set_result(error)
-                # Receivers repeat their reports, but arrive and depart only once.
-                self._batch.arrivals = batch.arrivals | self._batch.arrivals
-                self._batch.departures += batch.departures
+                self._batch.carry_over(batch)
                 await asyncio.sleep(1)
                 self._due.set()
             else:
                 outcome.set_result(None)
-                written, self.written = self.written, asyncio.Event()
-                written.set()
+                self.note_written()
+
+    def note_written(self) -> None:
+        written, self.written = self.written, asyncio.Event()
+        written.set()
 
     async def report(self, request: pb.ReportRequest) -> None:
         self._batch.report(_identify(request.receiver), request)
@@ -62,7 +63,7 @@ class Clerk:
             await self._flush()
             yield
         finally:
-            self._batch.depart(id, session)
+            self._batch.depart(session)
             self._due.set()
 
     async def _flush(self) -> EpaupError | None:

@@ -13,6 +13,8 @@ from epaup_tx.defaults import KEEP_VERSIONS, UPLOAD_GRACE_SECONDS
 from epaup_tx.service.catalog import Catalog, reading, writing
 from epaup_tx.service.repository import Repository
 
+_DELETES_PER_TURN = 20  # Publishers wait meanwhile.
+
 
 @dataclass
 class Collected:
@@ -38,16 +40,23 @@ def collect(
     for name in repository.blobs.names() if names is None else names:
         stored = repository.blobs.listing(name)
         with reading(repository.database) as catalog:
-            named = _blobs_named(catalog, name)
+            needed = named = blobs_named(catalog, name)
+            is_due = catalog.record_digests(name) - _retained(catalog, name, keep)
         # Records go first and blobs after, so that a crash between leaves only spare blobs.
-        with writing(repository.database) as catalog:
-            collected.releases += catalog.keep_records(name, _retained(catalog, name, keep))
-            catalog.trim_history(name, LIMITS.history)
-            spare = stored.keys() - _blobs_named(catalog, name)
-        spare = {blob for blob in spare if blob in named or stored[blob][1] <= time.time() - grace}
-        if spare:
+        if is_due:
             with writing(repository.database) as catalog:
-                for blob in spare - _blobs_named(catalog, name):
+                collected.releases += catalog.keep_records(name, _retained(catalog, name, keep))
+                catalog.trim_history(name, LIMITS.history)
+                needed = blobs_named(catalog, name)
+        spare = [
+            blob
+            for blob in stored.keys() - needed
+            if blob in named or stored[blob][1] <= time.time() - grace
+        ]
+        for start in range(0, len(spare), _DELETES_PER_TURN):
+            with writing(repository.database) as catalog:
+                for blob in set(spare[start:][:_DELETES_PER_TURN]) - blobs_named(catalog, name):
+                    catalog.counters()  # Fails if the connection, and so our turn, has been lost.
                     repository.blobs.delete(name, blob)
                     collected.blobs += 1
                     collected.freed_bytes += stored[blob][0]
@@ -63,6 +72,6 @@ def _retained(catalog: Catalog, name: str, keep: int) -> set[str]:
     return retained
 
 
-def _blobs_named(catalog: Catalog, name: str) -> set[str]:
+def blobs_named(catalog: Catalog, name: str) -> set[str]:
     records = map(Record.FromString, catalog.records(name).values())
     return {blob_id(recipe) for record in records for recipe in record.recipes}

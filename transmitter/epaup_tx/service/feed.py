@@ -5,12 +5,12 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from epaup.errors import TokenError
-from epaup.names import matches
+from epaup.errors import TokenError, UnavailableError
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Envelope
 from epaup_tx.certificates import Tls
 from epaup_tx.service.catalog import reading
+from epaup_tx.service.patterns import Patterns
 from epaup_tx.service.schema import Database
 from epaup_tx.tokens import Grant
 
@@ -22,9 +22,9 @@ class Access:
     tls: Tls
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Watcher:
-    patterns: Sequence[str]
+    patterns: Patterns
     # Names, not messages: a watcher that reads slowly skips to the newest, in bounded memory.
     changed: set[str] = field(default_factory=set)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
@@ -39,6 +39,7 @@ class Feed:
         self._database = database
         self._change = self._access_change = -1
         self._reads = 0
+        self._fault: UnavailableError | None = None
         self._closed = False
         self._reading = asyncio.Lock()
 
@@ -46,19 +47,15 @@ class Feed:
         """Catch up with the catalog. Callers who come together share one read."""
         asked_during = self._reads
         async with self._reading:
-            if self._reads > asked_during + 1:
-                return
-            change, access_change, heads, access = await asyncio.to_thread(self._read)
-            self._change, self._access_change = change, access_change
-            self._reads += 1
-            self.access = access or self.access
-            names = [named.name for named in heads if self.heads.get(named.name) != named]
-            self.heads.update((named.name, named) for named in heads)
-            self.uncollected.update(names if self._reads > 1 else ())
-            for watcher in self.watchers if names or access else ():
-                watcher.changed.update(name for name in names if matches(watcher.patterns, name))
-                if watcher.changed or access:
-                    watcher.wake.set()
+            if self._reads <= asked_during + 1:
+                try:
+                    self._apply(*await asyncio.to_thread(self._read))
+                    self._fault = None
+                except UnavailableError as error:
+                    self._fault = error
+                self._reads += 1
+            if self._fault:
+                raise UnavailableError(self._fault.message, self._fault.hint)
 
     def close(self) -> None:
         """End every watcher's stream."""
@@ -82,7 +79,7 @@ class Feed:
             while not self._closed:
                 self.grant(grant.hash)
                 keyrings = self.access.keyrings
-                heads = [self.heads[name] for name in sorted(watcher.changed)]
+                heads = [self.heads[n] for n in sorted(watcher.changed) if n in self.heads]
                 watcher.changed.clear()
                 watcher.wake.clear()
                 if heads or keyrings != sent:
@@ -92,27 +89,47 @@ class Feed:
 
     @contextlib.contextmanager
     def _watching(self, patterns: Sequence[str]) -> Iterator[Watcher]:
-        exact = not any(pattern.endswith("*") for pattern in patterns)
-        names = (
-            self.heads.keys() & patterns
-            if exact
-            else {n for n in self.heads if matches(patterns, n)}
-        )
-        self.watchers.add(watcher := Watcher(patterns, names))
+        wanted = Patterns(patterns)
+        names = {name for name in (self.heads if wanted.prefixes else patterns) if name in wanted}
+        self.watchers.add(watcher := Watcher(wanted, names))
         try:
             yield watcher
         finally:
             self.watchers.discard(watcher)
 
-    def _read(self) -> tuple[int, int, list[pb.NamedHead], Access | None]:
+    def _read(self) -> tuple[int, int, bool, list[pb.NamedHead], Access | None]:
         with reading(self._database) as catalog:
             change, _ = catalog.counters()
-            if change == self._change:
-                return change, self._access_change, [], None
-            heads = catalog.current(["*"], since=self._change)
+            # After an outage this may be a standby or a restored copy, with other changes than ours.
+            whole = bool(self._fault) or change < self._change or self._change < 0
+            if change == self._change and not whole:
+                return change, self._access_change, False, [], None
+            heads = catalog.current(["*"], since=-1 if whole else self._change)
             # Asked after the heads, so that the keyring is no older than any of them.
             _, access_change = catalog.counters()
-            if access_change == self._access_change:
-                return change, access_change, heads, None
+            if access_change == self._access_change and not whole:
+                return change, access_change, False, heads, None
+            catalog.keyring()  # Fails if the catalog is empty.
             grants = {grant.hash: grant for grant in catalog.grants()}
-            return change, access_change, heads, Access(catalog.keyrings(), grants, catalog.tls())
+            access = Access(catalog.keyrings(), grants, catalog.tls())
+            return change, access_change, whole, heads, access
+
+    def _apply(
+        self,
+        change: int,
+        access_change: int,
+        whole: bool,
+        heads: list[pb.NamedHead],
+        access: Access | None,
+    ) -> None:
+        names = [named.name for named in heads if self.heads.get(named.name) != named]
+        self.uncollected.update(names if self._reads else ())
+        self._change, self._access_change = change, access_change
+        self.access = access or self.access
+        if whole:
+            self.heads.clear()
+        self.heads.update((named.name, named) for named in heads)
+        for watcher in self.watchers if names or access else ():
+            watcher.changed.update([name for name in names if name in watcher.patterns])
+            if watcher.changed or access:
+                watcher.wake.set()

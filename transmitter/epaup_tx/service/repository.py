@@ -1,6 +1,7 @@
 """The catalog and the blobs together, and the one `commit` behind local and remote publishing."""
 
 import hashlib
+import math
 import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ from epaup_tx.service import roll
 from epaup_tx.service.blobs import Blobs, missing_blob
 from epaup_tx.service.catalog import Catalog, reading, writing
 from epaup_tx.service.schema import Database
+
+_STATUS_POLL_SECONDS = 0.05
 
 
 class Repository:
@@ -46,6 +49,21 @@ class Repository:
         if name and not state.heads:
             raise _no_such_name(name)
         return pb.FleetStatus(state=state, receivers=roll.statuses(self.database, patterns))
+
+    def watch_status(
+        self, name: str, seconds: float | None
+    ) -> Generator[pb.FleetStatus, None, None]:
+        """For a process with the catalog and no server of its own, beside replicas that have one."""
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        while (began := time.monotonic()) < deadline:
+            status = self.status(name)
+            pause = max(_STATUS_POLL_SECONDS, time.monotonic() - began)
+            yield status
+            time.sleep(pause)
+
+    def fleet(self) -> str | None:
+        with reading(self.database) as catalog:
+            return catalog.fleet()
 
     def record(self, name: str, digest: str) -> bytes:
         with reading(self.database) as catalog:

@@ -1,5 +1,6 @@
 """Which receivers are connected, and what each last reported."""
 
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,8 +11,20 @@ import sqlalchemy as sql
 from epaup.names import intersect, matches
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Envelope
-from epaup_tx.service.schema import Database, newer_keyrings, receivers, reports, servers, upsert
+from epaup_tx.service.patterns import Patterns
+from epaup_tx.service.schema import (
+    Database,
+    newer_keyrings,
+    receivers,
+    reports,
+    servers,
+    sessions,
+    upsert,
+    upserting,
+)
 
+REPORTED = "roll"
+"""The topic that each write announces."""
 HEARTBEAT_SECONDS = 5
 _FORGET_SECONDS = 7 * 86400
 _TEXT_LIMIT = 2000
@@ -22,6 +35,7 @@ class Batch:
     """Changes that are written in one transaction, so that reports do not queue."""
 
     arrivals: dict[str, dict[str, Any]] = field(default_factory=dict)
+    sessions: list[dict[str, str]] = field(default_factory=list)
     departures: list[dict[str, str]] = field(default_factory=list)
     reports: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
     keyrings: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -33,13 +47,18 @@ class Batch:
             "id": id,
             "label": label[:100].replace("\0", ""),
             "patterns": " ".join(patterns),
-            "server": server,
-            "session": session,
             "seen_at": time.time(),
         }
+        self.sessions.append({"id": session, "receiver": id, "server": server})
 
-    def depart(self, id: str, session: str) -> None:
-        self.departures.append({"who": id, "which": session})
+    def depart(self, session: str) -> None:
+        self.departures.append({"which": session})
+
+    def carry_over(self, failed: "Batch") -> None:
+        """Receivers repeat their reports, but arrive and depart only once."""
+        self.arrivals = failed.arrivals | self.arrivals
+        self.sessions += failed.sessions
+        self.departures += failed.departures
 
     def report(self, id: str, request: pb.ReportRequest) -> None:
         for report in request.reports:
@@ -58,76 +77,89 @@ class Batch:
         # Rows go in key order, so that two replicas never wait on each other in a ring.
         with database.writing() as connection:
             upsert(connection, receivers, [row for _, row in sorted(self.arrivals.items())])
+            upsert(connection, sessions, self.sessions)
             if self.departures:
-                # The session tells a late goodbye from the connection that has replaced it.
-                same = (
-                    receivers.c.id == sql.bindparam("who"),
-                    receivers.c.session == sql.bindparam("which"),
-                )
-                leave = receivers.update().where(*same).values(server="", seen_at=time.time())
+                leave = sessions.delete().where(sessions.c.id == sql.bindparam("which"))
                 connection.execute(leave, self.departures)
             upsert(connection, reports, [row for _, row in sorted(self.reports.items())])
-            upsert(connection, newer_keyrings, list(self.keyrings.values()))
+            upsert(connection, newer_keyrings, [row for _, row in sorted(self.keyrings.items())])
+            database.announce(connection, REPORTED)
 
 
 def heartbeat(database: Database, server: str) -> None:
     """A server's receivers count as connected only while it keeps saying that it is up."""
     with database.writing() as connection:
-        upsert(connection, servers, [{"id": server, "seen_at": time.time()}])
+        beat = upserting(connection.dialect.name, servers)
+        connection.execute(beat.values(id=server, seen_at=database.now()))
 
 
 def sign_off(database: Database, server: str | None) -> None:
     """Say that one server is down, or that all are."""
     with database.writing() as connection:
-        connection.execute(
-            servers.delete().where(servers.c.id == server) if server else servers.delete()
-        )
+        for column in (servers.c.id, sessions.c.server):
+            rows = column.table.delete()
+            connection.execute(rows.where(column == server) if server else rows)
 
 
 def forget_absent(database: Database) -> None:
-    """Drop the receivers that have been gone for a week."""
-    long_ago = time.time() - _FORGET_SECONDS
-    with database.writing() as connection:
-        connection.execute(receivers.update().where(_connected()).values(seen_at=time.time()))
-        connection.execute(receivers.delete().where(receivers.c.seen_at < long_ago))
-        connection.execute(servers.delete().where(servers.c.seen_at < long_ago))
-        for table in (reports, newer_keyrings):
-            connection.execute(
-                table.delete().where(table.c.receiver.not_in(sql.select(receivers.c.id)))
-            )
+    """Drop the receivers and servers that have been gone for a week."""
+    now = time.time()
+    stale = receivers.c.seen_at < now - 86400
+    steps = [
+        receivers.update().where(stale, _connected(database)).values(seen_at=now),
+        receivers.delete().where(receivers.c.seen_at < now - _FORGET_SECONDS),
+        servers.delete().where(servers.c.seen_at < now - _FORGET_SECONDS),
+        sessions.delete().where(~sql.exists().where(servers.c.id == sessions.c.server)),
+        reports.delete().where(~sql.exists().where(receivers.c.id == reports.c.receiver)),
+        newer_keyrings.delete().where(
+            ~sql.exists().where(receivers.c.id == newer_keyrings.c.receiver)
+        ),
+    ]
+    for step in steps:
+        with database.writing() as connection:
+            connection.execute(step)
 
 
 def followers(database: Database, name: str) -> list[str]:
-    query = sql.select(receivers.c.id, receivers.c.patterns).where(_connected())
+    query = sql.select(receivers.c.id, receivers.c.patterns).where(_connected(database))
+    # A fleet has many receivers, and few different sets of patterns.
+    follows = functools.cache(lambda patterns: matches(patterns.split(), name))
     with database.reading() as connection:
-        return [id for id, patterns in connection.execute(query) if matches(patterns.split(), name)]
+        return [id for id, patterns in connection.execute(query).all() if follows(patterns)]
 
 
 def statuses(database: Database, within: Sequence[str]) -> list[pb.ReceiverStatus]:
     """The receivers that follow any of these names, with their reports on them."""
-    found: dict[str, pb.ReceiverStatus] = {}
+    found: dict[str, tuple[pb.ReceiverStatus, Patterns]] = {}
+    listed = sql.select(
+        receivers.c.id, receivers.c.label, receivers.c.patterns, _connected(database)
+    ).order_by(receivers.c.label, receivers.c.id)
     said = sql.select(reports.c.name, reports.c.receiver, reports.c.at, reports.c.report)
-    if not any(pattern.endswith("*") for pattern in within):
+    if not Patterns(within).prefixes:
         said = said.where(reports.c.name.in_(within))
+
+    @functools.cache
+    def narrow(patterns: str) -> tuple[tuple[str, ...], Patterns]:
+        shared = intersect(patterns.split(), within)
+        return shared, Patterns(shared)
+
     with database.reading() as connection:
-        listed = sql.select(receivers.c.id, receivers.c.label, receivers.c.patterns, _connected())
-        for id, label, patterns, connected in connection.execute(
-            listed.order_by(receivers.c.label, receivers.c.id)
-        ):
-            if shared := intersect(patterns.split(), within):
-                found[id] = pb.ReceiverStatus(
-                    id=id, label=label, connected=connected, patterns=shared
-                )
+        for id, label, patterns, connected in connection.execute(listed).all():
+            shared, wanted = narrow(patterns)
+            if shared:
+                status = pb.ReceiverStatus(id=id, label=label, connected=connected, patterns=shared)
+                found[id] = status, wanted
         now = time.time()
-        for name, id, at, report in connection.execute(said):
-            if id in found and matches(found[id].patterns, name):
-                found[id].reports.add(age_seconds=max(0, now - at)).report.ParseFromString(report)
+        for name, id, at, report in connection.execute(said).all():
+            if id in found and name in found[id][1]:
+                aged = found[id][0].reports.add(age_seconds=max(0, now - at))
+                aged.report.ParseFromString(report)
         for id, envelope in connection.execute(newer_keyrings.select()):
             if id in found:
-                found[id].keyring.CopyFrom(Envelope.FromString(envelope))
-    return list(found.values())
+                found[id][0].keyring.CopyFrom(Envelope.FromString(envelope))
+    return [status for status, _ in found.values()]
 
 
-def _connected() -> sql.ColumnElement[bool]:
-    up = sql.select(servers.c.id).where(servers.c.seen_at > time.time() - 3 * HEARTBEAT_SECONDS)
-    return receivers.c.server.in_(up)
+def _connected(database: Database) -> sql.ColumnElement[bool]:
+    up = sql.select(servers.c.id).where(servers.c.seen_at > database.now() - 3 * HEARTBEAT_SECONDS)
+    return receivers.c.id.in_(sql.select(sessions.c.receiver).where(sessions.c.server.in_(up)))

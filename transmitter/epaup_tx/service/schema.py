@@ -1,14 +1,19 @@
 """The catalog's tables, and the connection to the database that holds them."""
 
+import abc
 import contextlib
+import functools
+import importlib
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sql
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Table, Text
-from sqlalchemy.dialects import sqlite
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from epaup.errors import UnavailableError
 from epaup.release import FORMAT, check_format
@@ -39,29 +44,28 @@ records = _table(
     "records", 2, name=Text, digest=Text, source=Text, damaged=Boolean, data=LargeBinary
 )
 servers = _table("servers", 1, id=Text, seen_at=Double)
-receivers = _table(
-    "receivers", 1, id=Text, label=Text, patterns=Text, server=Text, session=Text, seen_at=Double
-)
+receivers = _table("receivers", 1, id=Text, label=Text, patterns=Text, seen_at=Double)
+# One row for each open Watch. Only its own server writes it, so replicas' writes need no order.
+sessions = _table("sessions", 1, id=Text, receiver=Text, server=Text)
 reports = _table("reports", 2, name=Text, receiver=Text, live=Text, at=Double, report=LargeBinary)
 newer_keyrings = _table("newer_keyrings", 1, receiver=Text, envelope=LargeBinary)
 sql.Index("names_by_change", names.c.change)
 sql.Index("reports_by_receiver", reports.c.receiver)
 
 
-class Database:
-    def __init__(self, url: sql.URL) -> None:
-        self._engine = sql.create_engine(url, hide_parameters=True, connect_args={"timeout": 30})
-        self._label = url.database
-        sql.event.listen(self._engine, "connect", _make_durable)
-        # SQLite makes a second writer poll. Within a process, a lock hands over at once.
-        self._turn = threading.Lock()
+class Database(abc.ABC):
+    hint: str
+
+    def __init__(self, engine: sql.Engine, label: str) -> None:
+        self._engine, self.label = engine, label
         with self.reading() as connection:
-            known = sql.inspect(connection).has_table(meta.name)
+            known = self._has_tables(connection)
             found = connection.scalar(sql.select(meta.c.format)) if known else None
         if found is None:
             with self.writing() as connection:
-                metadata.create_all(connection)
-                upsert(connection, meta, [{"format": FORMAT, "change": 0, "access_change": 0}])
+                self._make_tables(connection)
+                if connection.scalar(sql.select(meta.c.format)) is None:
+                    connection.execute(meta.insert().values((FORMAT, 0, 0)))
         check_format("the catalog", found or FORMAT)
 
     def close(self) -> None:
@@ -72,23 +76,82 @@ class Database:
         try:
             with self._engine.connect() as connection:
                 yield connection
-        except DBAPIError as error:
+        except (DBAPIError, PoolTimeoutError) as error:
+            reason = str(getattr(error, "orig", "all of its connections are busy")).split("\n")[0]
             raise UnavailableError(
-                f"the catalog {self._label} failed: {error.orig}",
-                "check its disk's free space; if it is corrupt, restore a backup",
+                f"the catalog {self.label} failed: {reason}", self.hint
             ) from None
+
+    @abc.abstractmethod
+    def writing(self) -> contextlib.AbstractContextManager[sql.Connection]:
+        """A transaction that is durable once it ends."""
+
+    @abc.abstractmethod
+    def snapshot(self) -> contextlib.AbstractContextManager[sql.Connection]:
+        """Reads that all see one moment, and hold up no writer."""
+
+    @abc.abstractmethod
+    def now(self) -> Any:
+        """Seconds since 1970, for a query, by a clock that all servers share."""
+
+    def announce(self, connection: sql.Connection, topic: str) -> None:  # noqa: B027
+        """Tell other servers of this transaction, if there can be any."""
+
+    def listen(self, hear: Callable[[str], object], stop: threading.Event) -> None:  # noqa: B027
+        """Pass on the topics that are announced, until `stop`."""
+
+    @abc.abstractmethod
+    def _has_tables(self, connection: sql.Connection) -> bool: ...
+
+    @abc.abstractmethod
+    def _make_tables(self, connection: sql.Connection) -> None: ...
+
+
+class Sqlite(Database):
+    hint = "check its disk's free space; if it is corrupt, restore a backup"
+
+    def __init__(self, path: Path) -> None:
+        if not path.exists():
+            path.touch(0o600)  # It holds the TLS key, and SQLite's other files take its mode.
+        url = sql.URL.create("sqlite", database=str(path))
+        engine = sql.create_engine(url, hide_parameters=True, connect_args={"timeout": 30})
+        sql.event.listen(engine, "connect", _make_durable)
+        # SQLite makes a second writer poll. Within a process, a lock hands over at once.
+        self._turn = threading.Lock()
+        super().__init__(engine, str(path))
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[sql.Connection]:
         with self._turn, self.reading() as connection, connection.begin():
             yield connection
 
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[sql.Connection]:
+        with self.reading() as connection:
+            connection.exec_driver_sql("BEGIN")
+            yield connection
+
+    def now(self) -> Any:
+        return time.time()
+
+    def _has_tables(self, connection: sql.Connection) -> bool:
+        return sql.inspect(connection).has_table(meta.name)
+
+    def _make_tables(self, connection: sql.Connection) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        metadata.create_all(connection)
+
 
 def upsert(connection: sql.Connection, table: Table, rows: Sequence[Mapping[str, Any]]) -> None:
     if rows:
-        insert = sqlite.insert(table)
-        update = {c.name: insert.excluded[c.name] for c in table.c if not c.primary_key}
-        connection.execute(insert.on_conflict_do_update(list(table.primary_key), set_=update), rows)
+        connection.execute(upserting(connection.dialect.name, table), rows)
+
+
+@functools.cache
+def upserting(dialect: str, table: Table) -> Any:
+    insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
+    update = {c.name: insert.excluded[c.name] for c in table.c if not c.primary_key}
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=update)
 
 
 def _make_durable(connection: Any, _record: object) -> None:

@@ -2,10 +2,14 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
+import resource
 import signal
+import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -13,17 +17,19 @@ from grpc_reflection.v1alpha import reflection
 
 from epaup import disk
 from epaup.channel import SERVER_OPTIONS, grpc
-from epaup.errors import ConflictError, EpaupError, UnavailableError, explain
+from epaup.errors import ConflictError, EpaupError, InputError, UnavailableError, explain
 from epaup.invite import encode_invite, home_invite
 from epaup.names import split_address
 from epaup_proto.v1 import transmitter_pb2, transmitter_pb2_grpc
 from epaup_tx import certificates
-from epaup_tx.home import Home
+from epaup_tx.defaults import KEEP_VERSIONS
+from epaup_tx.home import Home, no_fleet
 from epaup_tx.service import roll
-from epaup_tx.service.catalog import reading
+from epaup_tx.service.blobs import FolderBlobs
 from epaup_tx.service.clerk import Clerk
 from epaup_tx.service.collect import collect
 from epaup_tx.service.feed import Feed
+from epaup_tx.service.links import Links
 from epaup_tx.service.metrics import Metrics
 from epaup_tx.service.repository import Repository
 from epaup_tx.service.servicer import Servicer
@@ -37,76 +43,124 @@ _EXAMINE_AGAIN_SECONDS = 600
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
-def serve(home: Home, listen: str, metrics_listen: str | None, keep: int) -> None:
+@dataclass(frozen=True)
+class Options:
+    listen: str
+    metrics: str | None = None
+    mirror_listen: str | None = None
+    presign: bool | None = None
+    keep: int = KEEP_VERSIONS
+    replica: bool = False
+    """Never found a fleet, whose keys would be lost with a home that does not last."""
+
+
+def serve(home: Home, options: Options) -> None:
     """Serve until SIGTERM or Ctrl-C."""
-    split_address(listen)
-    home.ensure_set_up()
+    split_address(options.listen)
+    is_shared = bool(home.backends.catalog)
+    if options.replica and not is_shared:
+        raise InputError("a replica needs a shared catalog", "give --catalog and --blobs")
+    if options.mirror_listen and home.backends.blobs.startswith("s3:"):
+        raise InputError("mirrors fill from the bucket itself", "leave out --mirror-listen")
+    if not is_shared:
+        home.ensure_set_up()
     with contextlib.ExitStack() as stack:
         repository = stack.enter_context(contextlib.closing(home.open_repository()))
-        with reading(repository.database) as catalog:
-            catalog.keyring()
-        try:
-            stack.enter_context(disk.lock(home.data, wait=False))
-        except BlockingIOError:
-            raise ConflictError(
-                f"a transmitter is already serving {home.path}",
-                "use that one, or another EPAUP_HOME",
-            ) from None
-        collect(repository, [], keep)  # Checks `keep`, and clears away dead uploads.
-        roll.sign_off(repository.database, None)
-        asyncio.run(_run(stack, home, repository, listen, metrics_listen, keep))
+        if is_shared and repository.fleet() is None:
+            if options.replica:
+                raise no_fleet(repository)
+            home.ensure_set_up()
+        collect(repository, [], options.keep)  # Checks `keep`, and clears away dead uploads.
+        is_the_homes = not options.replica and home.invite.exists() and _take(stack, home)
+        if not is_shared:
+            if not is_the_homes:
+                raise ConflictError(
+                    f"a transmitter is already serving {home.path}",
+                    "use that one, or another EPAUP_HOME",
+                )
+            roll.sign_off(repository.database, None)
+        _allow_many_sockets()
+        asyncio.run(_run(stack, home if is_the_homes else None, repository, options))
+
+
+def _take(stack: contextlib.ExitStack, home: Home) -> bool:
+    """Become the server that the home's own programs call, unless another is."""
+    try:
+        stack.enter_context(disk.lock(disk.make_folder(home.data, 0o700), wait=False))
+    except BlockingIOError:
+        return False
+    home.remember(home.backends)
+    return True
+
+
+def _allow_many_sockets() -> None:
+    """Each receiver takes one, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 10240):  # macOS refuses its own "unlimited".
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+            return
 
 
 async def _run(
-    stack: contextlib.ExitStack,
-    home: Home,
-    repository: Repository,
-    listen: str,
-    metrics_listen: str | None,
-    keep: int,
+    stack: contextlib.ExitStack, home: Home | None, repository: Repository, options: Options
 ) -> None:
-    server = _Server(repository, keep)
-    port = await server.start(listen)
+    server, stopped = _Server(repository, options), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    host, port = split_address(options.listen)[0], await server.start(options.listen)
     try:
-        if metrics_listen:
-            address = stack.enter_context(
-                server.metrics.serving(metrics_listen, lambda: server.ready)
-            )
-            log.info("metrics and health on http://%s", address)
-        host = split_address(listen)[0]
-        invite, tls = home_invite(home.path), server.feed.access.tls
-        invite.address = f"{_LOOPBACK.get(host, host)}:{port}"
-        invite.ca_certificate, invite.server_name = tls.tls_authority, tls.tls_name.decode()
-        if invite != home_invite(home.path):
-            disk.write_file(home.invite, encode_invite(invite).encode())
-        home.serving.write_text(f"{host}:{port}")
-        with disk.lock(home.serving):
-            stopped = asyncio.Event()
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-            log.info("listening on %s:%d, with its home in %s", host, port, home.path)
+        if options.metrics:
+            serving = server.metrics.serving(options.metrics, lambda: server.ready)
+            log.info("metrics and health on http://%s", stack.enter_context(serving))
+        if options.mirror_listen and isinstance(repository.blobs, FolderBlobs):
+            serving = server.links.serving(repository.blobs, options.mirror_listen)
+            log.info("blobs for mirrors on http://%s", stack.enter_context(serving))
+        # With thousands of open calls, a full collection would otherwise walk every module too.
+        gc.freeze()
+        with (
+            _advertising(home, host, port, server.feed.access.tls)
+            if home
+            else contextlib.nullcontext()
+        ):
+            place = f"with its home in {home.path}" if home else f"for {repository.database.label}"
+            log.info("listening on %s:%d, %s", host, port, place)
             await stopped.wait()
     finally:
         await server.stop()
     log.info("stopped")
 
 
+@contextlib.contextmanager
+def _advertising(home: Home, host: str, port: int, tls: certificates.Tls) -> Iterator[None]:
+    invite = home_invite(home.path)
+    invite.address = f"{_LOOPBACK.get(host, host)}:{port}"
+    invite.ca_certificate, invite.server_name = tls.tls_authority, tls.tls_name.decode()
+    if invite != home_invite(home.path):
+        disk.write_file(home.invite, encode_invite(invite).encode())
+    home.serving.write_text(f"{host}:{port}")
+    with disk.lock(home.serving):
+        yield
+
+
 class _Server:
-    def __init__(self, repository: Repository, keep: int) -> None:
+    def __init__(self, repository: Repository, options: Options) -> None:
         self.feed = Feed(repository.database)
         self.metrics = Metrics(self.feed)
+        self.links = Links(repository.blobs, options.presign, lambda: self.feed.access.tls.tls_key)
         self.ready = False
-        self._repository, self._keep = repository, keep
+        self._repository, self._keep = repository, options.keep
         self._clerk = Clerk(repository.database)
-        self._servicer = Servicer(repository, self.feed, self._clerk, self.metrics)
+        self._servicer = Servicer(repository, self.feed, self._clerk, self.metrics, self.links)
         self._health = health.aio.HealthServicer()
         self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
         self._tasks: list[asyncio.Task[None]] = []
+        self._announced, self._stopping = asyncio.Event(), threading.Event()
+        self._next_sweep = 0.0
         self._examined: dict[tuple[str, str], float] = {}
 
     async def start(self, listen: str) -> int:
         await self._poll()
-        await self._heartbeat()
         transmitter_pb2_grpc.add_TransmitterServicer_to_server(self._servicer, self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection(
@@ -121,17 +175,19 @@ class _Server:
             ) from None
         await self._grpc.start()
         chores = [
-            _every(_POLL_SECONDS, self._poll),
+            _every(_POLL_SECONDS, self._poll, self._announced),
             _every(roll.HEARTBEAT_SECONDS, self._heartbeat),
             _every(_COLLECT_SECONDS, self._collect),
             _every(1, self._examine),
             _every(3600, self._look_ahead),
         ]
         self._tasks = [asyncio.create_task(job) for job in [self._clerk.run(), *chores]]
+        self._listen_to_replicas()
         return port
 
     async def stop(self) -> None:
         self.ready = False
+        self._stopping.set()
         await self._health.enter_graceful_shutdown()
         self.feed.close()
         await self._grpc.stop(grace=2)
@@ -139,6 +195,18 @@ class _Server:
             task.cancel()
         with contextlib.suppress(EpaupError):
             await asyncio.to_thread(roll.sign_off, self._repository.database, self._clerk.server)
+
+    def _listen_to_replicas(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def hear(topic: str) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has ended.
+                loop.call_soon_threadsafe(
+                    self._clerk.note_written if topic == roll.REPORTED else self._announced.set
+                )
+
+        listen = self._repository.database.listen
+        threading.Thread(None, listen, "epaup-listen", (hear, self._stopping), daemon=True).start()
 
     def _credentials(self) -> grpc.ServerCredentials:
         """A renewed certificate is served from the next connection on."""
@@ -158,6 +226,8 @@ class _Server:
         was_ready = self.ready
         try:
             await self.feed.refresh()
+            if not was_ready:
+                await self._heartbeat()
             self.ready = True
         except EpaupError:
             self.ready = False
@@ -202,14 +272,21 @@ class _Server:
             )
         await asyncio.to_thread(roll.forget_absent, self._repository.database)
         # For blobs that an upload left, under a name that no one has published to since.
-        self.feed.uncollected.update(await asyncio.to_thread(self._repository.blobs.names))
+        if time.monotonic() > self._next_sweep:
+            self.feed.uncollected.update(await asyncio.to_thread(self._repository.blobs.names))
+            self._next_sweep = time.monotonic() + 86400
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def _every(
+    seconds: float, chore: Callable[[], Awaitable[None]], sooner: asyncio.Event | None = None
+) -> None:
     """Repeat a chore. A fault is logged once, and does not end it."""
-    last = ""
+    last, sooner = "", sooner or asyncio.Event()
     while True:
-        await asyncio.sleep(seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await sooner.wait()
+        sooner.clear()
         try:
             await chore()
             last = ""

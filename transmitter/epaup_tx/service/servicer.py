@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator
-from typing import Any
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from epaup.channel import HINT_KEY, grpc
 from epaup.errors import EpaupError, InputError, NotFoundError, ScopeError, explain
@@ -16,6 +18,7 @@ from epaup_proto.v1.transmitter_pb2_grpc import TransmitterServicer
 from epaup_tx.service import roll
 from epaup_tx.service.clerk import Clerk
 from epaup_tx.service.feed import Feed
+from epaup_tx.service.links import Links
 from epaup_tx.service.metrics import Metrics
 from epaup_tx.service.repository import BlobCheck, Repository
 from epaup_tx.tokens import Grant
@@ -23,11 +26,18 @@ from epaup_tx.tokens import Grant
 log = logging.getLogger("epaup.transmitter")
 
 Context = grpc.aio.ServicerContext[Any, Any]
-_STATUS_POLL_SECONDS = 0.25  # For what other replicas write.
+T = TypeVar("T")
+_STATUS_POLL_SECONDS = 0.25  # For what no write announces, such as a replica that has died.
+# Threads of their own, so that a slow blob store holds up no head and no report.
+_blob_threads = ThreadPoolExecutor(32, "epaup-blobs")
 
 
 class Servicer(TransmitterServicer):
-    def __init__(self, repository: Repository, feed: Feed, clerk: Clerk, metrics: Metrics) -> None:
+    def __init__(
+        self, repository: Repository, feed: Feed, clerk: Clerk, metrics: Metrics, links: Links
+    ) -> None:
+        self._links = links
+        self._lookups: dict[tuple[str, str], asyncio.Task[bytes]] = {}
         self.complaints: set[tuple[str, str]] = set()
         """Records that receivers say are damaged, until they have been examined."""
         self._repository, self._feed, self._clerk, self._metrics = repository, feed, clerk, metrics
@@ -50,14 +60,23 @@ class Servicer(TransmitterServicer):
         self, request: pb.GetRecordRequest, context: Context
     ) -> pb.GetRecordResponse:
         async with self._call(context, "GetRecord") as grant:
-            name = grant.check(request.name)
-            record = await asyncio.to_thread(self._repository.record, name, request.record)
-            return pb.GetRecordResponse(record=record)
+            # A fleet asks for a new record all at once, and shares the answer.
+            key = grant.check(request.name), request.record
+            if (lookup := self._lookups.get(key)) is None:
+                lookup = asyncio.create_task(asyncio.to_thread(self._repository.record, *key))
+                lookup.add_done_callback(lambda _: self._lookups.pop(key))
+                self._lookups[key] = lookup
+            return pb.GetRecordResponse(record=await asyncio.shield(lookup))
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> AsyncIterator[pb.Chunk]:
         async with self._call(context, "Fetch") as grant:
-            chunks = self._repository.read(grant.check(request.name), request.blob, request.offset)
-            async for chunk in _read_ahead(chunks):
+            name, blob = grant.check(request.name), check_digest(request.blob)
+            if self._links.offered(request.way) and (
+                link := await _on_blob_thread(self._links.link, name, blob, request.way)
+            ):
+                yield pb.Chunk(link=link)
+                return
+            async for chunk in _read_ahead(self._repository.read(name, blob, request.offset)):
                 self._feed.grant(grant.hash)
                 self._metrics.sent_bytes.inc(len(chunk))
                 yield pb.Chunk(data=chunk)
@@ -98,11 +117,9 @@ class Servicer(TransmitterServicer):
 
                     async for request in requests:
                         self._feed.grant(grant.hash)
-                        await asyncio.to_thread(take, request.data)
+                        await _on_blob_thread(take, request.data)
                 check.finish()
-                await asyncio.to_thread(
-                    self._repository.upload, name, first.recipe, scratch / "blob"
-                )
+                await _on_blob_thread(self._repository.upload, name, first.recipe, scratch / "blob")
             return pb.UploadResponse()
 
     async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
@@ -123,8 +140,11 @@ class Servicer(TransmitterServicer):
     ) -> AsyncIterator[pb.FleetStatus]:
         async with self._call(context, "WatchStatus", "publish") as grant:
             while True:
-                written = self._clerk.written
-                yield await self._status(self._feed.grant(grant.hash), request)
+                written, began = self._clerk.written, time.monotonic()
+                status = await self._status(self._feed.grant(grant.hash), request)
+                took = time.monotonic() - began
+                yield status
+                await asyncio.sleep(took)  # A large fleet's reports come first.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(written.wait(), _STATUS_POLL_SECONDS)
 
@@ -165,13 +185,16 @@ class Servicer(TransmitterServicer):
             await context.abort(grpc.StatusCode[error.status], error.message[:1000], hint)
 
 
+def _on_blob_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+    return asyncio.get_running_loop().run_in_executor(_blob_threads, work, *arguments)
+
+
 async def _read_ahead(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
     """Read on a thread, the next chunk while this one is sent."""
-    loop = asyncio.get_running_loop()
-    upcoming = loop.run_in_executor(None, next, chunks, b"")
+    upcoming: asyncio.Future[bytes] = _on_blob_thread(next, chunks, b"")
     try:
         while chunk := await upcoming:
-            upcoming = loop.run_in_executor(None, next, chunks, b"")
+            upcoming = _on_blob_thread(next, chunks, b"")
             yield chunk
     finally:
         upcoming.cancel()
