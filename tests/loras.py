@@ -45,7 +45,9 @@ def dense(adapter):
     """Every update in float64, end to end. For adapters whose scale is alpha / r."""
     config, tensors = config_of(adapter), read_tensors(snapshot(adapter.files[WEIGHTS]))
     products = [
-        (tensors[name.replace("lora_A", "lora_B")].astype("f8") @ tensors[name].astype("f8")).ravel()
+        (
+            tensors[name.replace("lora_A", "lora_B")].astype("f8") @ tensors[name].astype("f8")
+        ).ravel()
         for name in sorted(tensors)
         if "lora_A" in name
     ]

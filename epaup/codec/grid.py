@@ -49,8 +49,17 @@ def steps(exponents: NDArray[Any]) -> NDArray[np.float32]:
     return np.asarray(np.ldexp(np.float32(1), exponents.astype(np.int32))[:, None], np.float32)
 
 
-def find_grid(tensor: NDArray[Any], axis: int) -> Grid | None:
-    """The coarsest grid that holds a tensor exactly, if the codec can carry one."""
+def put_exact(place: NDArray[Any], values: NDArray[Any]) -> None:
+    """Store floats that `place`'s dtype holds exactly."""
+    if place.dtype == DTYPES["BF16"] and values.dtype == np.float32:
+        # Several times faster than a cast, which has to round.
+        place.view(np.uint16)[:] = (values.view(np.uint32) >> 16).astype(np.uint16)
+    else:
+        place[:] = values.astype(place.dtype, copy=False)
+
+
+def find_grid(tensor: NDArray[Any], axis: int) -> tuple[Grid, NDArray[np.int16]] | None:
+    """The coarsest grid that holds a tensor exactly, and its codes, if the codec can carry it."""
     if tensor.dtype not in [DTYPES[name] for name in GRID_DTYPES] or not tensor.size:
         return None
     values = components(tensor, axis).astype(np.float32, order="C")
@@ -61,8 +70,9 @@ def find_grid(tensor: NDArray[Any], axis: int) -> Grid | None:
     if (codes := _exact_codes(values, finest)) is None:
         return None
     used = np.bitwise_or.reduce(codes, axis=1).astype(np.int32)
-    exponents = np.where(used, finest + np.frexp(used & -used)[1] - 1, 0)
-    return Grid(np.minimum(exponents, MAX_EXPONENT).astype(np.int8), axis)
+    spare = np.clip(np.frexp(used & -used)[1] - 1, 0, MAX_EXPONENT - finest)
+    codes >>= spare.astype(np.int16)[:, None]
+    return Grid(np.where(used, finest + spare, 0).astype(np.int8), axis), codes
 
 
 def encode(
@@ -125,8 +135,8 @@ def decode(payload: bytes | memoryview, size: int, reference: Bytes | None = Non
         if relative and reference is not None:
             codes += _nearest_codes(reference[span].view(dtype).reshape(shape), grid)
         with np.errstate(over="ignore"):
-            values = (codes * steps(grid.exponents)).astype(dtype, copy=False)
-        components(data[span].view(dtype).reshape(shape), axis)[:] = values
+            place = components(data[span].view(dtype).reshape(shape), axis)
+            put_exact(place, codes * steps(grid.exponents))
         start, first = span.stop, first + len(words)
     return data
 

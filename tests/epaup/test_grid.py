@@ -76,8 +76,9 @@ def test_a_value_off_the_grid_is_never_coded(value):
 
 def test_a_grid_is_found_from_the_values_alone():
     values = np.array([[0.75, -0.5, 0], [0, 0, 0], [64, 8, -24]], "f4")
-    assert grid.find_grid(values, 0).exponents.tolist() == [-2, 0, 3]
-    assert grid.find_grid(values, 1).exponents.tolist() == [-2, -1, 3]
+    assert grid.find_grid(values, 0)[0].exponents.tolist() == [-2, 0, 3]
+    assert grid.find_grid(values, 1)[0].exponents.tolist() == [-2, -1, 3]
+    assert grid.find_grid(values, 0)[1].tolist() == [[3, -2, 0], [0, 0, 0], [8, 1, -3]]
     assert grid.find_grid(values + np.float32(0.1), 0) is None
 
 

@@ -76,7 +76,7 @@ def stock_adapter(
 def _grids(modules: list[lora.Module], weights: bytes) -> dict[str, Grid]:
     arrays = read_tensors(weights)
     axes = {key: axis for module in modules for axis, key in enumerate((module.a, module.b))}
-    return {key: grid for key, axis in axes.items() if (grid := find_grid(arrays[key], axis))}
+    return {key: found[0] for key, axis in axes.items() if (found := find_grid(arrays[key], axis))}
 
 
 def _check_modules(config: Config, modules: list[lora.Module], tensors: Tensors) -> None:

@@ -91,7 +91,7 @@ class Planner:
             gains, exponents = plan.gains[:, span][:, kept, None], plan.exponents[:, span][:, kept]
             a = (gains[0] * spectrum.to_a[kept]).astype(a.dtype) @ a
             b = (gains[1] * sign * spectrum.to_b[kept]).astype(b.dtype) @ b
-            return Factors(np.rint(a, out=a), np.rint(b, out=b), (exponents[0], exponents[1]))
+            return Factors(np.rint(a, out=a), np.rint(b, out=b), exponents)
 
         needed = max(int(plan.kept[span].sum()) for span in spans)
         # Engines size their buffers in powers of two, and zeros cost nothing on the wire.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from epaup_tx.factor.updates import Array
+from epaup_tx.factor.updates import Array, one_blas_thread
 
 _OVERSAMPLING, _ROUNDS = 16, 2
 _BLOCK_ROWS = 1024
@@ -22,10 +22,13 @@ def leading_factors(matrix: Array, rank: int) -> tuple[Array, Array]:
     width = min(columns, rank + max(_OVERSAMPLING, rank // 4))
     basis = np.random.default_rng(0).standard_normal((columns, width), np.float32)
     for _ in range(_ROUNDS):
-        basis = _orthonormal(matrix.T @ (matrix @ (basis * unit) * unit))
+        basis = matrix.T @ (matrix @ (basis * unit) * unit)
+        with one_blas_thread():
+            basis = _orthonormal(basis)
     image = matrix @ basis
     blocks = (image[row : row + _BLOCK_ROWS].astype("f8") for row in range(0, rows, _BLOCK_ROWS))
-    squares, turns = np.linalg.eigh(sum((b.T @ b for b in blocks), np.zeros((width, width))))
+    with one_blas_thread():
+        squares, turns = np.linalg.eigh(sum((b.T @ b for b in blocks), np.zeros((width, width))))
     squares, turns = squares[::-1][:rank], turns.T[::-1][:rank]
     kept = int((squares > squares[0] * 1e-12).sum())
     roots = squares[:kept, None] ** 0.25

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from epaup import lora
-from epaup.codec.grid import GRID_DTYPES, MAX_CODE, MAX_EXPONENT, Grid, steps
+from epaup.codec.grid import GRID_DTYPES, MAX_CODE, MAX_EXPONENT, Grid, put_exact, steps
 from epaup.errors import InputError, require_extra
 from epaup.progress import Progress
 from epaup.tensorfile import DTYPES, read_layout, read_tensors, write_tensors
@@ -42,7 +42,8 @@ class Factors(NamedTuple):
 
     a: Array
     b: Array
-    exponents: tuple[Array, Array] | None = None
+    exponents: Array | None = None
+    """A row for a, and one for b."""
 
 
 Replace = Callable[[int, Array, Array], Factors]
@@ -142,16 +143,18 @@ class Source:
             stored = []
             for side, key in enumerate((module.a, module.b)):
                 values, place, largest = (new.a, new.b)[side], places[side], math.inf
-                if new.exponents:
+                if new.exponents is not None:
                     largest = max(values.max(initial=0), -values.min(initial=0))
                     values *= steps(new.exponents[side])
                     values += 0.0  # A code has no -0.0.
                     grids[key].exponents[rows[side]][: len(values)] = new.exponents[side]
                 if not largest <= MAX_CODE // 2:
                     off_grid.add(key)
-                place[: len(values)] = rounded = values.astype(place.dtype, copy=False)
-                # Small codes are stored exactly, unless they overflow float16.
-                stored.append(values if largest <= 256 and place.dtype != np.float16 else rounded)
+                # Small codes need no rounding, though they may overflow float16.
+                if largest > 256 or place.dtype == np.float16:
+                    values = values.astype(place.dtype, copy=False)
+                put_exact(place[: len(values)], values)
+                stored.append(values)
             replacement = Update(module, expert, stored[0], stored[1], self.scale)
             return squared_error(self._spectra[index].energy, old, replacement, original.scale)
 

@@ -6,6 +6,7 @@ measured against it, so error never builds up.
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from epaup.tensorfile import read_layout, read_tensors
 from epaup_tx.adapter import CONFIG, WEIGHTS
 from epaup_tx.adapters.files import BUDGET_KEY
 from epaup_tx.factor.plan import Plan, shrinkage
-from epaup_tx.factor.source import SOURCE_KEY, Draft, Factors, Source
-from epaup_tx.factor.updates import Array, Update, each, gram, updates_of
+from epaup_tx.factor.source import SOURCE_KEY, Draft, Factors, Replace, Source
+from epaup_tx.factor.updates import Array, Update, gram, updates_of
 
 # A code moves only once its value is this far from it, so that none flickers at a boundary.
 _HOLD = 0.6
@@ -26,15 +27,20 @@ _HEADROOM = 0.85
 _COSTLY, _TOO_FINE = 0.7, 0.35
 
 
+class _OffGridError(Exception):
+    """A factor of the last release was rounded too finely to travel as codes."""
+
+
 class Tracker:
     """The last release's updates, which pair off with the source's."""
 
-    def __init__(self, source: Source, last: list[Update], exponents: list[Array], same: bool):
-        self._source, self._last, self._exponents = source, last, exponents
+    def __init__(self, source: Source, last: list[Update], same_source: bool) -> None:
+        self._source, self._last = source, last
         self._rank = len(last[0].a)
-        self.same_source = same
+        self.same_source = same_source
         self._bits = np.zeros(len(last))
         self._noise = np.zeros((len(last), 2, self._rank))
+        self._halvings = np.zeros(self._noise.shape, np.int8)
 
     @staticmethod
     def after(previous: Path | None, source: Source, metadata: dict[str, str]) -> "Tracker | None":
@@ -57,30 +63,17 @@ class Tracker:
             (u.a.shape, u.b.shape, u.a.dtype, u.scale) for u in last
         ]:
             return None
-        grids = each(
-            lambda i: (find_grid(last[i].a, 0), find_grid(last[i].b, 0)),
-            last,
-            "reading the last version",
-            source.progress,
-        )
-        exponents = [np.array([a.exponents, b.exponents]) for a, b in grids if a and b]
-        if len(exponents) < len(last):
-            return None
-        return Tracker(source, last, exponents, layout.metadata[SOURCE_KEY] == metadata[SOURCE_KEY])
+        return Tracker(source, last, layout.metadata.get(SOURCE_KEY) == metadata[SOURCE_KEY])
 
-    def unchanged(self) -> Draft:
-        def codes(index: int, a: Array, b: Array) -> Factors:
-            first, second = self._exponents[index]
-            a, b = self._last[index].factors(a.dtype)
-            return Factors(a / steps(first), b / steps(second), (first, second))
-
-        return self._source.draft(self._rank, codes, "comparing")
+    def unchanged(self) -> Draft | None:
+        return self._draft(lambda index, a, b: self._held(index, a.dtype), "comparing")
 
     def follow(self, bound: float, fresh: Plan) -> Draft | None:
         """A draft whose loss is within `bound`, unless the fresh plan would serve better."""
         for _ in range(3):
-            draft = self._source.draft(self._rank, self._moved, "following the last version")
-            if self._bits.sum() / 8 > _COSTLY * fresh.size or draft.loss < _TOO_FINE * fresh.loss:
+            draft = self._draft(self._moved, "following the last version")
+            costly = self._bits.sum() / 8 > _COSTLY * fresh.size
+            if draft is None or costly or draft.loss < _TOO_FINE * fresh.loss:
                 return None
             if draft.loss <= bound:
                 return draft
@@ -88,32 +81,48 @@ class Tracker:
                 return None
         return None
 
+    def _draft(self, replace: Replace, task: str) -> Draft | None:
+        try:
+            return self._source.draft(self._rank, replace, task)
+        except _OffGridError:
+            return None
+
+    def _held(self, index: int, dtype: Any) -> Factors:
+        """The last release's codes, doubled wherever a step has since been halved."""
+        codes, exponents, last = [], [], self._last[index]
+        for factor, halvings in zip((last.a, last.b), self._halvings[index], strict=True):
+            if not (found := find_grid(factor, 0)):
+                raise _OffGridError
+            codes.append(found[1].astype(dtype))
+            exponents.append(found[0].exponents - halvings)
+            if halvings.any():
+                codes[-1] *= steps(halvings)
+        return Factors(codes[0], codes[1], np.array(exponents))
+
     def _moved(self, index: int, a: Array, b: Array) -> Factors:
-        source, exponents = self._source, self._exponents[index]
-        last = self._last[index].factors(a.dtype)
+        source, held = self._source, self._held(index, a.dtype)
+        assert held.exponents is not None
+        step = 2.0 ** held.exponents[:, :, None].astype(float)
         ratio, gram_a = source.targets[index].scale / source.scale, source.spectra[index].gram_a
         # Least squares, twice: the A that suits the last B, then the B that suits that A.
-        last_gram = gram(last[1], last[1])
-        to_a = _solve(last_gram, gram(last[1], b)) * ratio
+        last_gram = gram(held.b, held.b) * step[1] * step[1].T
+        to_a = _solve(last_gram, gram(held.b, b) * step[1]) * ratio
         new_gram = to_a @ gram_a @ to_a.T
         to_b = _solve(new_gram, to_a @ gram_a) * ratio
-        norms = np.sqrt(np.maximum([np.diag(new_gram), np.diag(last_gram)], 0))
-        codes, self._bits[index] = [], 0
-        for side, (mix, factor) in enumerate(((to_a, a), (to_b, b))):
-            step, length = steps(exponents[side]), factor.shape[1]
-            spread = norms[side][:, None] / (step * length**0.5)
-            wanted = (mix * shrinkage(spread) / step).astype(factor.dtype) @ factor
-            held = np.multiply(last[side], 1 / step, order="C")
-            wanted -= held
-            places = np.flatnonzero(np.abs(wanted) > _HOLD)
-            moves = np.rint(wanted.reshape(-1)[places])
-            held.reshape(-1)[places] += moves
-            codes.append(held)
-            self._bits[index] += held.size * _bits_per_change(np.abs(moves).sum() / held.size)
-            noise = (step[:, 0] * norms[1 - side] * source.scale) ** 2 / 12
-            finer = (spread[:, 0] > 1) & (exponents[side] > source.finest_exponent(index))
-            self._noise[index, side] = np.where(finer, noise, 0)
-        return Factors(codes[0], codes[1], (exponents[0], exponents[1]))
+        norms = np.sqrt(np.maximum([np.diag(new_gram), np.diag(last_gram)], 0))[:, :, None]
+        spread = norms / (step * np.sqrt([a.shape[1], b.shape[1]])[:, None, None])
+        gains, self._bits[index] = shrinkage(spread) / step, 0
+        for codes, mix, factor in ((held.a, to_a * gains[0], a), (held.b, to_b * gains[1], b)):
+            distance = mix.astype(factor.dtype) @ factor
+            distance -= codes
+            places = np.flatnonzero((distance > _HOLD) | (distance < -_HOLD))
+            moves = np.rint(distance.reshape(-1)[places])
+            codes.reshape(-1)[places] += moves
+            self._bits[index] += codes.size * _bits_per_change(np.abs(moves).sum() / codes.size)
+        noise = (step * norms[::-1] * source.scale)[:, :, 0] ** 2 / 12
+        can_halve = (spread[:, :, 0] > 1) & (held.exponents > source.finest_exponent(index))
+        self._noise[index] = np.where(can_halve, noise, 0)
+        return held
 
     def _refine(self, excess: float) -> bool:
         """Halve the noisiest steps until the loss should fall by `excess`: a bit a value, once."""
@@ -123,10 +132,7 @@ class Tracker:
         count = int(np.searchsorted(saved, excess * self._source.energy)) + 1
         if count > len(order) or not saved[-1] > 0:
             return False
-        for index, side, row in zip(
-            *np.unravel_index(order[:count], self._noise.shape), strict=True
-        ):
-            self._exponents[index][side, row] -= 1
+        self._halvings.reshape(-1)[order[:count]] += 1
         return True
 
 

@@ -4,15 +4,19 @@ Everything is computed from r x r Gram matrices, so no update is ever formed, ea
 read once a pass, and numpy is enough.
 """
 
+import contextlib
+import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from epaup import lora
 from epaup.errors import InputError
@@ -24,6 +28,7 @@ Result = TypeVar("Result")
 
 _INEXACT = frozenset(lora.VARIANTS) - {"use_dora", "alora_invocation_tokens"}
 _THREADED_VALUES = 1 << 22
+_BLAS_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,18 @@ def gram(first: Array, second: Array) -> Array:
     return np.asarray(first @ second.T, np.float64)
 
 
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """On small products OpenBLAS's threads only wait for each other: 20 times slower if busy."""
+    with _BLAS_LOCK, _openblas().limit(limits=1):
+        yield
+
+
+@functools.cache
+def _openblas() -> Any:
+    return ThreadpoolController().select(internal_api="openblas")
+
+
 def each(
     work: Callable[[int], Result], updates: list[Update], task: str, progress: Progress
 ) -> list[Result]:
@@ -132,7 +149,7 @@ def each(
 
     large = sum(u.a.size + u.b.size for u in updates) > _THREADED_VALUES
     results = []
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with one_blas_thread(), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
         for result in (pool.map if large else map)(quietly, range(len(updates))):
             results.append(result)
             progress(task, len(results), len(updates))
