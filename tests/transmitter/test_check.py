@@ -12,6 +12,7 @@ from epaup.errors import InputError
 from epaup_tx.adapters import read_adapter
 from epaup_tx.check import REPLY_TOKENS, Check
 from epaup_tx.factor import Budget, factor
+from epaup_tx.prompts import read_prompts
 from tests.forms import form, save_tokenizer
 from tests.loras import save
 
@@ -74,3 +75,34 @@ def test_an_unchanged_adapter_needs_no_model_but_a_real_file(prompts, tmp_path):
         Check(tmp_path / "missing.txt").run(adapter, adapter)
     with pytest.raises(InputError, match="cannot load"):
         Check(prompts).run(adapter, factor(adapter, Budget(rank=1)))
+
+
+def test_prompts_are_read_as_people_save_them(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}]
+    records = [
+        "one",
+        {"Prompt": "two", "completion": "ignored"},
+        {"instruction": "three", "input": "four", "output": "ignored"},
+        {"messages": chat},
+        {"messages": [*chat, {"role": "assistant", "content": "ignored"}]},
+    ]
+    file = tmp_path / "prompts.JSONL"
+    file.write_bytes("\r\n\r\n".join(map(json.dumps, records)).encode("utf-8-sig"))
+    assert [p.content for p in read_prompts(file)] == ["one", "two", "three\n\nfour", chat, chat]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n", "holds no prompts"),
+        (b'"one"\n{"prompt": "two', "line 2 is not valid JSON"),
+        (b'"\\ud800"', "line 1 is not valid JSON"),
+        (b'{"query": "one"}', "line 1 holds no prompt"),
+        (b'{"messages": ["one"]}', "line 1 holds no prompt"),
+        ('"one"'.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_line_is_named(content, message, tmp_path):
+    (tmp_path / "prompts.jsonl").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_prompts(tmp_path / "prompts.jsonl")

@@ -18,7 +18,7 @@ from epaup.tensorfile import read_layout
 from epaup_tx.adapter import CONFIG, WEIGHTS, Adapter
 from epaup_tx.adapters.base_model import HEADS, VOCABULARY
 from epaup_tx.adapters.files import write_folder
-from epaup_tx.method.data import Example, read_prompts
+from epaup_tx.prompts import Prompt, read_prompts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,13 +51,13 @@ class Check:
 
     def run(self, original: Adapter, reduced: Adapter, progress: Progress = silent) -> float:
         """The divergence. Raises InputError if it is over `max_kl`."""
-        examples = read_prompts(Path(self.prompts))
+        given = read_prompts(Path(self.prompts))
         if original.files == reduced.files:
             return 0.0
         require_extra("peft", "--check")
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
             pair = _Pair(original, reduced, Path(scratch))
-            prompts = sorted((pair.encode(example) for example in examples), key=len)
+            prompts = sorted((pair.encode(prompt) for prompt in given), key=len)
             divergences: list[float] = []
             for done in range(0, len(prompts), _BATCH):
                 progress("checking prompts", done, len(prompts))
@@ -118,28 +118,25 @@ class _Pair:
         ]
         self._limit = getattr(base.config.get_text_config(), "max_position_embeddings", None)
 
-    def encode(self, example: Example) -> list[int]:
+    def encode(self, prompt: Prompt) -> list[int]:
         from jinja2 import TemplateError
 
-        if example.messages:
-            # The last reply, if the file has one, is the adapter's to give.
-            turns = list(example.messages)
-            turns = turns[:-1] if turns[-1]["role"] == "assistant" else turns
+        if isinstance(prompt.content, list):
             try:
                 ids = self._tokenizer.apply_chat_template(
-                    turns, add_generation_prompt=True, return_dict=False
+                    prompt.content, add_generation_prompt=True, return_dict=False
                 )
             except (TemplateError, ValueError, TypeError) as error:
                 raise InputError(
-                    f"{example.place} does not fit a chat template: {error!s:.200}",
+                    f"{prompt.place} does not fit a chat template: {error!s:.200}",
                     "give it as a plain prompt",
                 ) from None
         else:
-            ids = self._tokenizer.encode(example.text, verbose=False)
+            ids = self._tokenizer.encode(prompt.content, verbose=False)
         room = (self._limit or len(ids) + REPLY_TOKENS) - REPLY_TOKENS * (self._task == "CAUSAL_LM")
         if not 0 < len(ids) <= room:
             raise InputError(
-                f"{example.place} has {len(ids):,} tokens, and this model takes 1 to {room:,}",
+                f"{prompt.place} has {len(ids):,} tokens, and this model takes 1 to {room:,}",
                 "shorten or remove it",
             )
         return list(ids)
