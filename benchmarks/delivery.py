@@ -187,16 +187,12 @@ def main():
             rollbacks.append(f"{name} {rollback:.3f} s")
             for kind, got in results.items():
                 is_headline = (args.adapter, args.dtype) == ("84MB", "bfloat16")
+                target = TARGETS.get((name, kind), "-") if is_headline else "-"
+                seconds = [f"{got[key]:.3f}" for key in ("plain", "zipnn", "epaup")]
+                faster = f"{min(got['plain'], got['zipnn']) / got['epaup']:.2f}x"
+                full = f"{got['full']:.0%}" if got["full"] else "-"
                 rows.append(
-                    [name, kind, *(f"{got[key]:.3f}" for key in ("plain", "zipnn", "epaup"))]
-                    + [
-                        f"{min(got['plain'], got['zipnn']) / got['epaup']:.2f}x",
-                        format_bytes(got["bytes"]),
-                    ]
-                    + [
-                        f"{got['full']:.0%}" if got["full"] else "-",
-                        TARGETS.get((name, kind), "-") if is_headline else "-",
-                    ]
+                    [name, kind, *seconds, faster, format_bytes(got["bytes"]), full, target]
                 )
     print(f"{size} in {args.dtype}, seconds, median of {args.runs}")
     print_table(

@@ -110,7 +110,7 @@ class Sender:
                 shutil.copyfile(file, target / file.name)
         for path in [*target.iterdir(), target]:
             disk.sync(path)
-        return began, os.listdir(target)
+        return began, [file.name for file in target.iterdir()]
 
 
 class Fetcher:

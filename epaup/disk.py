@@ -35,7 +35,8 @@ def make_folder(path: Path, mode: int = 0o777) -> Path:
 
 def write_file(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
     """Replace a file in one step."""
-    with scratch_folder(make_folder(path.parent)) as scratch:
+    sweep(make_folder(path.parent))
+    with scratch_folder(path.parent) as scratch:
         draft = scratch / path.name
         draft.touch(0o600)
         draft.write_bytes(data)

@@ -142,6 +142,8 @@ def _entry(name: str, fields: Any, data_start: int) -> TensorEntry:
         type(n) is not int or not 0 <= n < 1 << 48 for n in (*shape, start, end)
     ):
         raise ValueError(f"{name!r} has an impossible shape or offset")
+    if math.prod(filter(None, shape)) >= 1 << 48:
+        raise ValueError(f"{name!r} has an impossible shape")
     if end - start != math.prod(shape) * DTYPES[dtype].itemsize:
         raise ValueError(f"{name!r} has {end - start} bytes for {dtype} {list(shape)}")
     return TensorEntry(name, dtype, shape, data_start + start, data_start + end)

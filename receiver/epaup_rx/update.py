@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from epaup import disk
 from epaup.errors import EpaupError, RefusedError, TrustError, explain
 from epaup.fetch import Fetch
 from epaup.origin import Origin
@@ -97,7 +98,7 @@ class Updater:
         wait = board.tidy(self.name)
         keep = [*board.needed(self.name), *self._wanted, *also_keep]
         resumable = self._report.phase in (pb.PHASE_FETCHING, pb.PHASE_FAILING)
-        if resumable and store.staging(self.name).exists():
+        if resumable and disk.listing(store.staging(self.name)):
             return wait  # The next attempt carries on from what is there.
         return wait if store.collect(self.name, keep) else min(wait or 2.0, 2.0)
 

@@ -8,7 +8,7 @@ from epaup.errors import RefusedError, UnavailableError, WaitError
 from epaup.origin import Origin
 from epaup.progress import Progress
 from epaup.status import ReceiverInfo, describe_receiver
-from epaup.trust import TrustedHead
+from epaup.trust import TrustedHead, claimed_sequence
 from epaup_proto.v1.transmitter_pb2 import FleetStatus
 
 
@@ -32,36 +32,38 @@ def wait_for_fleet(
         try:
             with contextlib.closing(origin.watch_status(name, left)) as statuses:
                 for status in statuses:
-                    receivers = _followers(status, head, set(followers))
-                    late = [r for r in receivers if not _has_arrived(r, sequence)]
+                    receivers, late = _sort_out(status, head, set(followers))
                     progress("waiting for receivers", len(receivers) - len(late), len(followers))
                     for receiver in late:
-                        if receiver.state == "refused" and receiver.sequence >= sequence:
+                        if receiver.state == "refused" and receiver.sequence == sequence:
                             raise RefusedError(
                                 f"{done}, but {receiver.label} refused it", receiver.reason
                             )
                     if not late and len(receivers) == len(followers):
                         return receivers
                     if late:
-                        fault = f"{len(late)} of {len(followers)} receivers do not run it: {_excuse(late[0])}"
+                        fault = f"{len(late)} of {len(followers)} do not run it: {_excuse(late[0])}"
         except UnavailableError:
             time.sleep(min(0.2, left))  # The transmitter may be restarting.
     raise WaitError(f"{done}, but after {timeout:g} s {fault}", f"see `epaup-tx status {name}`")
 
 
-def _followers(status: FleetStatus, head: TrustedHead, ids: set[str]) -> tuple[ReceiverInfo, ...]:
-    return tuple(
+def _sort_out(
+    status: FleetStatus, head: TrustedHead, ids: set[str]
+) -> tuple[tuple[ReceiverInfo, ...], list[ReceiverInfo]]:
+    """The followers, and those of them that run neither this head nor one that came after."""
+    newest = max((claimed_sequence(named.head) for named in status.state.heads), default=0)
+    receivers = tuple(
         describe_receiver(receiver, next(iter(receiver.reports), None), head)
         for receiver in status.receivers
         if receiver.id in ids
     )
-
-
-def _has_arrived(receiver: ReceiverInfo, sequence: int) -> bool:
-    """A receiver that has gone on to a later head is not waited for."""
-    return receiver.current or (
-        receiver.sequence > sequence and receiver.state in ("live", "retired")
-    )
+    return receivers, [
+        receiver
+        for receiver in receivers
+        if receiver.state not in ("live", "retired")
+        or not head.body.sequence <= receiver.sequence <= newest
+    ]
 
 
 def _excuse(receiver: ReceiverInfo) -> str:
