@@ -29,7 +29,7 @@ proto-check: .venv-protoc/.ready
 	$(call generate,build/proto)
 	diff -r -x '*.proto' -x '__*' build/proto/epaup_proto/v1 proto/epaup_proto/v1
 
-include engines.mk
+include cluster.mk engines.mk
 
 # .venv/.EXTRA records that the package is installed with that extra.
 .venv/.%: pyproject.toml constraints.txt
