@@ -194,7 +194,7 @@ def _translate(failure: grpc.RpcError, address: str) -> tuple[EpaupError, bool]:
     trailers: Any = failure.trailing_metadata() or ()
     if (hint := dict(trailers).get(HINT_KEY)) is not None:
         return BY_STATUS.get(code, EpaupError)(details, hint.decode(errors="replace")), False
-    if "CERTIFICATE_VERIFY_FAILED" in details or "verification check failed" in details:
+    if "certificate" in details.lower() or "verification check failed" in details:
         return UnavailableError(
             f"the server at {address} does not have this fleet's TLS certificate, or it has expired",
             "get a new invite from that transmitter, or run `epaup-tx keys renew-tls` there",

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from epaup.errors import EpaupError, InputError
 from epaup.store import receiver_id
@@ -16,11 +16,11 @@ log = logging.getLogger("epaup.transmitter")
 
 
 class Clerk:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, count_write: Callable[[], object]) -> None:
         self.server = secrets.token_hex(8)
         self.written = asyncio.Event()
         """Set, and replaced, after each write by any replica."""
-        self._database = database
+        self._database, self._count_write = database, count_write
         self._batch = Batch()
         self._due = asyncio.Event()
         self._outcome: asyncio.Future[EpaupError | None] = asyncio.Future()
@@ -41,6 +41,7 @@ class Clerk:
                 self._due.set()
             else:
                 outcome.set_result(None)
+                self._count_write()
                 self.note_written()
 
     def note_written(self) -> None:

@@ -25,6 +25,9 @@ class Metrics:
             "epaup_tx_errors", "Failed calls", ["method", "status"], registry=registry
         )
         self.sent_bytes = Counter("epaup_tx_sent_bytes", "Bytes of blobs sent", registry=registry)
+        self.roll_writes = Counter(
+            "epaup_tx_roll_writes", "Transactions that stored receivers' reports", registry=registry
+        )
         watchers = Gauge("epaup_tx_watchers", "Open Watch streams", registry=registry)
         watchers.set_function(lambda: len(feed.watchers))
         Gauge("epaup_tx_names", "Names with a head", registry=registry).set_function(

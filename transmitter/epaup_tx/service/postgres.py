@@ -16,7 +16,7 @@ from epaup_tx.service.schema import Database, meta, metadata
 _SCHEMA = _CHANNEL = "epaup"
 # An "@" anywhere else is from a password that was not escaped, and errors would quote it as a host.
 _URL = re.compile(r"postgres(ql)?://([^@/?#]*@)?[^@]*")
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "application_name": "epaup",
     "connect_timeout": 5,
     "keepalives_idle": 10,

@@ -85,7 +85,8 @@ class Repository:
         self.write_head(request)
         return roll.followers(self.database, request.name)
 
-    def write_head(self, request: pb.CommitRequest) -> None:
+    def write_head(self, request: pb.CommitRequest) -> int | None:
+        """Gives the head's sequence, unless it was current already."""
         name = request.name
         with writing(self.database) as catalog:
             current = next((named.head.payload for named in catalog.current([name])), None)
@@ -106,8 +107,10 @@ class Repository:
                     _check_route(catalog, name, pointer)
             if current is None:
                 check_limit("names", catalog.count_names() + 1, LIMITS.names)
-            if not repeated:
-                catalog.set_head(head, raise_floor(floors, head))
+            if repeated:
+                return None
+            catalog.set_head(head, raise_floor(floors, head))
+            return head.body.sequence
 
     def examine(self, name: str, digest: str) -> bool:
         """Check a record's route after a complaint. If it is damaged, no publish builds on it."""

@@ -150,7 +150,7 @@ class _Server:
         self.links = Links(repository.blobs, options.presign, lambda: self.feed.access.tls.tls_key)
         self.ready = False
         self._repository, self._keep = repository, options.keep
-        self._clerk = Clerk(repository.database)
+        self._clerk = Clerk(repository.database, self.metrics.roll_writes.inc)
         self._servicer = Servicer(repository, self.feed, self._clerk, self.metrics, self.links)
         self._health = health.aio.HealthServicer()
         self._grpc = grpc.aio.server(options=SERVER_OPTIONS)

@@ -125,9 +125,10 @@ class Servicer(TransmitterServicer):
     async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
         async with self._call(context, "Commit", "publish") as grant:
             name = grant.check(request.name)
-            await asyncio.to_thread(self._repository.write_head, request)
+            if sequence := await asyncio.to_thread(self._repository.write_head, request):
+                sender = grant.label or grant.id
+                log.info("committed head %d of %s, sent by %s", sequence, name, sender)
             await self._feed.refresh()
-            log.info("committed a head of %s, sent by %s", name, grant.label or grant.id)
             followers = await asyncio.to_thread(roll.followers, self._repository.database, name)
             return pb.CommitResponse(followers=followers)
 

@@ -1,0 +1,15 @@
+# `make test-cluster` runs the tests that need real servers, and the TypeScript client.
+# It needs PostgreSQL, nginx with its stream module, SeaweedFS, grpcurl and Node: see docs/scaling.md.
+TYPESCRIPT := examples/typescript
+
+.PHONY: test-cluster vectors
+
+test-cluster: .venv/.test $(TYPESCRIPT)/dist/fetch.js
+	EPAUP_TEST_CLUSTER=1 $(BIN)/pytest -n 2 --dist loadfile tests/cluster tests/transmitter/service
+
+$(TYPESCRIPT)/dist/fetch.js: $(TYPESCRIPT)/package-lock.json $(wildcard $(TYPESCRIPT)/src/*.ts)
+	cd $(TYPESCRIPT) && npm ci --silent --ignore-scripts && npm run --silent build
+
+# The committed vectors are what old releases look like. Remake them only to add to them.
+vectors: .venv/.test
+	$(BIN)/python -m tests.vectors proto/vectors

@@ -1,0 +1,166 @@
+// The frame codings of docs/format.md, written for clarity rather than speed.
+import { decompress } from "fzstd";
+import { DTYPES, exponentOf, readFloat, roundToEven, widthOf, writeFloat } from "./floats.js";
+import { check } from "./messages.js";
+
+export type Matrix = number[][];
+
+const range = (count: number) => Array.from({ length: count }, (_, index) => index);
+const sum = (numbers: number[]) => numbers.reduce((a, b) => a + b, 0);
+const unzigzag = (z: number) => (z >>> 1) ^ -(z & 1);
+
+// Puts `values`, in order, where the flags are set, and zero elsewhere.
+function scatter(flags: number[], values: ArrayLike<number>): number[] {
+  let next = 0;
+  return flags.map((flag) => (flag ? values[next++] : 0));
+}
+
+function unpackBits(bytes: ArrayLike<number>, count: number): number[] {
+  return range(count).map((index) => (bytes[index >> 3] >> (7 - (index & 7))) & 1);
+}
+
+class Streams {
+  private offset = 0;
+  constructor(private readonly payload: Buffer) {}
+
+  take(size: number): Buffer {
+    const header = this.payload.readUInt32LE(this.offset);
+    const start = this.offset + 4;
+    this.offset = start + (header >>> 1);
+    const stored = this.payload.subarray(start, this.offset);
+    const bytes = header & 1 ? Buffer.from(decompress(stored)) : stored;
+    check(bytes.length === size, "a stream has the wrong size");
+    return bytes;
+  }
+
+  finish(): void {
+    check(this.offset === this.payload.length, "a frame does not end with its last stream");
+  }
+
+  planes(count: number, width: number): number[] {
+    const planes = range(width).map(() => this.take(count));
+    return range(count).map((index) => planes.reduce((word, plane) => word * 256 + plane[index], 0));
+  }
+
+  flags(count: number): number[] {
+    const size = Math.ceil(count / 8);
+    if (this.take(1)[0] === 0 || size < 64) return unpackBits(this.take(size), count);
+    const used = this.flags(size);
+    return unpackBits(scatter(used, this.take(sum(used))), count);
+  }
+
+  packed(count: number): number[] {
+    if (count === 0) return [];
+    // Adds packed numbers to those of `numbers` that have reached their cap.
+    const beyond = (numbers: number[], cap: number) => {
+      const capped = numbers.map((number) => Number(number === cap));
+      return scatter(capped, this.packed(sum(capped))).map((rest, index) => numbers[index] + rest);
+    };
+    const mode = this.take(1)[0];
+    if (mode === 0) return beyond(this.flags(count), 1);
+    if (mode === 1) {
+      const bytes = [...this.take(Math.ceil(count / 2))];
+      return beyond([...bytes.map((byte) => byte & 15), ...bytes.map((byte) => byte >> 4)].slice(0, count), 15);
+    }
+    check(mode <= 3, "unknown packing");
+    const low = [...this.take(count)];
+    return mode === 2 ? low : this.packed(count).map((high, index) => high * 256 + low[index]);
+  }
+}
+
+function decodePlanes(payload: Buffer, size: number, width: number, reference?: Buffer): Buffer {
+  if (reference && payload.length === 0) return reference;
+  const streams = new Streams(payload);
+  const [count, modulus] = [size / width, 256 ** width];
+  let words: number[];
+  if (reference) {
+    const sparse = streams.take(1)[0] === 1;
+    const changed = sparse ? unpackBits(streams.take(Math.ceil(count / 8)), count) : range(count).fill(1);
+    words = scatter(changed, streams.planes(sum(changed), width)).map(
+      (z, index) => (reference.readUIntLE(index * width, width) + unzigzag(z) + modulus) % modulus,
+    );
+  } else {
+    words = streams.planes(count, width);
+    if (width > 1) words = words.map((word) => (word >>> 1) + (word & 1) * (modulus / 2));
+  }
+  streams.finish();
+  const bytes = Buffer.alloc(size);
+  words.forEach((word, index) => bytes.writeUIntLE(word, index * width, width));
+  return bytes;
+}
+
+function decodeGrid(payload: Buffer, size: number, reference?: Buffer): Buffer {
+  const streams = new Streams(payload);
+  const count = streams.take(4).readUInt32LE();
+  const table = streams.take(count * 20);
+  let end = 0;
+  const components = range(count).flatMap((tensor) => {
+    const [type, axis, relative, rows, columns] = range(5).map((at) => table.readUInt32LE(tensor * 20 + at * 4));
+    const [dtype, start] = [DTYPES[type], end];
+    const width = widthOf(dtype);
+    end += rows * columns * width;
+    const [number, length, across, along] = axis ? [columns, rows, 1, columns] : [rows, columns, columns, 1];
+    return range(number).map((component) => ({
+      dtype,
+      relative,
+      offsets: range(length).map((index) => start + (component * across + index * along) * width),
+    }));
+  });
+  check(end === size, "a grid frame has the wrong size");
+  const exponents = streams.take(components.length);
+  const classes = streams.take(components.length);
+  const bytes = Buffer.alloc(size);
+  for (const current of range(256)) {
+    const members = range(components.length).filter((index) => classes[index] === current);
+    const length = sum(members.map((index) => components[index].offsets.length));
+    const zigzagged = current ? streams.packed(length) : range(length).fill(0);
+    let next = 0;
+    for (const index of members) {
+      const { dtype, relative, offsets } = components[index];
+      const step = 2 ** exponents.readInt8(index);
+      for (const offset of offsets) {
+        const before = relative ? readFloat(reference!, offset, dtype) / step || 0 : 0;
+        const code = roundToEven(Math.max(-32767, Math.min(32767, before))) + unzigzag(zigzagged[next++]);
+        writeFloat(bytes, offset, dtype, ((code << 16) >> 16) * step);
+      }
+    }
+  }
+  streams.finish();
+  return bytes;
+}
+
+export const transpose = (matrix: Matrix): Matrix => matrix[0].map((_, at) => matrix.map((row) => row[at]));
+export const dot = (left: number[], right: number[]) => sum(left.map((value, index) => value * right[index]));
+
+export function readMatrix(bytes: Buffer, start: number, rows: number, columns: number, dtype = "F32"): Matrix {
+  const at = (row: number, column: number) => start + (row * columns + column) * widthOf(dtype);
+  return range(rows).map((row) => range(columns).map((column) => readFloat(bytes, at(row, column), dtype)));
+}
+
+// Every partial sum is an integer below 2^53, so a double holds it exactly.
+function exactProduct(left: Matrix, right: Matrix): Matrix {
+  const bits = Math.min(24, Math.floor((53 - Math.ceil(Math.log2(right.length))) / 2));
+  const toIntegers = (values: number[]) => {
+    const scale = 2 ** (bits - Math.max(-100, exponentOf(Math.max(...values.map(Math.abs)))));
+    return { scale, integers: values.map((value) => roundToEven(value * scale)) };
+  };
+  const columns = transpose(right).map(toIntegers);
+  return left
+    .map(toIntegers)
+    .map((row) => columns.map(({ scale, integers }) => Math.fround(dot(row.integers, integers) / row.scale / scale)));
+}
+
+function decodeExpand(payload: Buffer, embedding: Matrix): Buffer {
+  const [d, r, c] = range(3).map((index) => payload.readUInt32LE(index * 4));
+  const coefficients = readMatrix(payload, 12, d, r);
+  const rotation = readMatrix(payload, 12 + d * r * 4, r, c);
+  return Buffer.from(new Float32Array(exactProduct(exactProduct(embedding, coefficients), rotation).flat()).buffer);
+}
+
+export function decodeFrame(coding: string, payload: Buffer, size: number, reference?: Buffer, embedding?: Matrix) {
+  if (coding === "CODING_GRID") return decodeGrid(payload, size, reference);
+  if (coding === "CODING_EXPAND" && embedding) return decodeExpand(payload, embedding);
+  const planes = /^CODING_PLANES_(\d+)$/.exec(coding);
+  check(planes, `cannot decode ${coding}`);
+  return decodePlanes(payload, size, Number(planes[1]) / 8, reference);
+}

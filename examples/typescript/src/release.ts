@@ -1,0 +1,51 @@
+// From a pointer to verified files: steps 4 to 7 of docs/format.md.
+import { decodeFrame, type Matrix } from "./frames.js";
+import { check, digest, parse, type Messages, type Pointer, type Recipe } from "./messages.js";
+
+export type Files = Map<string, Buffer>;
+
+// Where bytes come from. Nothing that it returns is trusted.
+export interface Origin {
+  record(digest: string): Promise<Buffer>;
+  blob(name: string): Promise<Buffer>;
+}
+
+export async function openRecord(origin: Origin, pointer: Pointer): Promise<Messages["Record"]> {
+  const bytes = await origin.record(pointer.record);
+  check(digest(bytes) === pointer.record, "the record differs from its digest");
+  const record = parse("Record", bytes);
+  check(digest(record.manifest) === pointer.release, "the manifest differs from its digest");
+  check(record.format === 1 && parse("Manifest", record.manifest).format === 1, "the format is newer");
+  return record;
+}
+
+export async function follow(origin: Origin, record: Messages["Record"], recipe: Recipe, embedding?: Matrix) {
+  const source = recipe.source ? await fetchRelease(origin, recipe.source) : undefined;
+  const blob = await origin.blob(digest(Buffer.concat(recipe.frames.map((frame) => frame.sha256))));
+  const frames = [...recipe.frames];
+  const files: Files = new Map();
+  let offset = 0;
+  for (const file of parse("Manifest", record.manifest).files) {
+    check(file.name.split("/").every((part) => /^[^.\\][^\\]*$/.test(part)), `unsafe name ${file.name}`);
+    const parts: Buffer[] = [];
+    for (let filled = 0; filled < file.size; filled += parts.at(-1)!.length) {
+      const frame = frames.shift();
+      check(frame?.size, "the frames do not fill the files");
+      const payload = blob.subarray(offset, (offset += frame.codedSize));
+      check(digest(payload) === frame.sha256.toString("hex"), "a frame differs from its digest");
+      const spans = frame.reference.map((at) => source!.get(file.name)!.subarray(at.offset, at.offset + at.size));
+      parts.push(decodeFrame(frame.coding, payload, frame.size, spans[0] && Buffer.concat(spans), embedding));
+    }
+    files.set(file.name, Buffer.concat(parts));
+    check(digest(files.get(file.name)!) === file.sha256, `${file.name} differs from its digest`);
+  }
+  return files.set("model.sig", record.modelSignature);
+}
+
+// The route from nothing: the release's `full`, or else a delta from a release got in the same way.
+export async function fetchRelease(origin: Origin, pointer: Pointer): Promise<Files> {
+  const record = await openRecord(origin, pointer);
+  const usable = record.recipes.filter((recipe) => !recipe.embedding);
+  check(usable.length, "the release has no route from nothing");
+  return follow(origin, record, usable.find((recipe) => !recipe.source) ?? usable[0]);
+}

@@ -1,0 +1,53 @@
+// From an invite to a pointer: steps 2 to 4 of docs/format.md.
+import { createPublicKey, verify } from "node:crypto";
+import { check, digest, parse, type Envelope, type Messages, type Pointer } from "./messages.js";
+
+type Anchor = Pick<Messages["Invite"], "fleet" | "root" | "keyringVersion">;
+type Keyring = Messages["Keyring"];
+type Head = Messages["Head"];
+
+function signedBy(envelope: Envelope, kind: string, key: Buffer): boolean {
+  const { payload, payloadType, signatures } = envelope;
+  if (payloadType !== `application/vnd.epaup.${kind}.v1+protobuf`) return false;
+  const prefix = `DSSEv1 ${payloadType.length} ${payloadType} ${payload.length} `;
+  const signed = Buffer.concat([Buffer.from(prefix), payload]);
+  const publicKey = createPublicKey({ key, format: "der", type: "spki" });
+  return signatures.some(({ sig, keyid }) => keyid === digest(key) && verify("sha256", signed, publicKey, sig));
+}
+
+export function verifyKeyrings(anchor: Anchor, envelopes: Envelope[]): Keyring {
+  let trusted: Keyring | undefined;
+  for (const envelope of envelopes) {
+    const keyring = parse("Keyring", envelope.payload);
+    if (keyring.version < (trusted?.version ?? anchor.keyringVersion)) continue;
+    check(keyring.fleet === anchor.fleet, "the keyring is another fleet's");
+    for (const root of [(trusted ?? anchor).root, keyring.root]) {
+      check(signedBy(envelope, "keyring", root), "the root did not sign the keyring");
+    }
+    trusted = keyring;
+  }
+  check(trusted, "every keyring is older than the invite");
+  return trusted;
+}
+
+// A lasting receiver also stores each head, and refuses a lower one. This client keeps nothing.
+export function verifyHead(keyring: Keyring, name: string, envelope: Envelope, now: number): Head {
+  const publisher = keyring.publishers.find(({ key }) => digest(key) === envelope.signatures[0]?.keyid);
+  check(publisher, "the head's key is not in the keyring");
+  const covers = (pattern: string) =>
+    pattern.endsWith("*") ? name.startsWith(pattern.slice(0, -1)) : name === pattern;
+  check(publisher.names.some(covers), `the head's key may not sign ${name}`);
+  check(signedBy(envelope, "head", publisher.key), "the head's signature does not hold");
+  const head = parse("Head", envelope.payload);
+  check(head.fleet === keyring.fleet && head.name === name, "the head is for another fleet or name");
+  check(head.sequence >= 1 && head.sequence <= 2 ** 53, "the head's sequence is out of range");
+  check(!head.canary || (head.stable && head.canaryShare > 0 && head.canaryShare <= 1), "the canary is malformed");
+  check(head.expiresAt === 0 || now < head.expiresAt, "the head has expired");
+  return head;
+}
+
+export function assigned(head: Head, receiver: string): Pointer | null {
+  if (!head.canary) return head.stable;
+  const drawn = digest(Buffer.from(`${head.name} ${head.canary.release} ${receiver}`));
+  return BigInt(`0x${drawn.slice(0, 16)}`) < head.canaryShare * 2 ** 64 ? head.canary : head.stable;
+}
