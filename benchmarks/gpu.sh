@@ -13,6 +13,7 @@ if [[ ${1:-} == wheels ]]; then
     wanted='cffi|cryptography|grpcio|h11|httpcore2|httpx2|huggingface.hub|ml.dtypes|peft|platformdirs'
     wanted+='|protobuf|psutil|pycparser|pytest|pytest-timeout|regex|safetensors|starlette|tokenizers'
     wanted+='|transformers|truststore|uvicorn|xxhash|zstandard|accelerate|anyio|idna|typing.extensions'
+    wanted+='|click|kernels|tomlkit'
     pinned=$(.venv/bin/pip list --format=freeze | grep -iE "^($wanted)==")
     platforms=(--platform manylinux2014_x86_64)
     for glibc in 17 24 26 27 28 34; do platforms+=(--platform "manylinux_2_${glibc}_x86_64"); done

@@ -100,6 +100,25 @@ def test_adapters_that_depend_on_position_decode_as_pefts_generate_does(form, co
     assert_decodes_as_peft(load(), tmp_path, load())
 
 
+@pytest.mark.parametrize(
+    ("kind", "options", "target"),
+    [
+        ("Mamba", {"state_size": 4}, "in_proj"),
+        ("Mistral", {"sliding_window": 3, "num_attention_heads": 8}, "q_proj"),
+    ],
+)
+def test_other_kinds_of_cache_decode_as_pefts_generate_does(kind, options, target, tmp_path):
+    sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+
+    def load():
+        torch.manual_seed(0)
+        config = getattr(transformers, f"{kind}Config")(**sizes, **options)
+        return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+    trained(load(), lora([target]), tmp_path)
+    assert_decodes_as_peft(load(), tmp_path, load())
+
+
 def test_a_completion_names_its_version_and_has_stock_logprobs(served, form):
     entry = form("added-tokens")
     answer = Completion.model_validate(ask(served, GREEDY | {"logprobs": 3}))

@@ -50,10 +50,12 @@ def test_a_lease_keeps_its_version_through_swaps_and_a_refusal_changes_nothing(f
                 torch.testing.assert_close(logits, entry.stock_logits(folder))
             torch.testing.assert_close(first.model(**entry.inputs).logits, entry.logits)
 
-        stray = {"base_model.model.model.norm.weight": torch.ones(64)}
-        with pytest.raises(RefusedError, match="no place for the tensor"):
-            bad = edited(entry.path, tmp_path / "bad", lambda tensors: tensors | stray)
-            publisher.publish(bad, "support", wait=True)
+        # Finite values, which only running the model shows to be useless.
+        diverged = edited(
+            entry.path, tmp_path / "bad", lambda ts: {key: t * 1e30 for key, t in ts.items()}
+        )
+        with pytest.raises(RefusedError, match="logits are NaN"):
+            publisher.publish(diverged, "support", wait=True)
         with receiver.use("support") as live:
             assert live.version == 5 and torch.equal(live.model(**entry.inputs).logits, logits)
 

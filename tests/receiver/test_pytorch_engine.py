@@ -186,6 +186,32 @@ def test_adalora_with_pruned_ranks_has_stock_logits(plain, tmp_path):
     assert_same(loaded.model(**plain.inputs).logits, plain.stock_logits(tmp_path))
 
 
+@pytest.mark.parametrize(
+    "targets", [["gate_proj", "up_proj", "down_proj"], r".*(gate|up|down)_proj"]
+)
+def test_experts_from_before_they_were_fused_have_stock_logits(form, targets, tmp_path):
+    entry, engine = form("moe-experts"), PyTorchEngine(form("moe-experts").load_base())
+    sizes = {"gate": (24, 64), "up": (24, 64), "down": (64, 24)}
+
+    def by_expert(_):
+        return {
+            f"base_model.model.model.layers.{n // 4}.mlp.experts.{n % 4}.{name}_proj.{side}.weight": (
+                0.1 * torch.randn(shape)
+            )
+            for n in range(8)
+            for name, (rows, columns) in sizes.items()
+            for side, shape in {"lora_A": (8, columns), "lora_B": (rows, 8)}.items()
+        }
+
+    for step in range(2):
+        torch.manual_seed(step)
+        options = {"target_modules": targets, "target_parameters": None}
+        folder = edited(entry.path, tmp_path / str(step), by_expert, **options)
+        loaded = go_live(engine, folder)
+        assert_same(loaded.model(**entry.inputs).logits, entry.stock_logits(folder))
+        assert "converted" in loaded.detail
+
+
 def test_a_module_that_is_no_transformers_model_keeps_its_attention_weights(tmp_path):
     torch.manual_seed(0)
     base = torch.nn.TransformerEncoderLayer(8, 2, 16).eval()
@@ -247,13 +273,30 @@ def test_a_drained_tree_is_reused_and_lets_go_of_its_file(plain, tmp_path):
         engine.unload(new)
 
 
-def test_a_tree_is_not_reused_for_another_scale_or_after_its_user_cast_it(plain, tmp_path):
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        lambda model: model.half(),
+        lambda model: model.disable_adapter_layers(),
+        lambda model: model.get_submodule(Q).scale_layer(3),
+    ],
+)
+def test_a_tree_is_not_reused_for_another_scale_or_after_a_user_changed_it(plain, meddle, tmp_path):
     engine = PyTorchEngine(plain.load_base())
     for folder in [plain.path, edited(plain.path, tmp_path / "scaled", lora_alpha=3), plain.path]:
         loaded = go_live(engine, folder)
         assert_same(loaded.model(**plain.inputs).logits, plain.stock_logits(folder))
-        loaded.model.half()
+        meddle(loaded.model)
         engine.unload(loaded)
+
+
+def test_disabling_the_adapter_gives_the_base_to_that_thread_alone(plain):
+    base = plain.load_base()
+    model = go_live(PyTorchEngine(base), plain.path).model
+    with ThreadPoolExecutor(1) as other, model.disable_adapter():
+        assert_same(model(**plain.inputs).logits, base(**plain.inputs).logits)
+        assert_same(other.submit(model, **plain.inputs).result().logits, plain.logits)
+    assert_same(model(**plain.inputs).logits, plain.logits)
 
 
 def test_loading_in_inference_mode_leaves_a_tree_fit_for_any_mode(plain):
@@ -423,6 +466,14 @@ def test_a_model_by_name_is_loaded_as_the_class_that_saved_it(form, name):
     entry = form(name)
     loaded = go_live(PyTorchEngine(str(entry.base), "cpu"), entry.path)
     assert_same(loaded.model(**entry.inputs).logits, entry.logits)
+
+
+def test_a_forward_that_is_bound_as_kernels_bind_it_runs_the_adapters_layers(plain):
+    base = plain.load_base()
+    for layer in base.model.layers:
+        layer.self_attn.forward = layer.self_attn.forward
+    loaded = go_live(PyTorchEngine(base), plain.path)
+    assert_same(loaded.model(**plain.inputs).logits, plain.logits)
 
 
 def test_a_model_that_cannot_be_a_base_is_refused(plain, tmp_path):

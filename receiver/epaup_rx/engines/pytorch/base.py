@@ -1,5 +1,6 @@
 """The base model as the engine keeps it: a module tree of its own, over the same storage."""
 
+import sys
 import types
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,9 @@ def vocabulary_layers(model: Any) -> list[nn.Module]:
 
 
 def _from_pretrained(name: str) -> nn.Module:
+    # A progress bar has no place in a log.
+    if is_piped := transformers.logging.is_progress_bar_enabled() and not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         saved_as = getattr(transformers, (config.architectures or ["?"])[0], None)
@@ -78,6 +82,9 @@ def _from_pretrained(name: str) -> nn.Module:
             "give a transformers model's folder or Hub id, and log in with `hf auth login` "
             "if it is gated",
         ) from error
+    finally:
+        if is_piped:
+            transformers.logging.enable_progress_bar()
     return model
 
 

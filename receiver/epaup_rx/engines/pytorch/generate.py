@@ -11,6 +11,7 @@ from epaup.errors import RefusedError
 from epaup_rx.engines.pytorch.request import Sampling
 
 _GREEDY_BELOW = 1e-5
+_CACHE_NAMES = ("cache", "past_key_values")  # Since transformers 5.24, and before.
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,10 @@ class _Decoder:
         output = run(
             **inputs, **self._state, **self._options, use_cache=self._caches, return_dict=True
         )
-        self._caches = self._caches and output.get("past_key_values") is not None
+        caches = {name: value for name, value in output.items() if name in _CACHE_NAMES}
+        self._caches = self._caches and bool(caches)
         if self._caches:
-            self._state["past_key_values"] = output.past_key_values
+            self._state.update(caches)
             if seq2seq:
                 self._state["encoder_outputs"] = (output.encoder_last_hidden_state,)
         logits: Tensor = output.logits[0, -1].float()

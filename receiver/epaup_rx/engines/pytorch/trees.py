@@ -4,11 +4,13 @@ import functools
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from peft.tuners.lora.layer import LoraLayer
 from torch import Tensor, nn
 
 from epaup import lora
@@ -20,19 +22,22 @@ _STRUCTURES, _FIRST_SPARES, _SPARES = 8, 2, 8
 _REWIRING = ("merge_and_unload", "merge_adapter", "unload", "add_adapter", "delete_adapter")
 # One for the process, since torch's cache of parametrised weights is.
 _TURNS = threading.RLock()
+_disabled_trees: ContextVar[frozenset["Tree"]] = ContextVar("disabled", default=frozenset())
 
 
 class Tree:
     """A copy of a blueprint, pointed at one version's tensors at a time."""
 
-    def __init__(self, blueprint: Blueprint, structure: Hashable) -> None:
-        self.blueprint, self.structure = blueprint, structure
+    def __init__(self, blueprint: Blueprint, structure: Hashable, plain: Callable[[], Any]) -> None:
+        self.blueprint, self.structure, self._plain = blueprint, structure, plain
         self._model, twins = copy_tree(blueprint.model)
         self._slots = [
             (slot.key, twins[id(slot.holder)], slot.holder.data) for slot in blueprint.slots
         ]
         own = {id(holder) for _, holder, _ in self._slots}
-        self._shared = [(w, w.data_ptr()) for w in self._model.parameters() if id(w) not in own]
+        self._shared = [weight for weight in self._model.parameters() if id(weight) not in own]
+        self._layers = [m for m in self._model.modules() if isinstance(m, LoraLayer)]
+        self._as_made = self._settings()
         self._handle: Any = None
         self.copies = 0
 
@@ -52,8 +57,9 @@ class Tree:
         vars(handle).update(vars(self._model))
         for name in ("forward", "generate"):
             if hasattr(handle, name):
-                vars(handle)[name] = self._guarded(handle, getattr(handle, name))
+                vars(handle)[name] = self._guarded(handle, name)
         vars(handle).update({name: functools.partial(_refuse, name) for name in _REWIRING})
+        vars(handle)["disable_adapter"] = self._disabled
         return handle
 
     def unbind(self) -> None:
@@ -64,15 +70,28 @@ class Tree:
 
     @property
     def is_reusable(self) -> bool:
-        """Other methods may cache what they derive, and a user may have moved or cast the tree."""
+        """Other methods may cache what they derive, and a user may have cast or rescaled it."""
+        is_lora = self._model.peft_type == "LORA" and not self.blueprint.stateful
+        return is_lora and self._settings() == self._as_made
+
+    def _settings(self) -> tuple[object, ...]:
         return (
-            self._model.peft_type == "LORA"
-            and not self.blueprint.stateful
-            and not self._model.base_model.training
-            and all(weight.data_ptr() == address for weight, address in self._shared)
+            self._model.base_model.training,
+            [weight.data_ptr() for weight in self._shared],
+            [(m.disable_adapters, m.merged, *m.scaling.values()) for m in self._layers],
         )
 
-    def _guarded(self, handle: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
+    @contextmanager
+    def _disabled(self) -> Iterator[None]:
+        """For the caller alone. PEFT's own would give the base's answers to other requests too."""
+        before = _disabled_trees.set(_disabled_trees.get() | {self})
+        try:
+            yield
+        finally:
+            _disabled_trees.reset(before)
+
+    def _guarded(self, handle: nn.Module, name: str) -> Callable[..., Any]:
+        method = getattr(handle, name)
         turn: AbstractContextManager[Any] = _TURNS if self.blueprint.stateful else nullcontext()
 
         @functools.wraps(method)
@@ -82,6 +101,8 @@ class Tree:
                     "this version of the adapter has been unloaded",
                     "use `adapter.model` only inside its `with receiver.use(...)` block",
                 )
+            if self in _disabled_trees.get():
+                return getattr(self._plain(), name)(*arguments, **options)
             with turn:
                 return method(*arguments, **options)
 
@@ -98,22 +119,24 @@ class Trees:
     """Gives each version a tree, at the cost of a build only for a structure not seen lately."""
 
     def __init__(self, base: nn.Module) -> None:
-        self._base = base
+        self._base, self._plain = base, functools.cache(lambda: copy_tree(base)[0])
         self._stocks: OrderedDict[Hashable, _Stock] = OrderedDict()
 
     def take(self, config: lora.Config, tensors: Mapping[str, Tensor]) -> Tree:
         structure = _structure(config, tensors)
         if stock := self._stocks.get(structure):
             self._stocks.move_to_end(structure)
-            return stock.spares.pop() if stock.spares else Tree(stock.blueprint, structure)
+            if stock.spares:
+                return stock.spares.pop()
+            return Tree(stock.blueprint, structure, self._plain)
         blueprint = draw_blueprint(self._base, config, tensors)
         if blueprint.general:
             # Made now, so that no later swap pauses the answers under way for a copy.
-            spares = [Tree(blueprint, structure) for _ in range(_FIRST_SPARES)]
+            spares = [Tree(blueprint, structure, self._plain) for _ in range(_FIRST_SPARES)]
             self._stocks[structure] = _Stock(blueprint, spares)
             if len(self._stocks) > _STRUCTURES:
                 self._stocks.popitem(last=False)
-        return Tree(blueprint, structure)
+        return Tree(blueprint, structure, self._plain)
 
     def give_back(self, tree: Tree) -> None:
         tree.unbind()
