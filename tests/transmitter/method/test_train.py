@@ -36,9 +36,13 @@ def test_an_adapter_is_replaced_or_trained_on_only_when_asked(job):
     first = job.run()
     with pytest.raises(InputError, match="--overwrite"):
         job.run()
+    (job.out / "README.md").write_text("mine")
+    with pytest.raises(InputError, match="keeps the adapter's"):
+        dataclasses.replace(job, resume=True, settings=Settings(rank=2)).run()
     second = dataclasses.replace(job, resume=True).run()
     assert second.loss_before == first.loss_after > second.loss_after
     assert dataclasses.replace(job, overwrite=True).run() == first
+    assert (job.out / "README.md").read_text() == "mine"
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from epaup.disk import listing
 from epaup.errors import InputError, require_extra
 from epaup.progress import Progress, silent
 from epaup_tx.method.data import read_examples
@@ -60,8 +61,6 @@ class Job:
                 raise InputError(f"{flag} cannot be {value}", f"use a number {allowed}")
         if self.steps and self.epochs:
             raise InputError("--steps and --epochs both set the length", "give one of them")
-        if self.resume and self.settings != Settings():
-            raise InputError("--resume keeps the adapter's own settings", "leave out the new ones")
 
     def run(self, progress: Progress = silent) -> Trained:
         """Train, and save the adapter in `out`."""
@@ -83,7 +82,7 @@ class Job:
             raise InputError(f"{self.out} is a file", "give a folder as --out")
         if self.resume and not is_epaup(self.out):
             raise InputError(f"{self.out} holds no E-PAUP adapter", "leave out --resume")
-        if not (self.resume or self.overwrite) and any(self.out.glob("*")):
+        if not (self.resume or self.overwrite) and listing(self.out):
             raise InputError(
                 f"{self.out} is not empty",
                 "give a new folder, or --resume to train on, or --overwrite to start again",

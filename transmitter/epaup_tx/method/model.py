@@ -22,7 +22,7 @@ from epaup_tx.method.folder import FACTORS, is_epaup
 from epaup_tx.method.guard import find_guards
 from epaup_tx.method.project import projected_sides
 from epaup_tx.method.release import check_table, describe_table
-from epaup_tx.method.settings import SCALE, Settings
+from epaup_tx.method.settings import SCALE, Form, Settings
 from epaup_tx.method.state import (
     BASIS,
     EMBEDDING,
@@ -39,7 +39,7 @@ _SLOTS = {"left": "lora_B", "right": "lora_A"}
 
 def attach(
     model: Any,
-    form: Any = Settings.form,
+    form: Form = Settings.form,
     *,
     sample: Tensor | None = None,
     progress: Progress = silent,

@@ -11,12 +11,15 @@ import transformers
 from epaup import disk
 from epaup.errors import InputError, UnavailableError
 from epaup.progress import Progress
+from epaup_tx.adapter import CONFIG, WEIGHTS
 from epaup_tx.adapters.base_model import check_base_name
 from epaup_tx.method.data import Example
 from epaup_tx.method.fit import fit, in_order, mean_loss, shuffled
+from epaup_tx.method.folder import FACTORS
 from epaup_tx.method.job import Job, Trained
 from epaup_tx.method.model import EpaupModel, initial_state, load
 from epaup_tx.method.rcra import RCRA, cross_entropy
+from epaup_tx.method.settings import Settings
 from epaup_tx.method.tokens import Tokens, tokenize
 
 _MOST_HELD_OUT = 200
@@ -52,8 +55,8 @@ def train(job: Job, examples: Sequence[Example], progress: Progress) -> Trained:
             ) from None
         model.save_pretrained(draft)
         disk.make_folder(job.out)
-        for file in sorted(draft.iterdir()):
-            file.replace(job.out / file.name)
+        for file in (CONFIG, WEIGHTS, FACTORS):
+            (draft / file).replace(job.out / file)
     before, after = losses or (None, None)
     parameters = model.get_nb_trainable_parameters()[0]
     return Trained(job.out, len(examples), len(held_out), before, after, steps, parameters)
@@ -74,6 +77,8 @@ def _fitted(
     torch.manual_seed(job.seed)
     if job.resume:
         model = load(base, job.out)
+        if job.settings not in (Settings(), saved := model.epaup_state().settings):
+            raise InputError(f"--resume keeps the adapter's {saved}", "leave out the new settings")
     else:
         model = EpaupModel(base, initial_state(base, job.settings, progress=progress))
     loss = RCRA(model, job.rcra) if job.rcra else cross_entropy
