@@ -47,7 +47,7 @@ _OPTIONS = (
 )
 _REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _PAIRS = {".lora_A.weight": ".lora_B.weight", ".lora_embedding_A": ".lora_embedding_B"}
-_PLAIN = re.compile(r"[\w.]+")
+_PLAIN = re.compile(r"\^?((?:\w|\\?\.)+)\$?")
 _CHECK_BOTH = "the two files must come from the same save; save the adapter again"
 _MATCH_SECONDS, _SECONDS_PER_NAME = 2.0, 0.001
 
@@ -288,11 +288,14 @@ class _Patterns:
     def __init__(self, values: Mapping[str, Any], clock: _Clock) -> None:
         self._values, self._clock = values, clock
         # Plain names are looked up, so that a key for each of thousands of modules stays linear.
-        self._plain: dict[str, list[tuple[int, str]]] = {}
+        self._plain: dict[str, list[tuple[int, str, str]]] = {}
         self._general: list[tuple[int, str]] = []
         for order, key in enumerate(values):
-            if _PLAIN.fullmatch(key):
-                self._plain.setdefault(key.replace("_", "."), []).append((order, key))
+            if plain := _PLAIN.fullmatch(key):
+                # "?" stands for any character, as an unescaped dot does.
+                mask = plain[1].replace(".", "?").replace("\\?", ".")
+                index = mask.replace("?", ".").replace("_", ".")
+                self._plain.setdefault(index, []).append((order, key, mask))
             else:
                 self._general.append((order, key))
 
@@ -304,8 +307,9 @@ class _Patterns:
             (
                 (order, key)
                 for end in endings(name)
-                for order, key in self._plain.get(end.replace("_", "."), ())
-                if key == end or all(k in (c, ".") for k, c in zip(key, end, strict=True))
+                for order, key, mask in self._plain.get(end.replace("_", "."), ())
+                if (end == name or key[0] != "^")
+                and all(wanted in (found, "?") for wanted, found in zip(mask, end, strict=True))
             ),
             default=(len(self._values), name),
         )
@@ -342,9 +346,15 @@ def _is_layers(value: Any) -> bool:
     return value is None or all(type(layer) is int for layer in layers)
 
 
-_FIELDS: dict[str, tuple[str, Any]] = dict.fromkeys(
-    ("peft_type", "task_type", "base_model_name_or_path"), ("text", _is_text)
-)
+def _is_keyword(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and bool(re.fullmatch("[A-Z0-9_]+", value)))
+
+
+_FIELDS: dict[str, tuple[str, Any]] = {
+    "peft_type": ('in capitals, as in "LORA"', _is_keyword),
+    "task_type": ('in capitals, as in "CAUSAL_LM"', _is_keyword),
+    "base_model_name_or_path": ("text", _is_text),
+}
 _LORA_FIELDS: dict[str, tuple[str, Any]] = {
     **_FIELDS,
     "r": ("a positive whole number", _is_rank),

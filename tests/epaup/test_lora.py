@@ -19,6 +19,7 @@ NAMES = [
 ] + ["lm_head"]
 KEYS = ["q_proj", "proj", "1.self_attn.q_proj", "self.attn.v_proj", "self_attn_q_proj", ".*v_proj"]
 KEYS += [r"layers\.1\..*", "^lm_head", "^model.layers.0.self_attn.q_proj", "q_proj|up_proj"]
+KEYS += [r"^model\.layers\.11\.self_attn\.v_proj$", r"self\.attn\.q_proj", "^q_proj"]
 SEEDED = settings(max_examples=150, derandomize=True, deadline=None)
 
 
@@ -69,6 +70,7 @@ def test_a_broken_pattern_is_named():
 @pytest.mark.parametrize(
     ("field", "value"),
     [
+        ("peft_type", "lora"),
         ("r", "8"),
         ("r", 0),
         ("r", 8.0),
