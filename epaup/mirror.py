@@ -21,13 +21,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("epaup.mirror")
 
-PATIENCE_SECONDS = 5.0
-"""The longest wait for each MiB."""
+PATIENCE_SECONDS = 10.0
+"""The longest wait for each MiB. A cold cache says nothing until it has a whole slice."""
 REST_SECONDS = 60.0
 """How long gRPC is used alone after a fault."""
 
 _MIB = 1 << 20
 _PROXY = "proxy+"
+_preparing = threading.Lock()
 
 
 class BypassError(Exception):
@@ -65,6 +66,8 @@ class Bypass:
     def read(self, link: str, path: str, offset: int) -> Generator[bytes, None, None]:
         """The chunks at a link to the blob `path`. Raises BypassError."""
         self._this_thread.bypassed = True
+        with _preparing:  # Once, and not on the mirror's clock.
+            _authorities()
         chunks: queue.Queue[bytes | BypassError] = queue.Queue(16)
         unwanted = threading.Event()
 

@@ -168,6 +168,12 @@ class Seaweed(Server):
                 and httpx.put(url, content=bytes(4096), trust_env=False).is_success
             )
 
+    def __exit__(self, *exception):
+        super().__exit__()
+        for port in self._ports:  # It puts these in /tmp, whatever it is told.
+            for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                path.unlink()
+
     def new_blobs(self):
         return f"s3://adapters/{secrets.token_hex(4)}?endpoint={self.endpoint}"
 

@@ -22,8 +22,14 @@ class Clerk:
         """Set, and replaced, after each write by any replica."""
         self._database, self._count_write = database, count_write
         self._batch = Batch()
+        self._attending = 0
         self._due = asyncio.Event()
         self._outcome: asyncio.Future[EpaupError | None] = asyncio.Future()
+
+    @property
+    def linger(self) -> float:
+        """Seconds over which like calls share their work: none to speak of in a small fleet."""
+        return min(0.05, self._attending * 50e-6)
 
     async def run(self) -> None:
         while True:
@@ -43,6 +49,7 @@ class Clerk:
                 outcome.set_result(None)
                 self._count_write()
                 self.note_written()
+                await asyncio.sleep(self.linger)
 
     def note_written(self) -> None:
         written, self.written = self.written, asyncio.Event()
@@ -60,10 +67,12 @@ class Clerk:
         """Count a receiver as connected. It is served even if that cannot be written down."""
         id, session = _identify(receiver), secrets.token_hex(8)
         self._batch.arrive(id, receiver.label, patterns, self.server, session)
+        self._attending += 1
         try:
             await self._flush()
             yield
         finally:
+            self._attending -= 1
             self._batch.depart(session)
             self._due.set()
 

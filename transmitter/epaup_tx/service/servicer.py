@@ -64,7 +64,10 @@ class Servicer(TransmitterServicer):
             key = grant.check(request.name), request.record
             if (lookup := self._lookups.get(key)) is None:
                 lookup = asyncio.create_task(asyncio.to_thread(self._repository.record, *key))
-                lookup.add_done_callback(lambda _: self._lookups.pop(key))
+                later = asyncio.get_running_loop().call_later
+                lookup.add_done_callback(
+                    lambda _: later(self._clerk.linger, self._lookups.pop, key)
+                )
                 self._lookups[key] = lookup
             return pb.GetRecordResponse(record=await asyncio.shield(lookup))
 
