@@ -87,7 +87,8 @@ def read_config(source: Path | bytes, label: str = "adapter_config.json") -> dic
         ) from None
     if not isinstance(config, dict):
         raise InputError(f"{label} must hold one JSON object", "save the adapter again")
-    for key, (expected, fits) in (_LORA_FIELDS if is_lora(config) else _FIELDS).items():
+    fields = _LORA_FIELDS if is_lora(config) else _FIELDS if "peft_type" in config else {}
+    for key, (expected, fits) in fields.items():
         if key in config and not fits(config[key]):
             raise InputError(
                 f"{label}: {key} must be {expected}, not {json.dumps(config[key]):.60}",
@@ -206,7 +207,7 @@ class Rules:
         starts = [rf"(?:^|.*?\.){p}" for p in ([given] if isinstance(given, str) else given)]
         for start in starts or [r".*?\.[^.]*"]:
             if match := self._clock.match(rf"{start}\.(?P<layer>\d+)\.", name):
-                return int(match["layer"])
+                return int(match["layer"]) if match["layer"] else None
         return None
 
 
@@ -268,7 +269,7 @@ class _Clock:
             return self._compiled[pattern].match(name, timeout=self._left)
         except TimeoutError:
             problem = "takes too long to match"
-        except (re.error, regex.error, RecursionError, OverflowError) as error:
+        except (re.error, regex.error, RecursionError, OverflowError, ValueError) as error:
             problem = f"is not a valid regular expression: {error}"
         finally:
             self._left -= time.thread_time() - started

@@ -53,6 +53,14 @@ def test_every_form_arrives_with_its_logits_and_leaves_the_base_alone(fleet, pub
     )
 
 
+@pytest.mark.parametrize("name", ["dora", "lora-bias", "embedding-lora-tied", "moe-experts"])
+def test_a_reduced_form_is_served_as_stock_peft_serves_it(fleet, publisher, name):
+    entry, budget = form(name), Budget(max_error=0.05, dtype="bfloat16")
+    done = publisher.publish(entry.path, f"reduced-{name}", budget=budget)
+    expected = entry.stock_logits(publisher.fetch(done.name))
+    torch.testing.assert_close(served_logits(fleet, done.name, entry), expected, atol=0.01, rtol=0)
+
+
 def test_a_full_fine_tune_arrives_through_extract(fleet, tmp_path):
     entry, out = form("full-finetune"), tmp_path / "extracted"
     result = fleet.tx(

@@ -107,12 +107,13 @@ class _Difference:
 
     def within(self, budget: Budget, start: Adapter) -> Adapter:
         rank, bound = budget.rank or DEFAULT_RANK, budget.max_error
-        widest = min(MAX_RANK, max((min(p.tuned.shape) for p in self.factored), default=1))
+        full = max((min(p.tuned.shape) for p in self.factored), default=1)
+        widest = min(budget.rank or MAX_RANK, full)
         # Once quantised, a kept value costs about two bits.
         per_rank = sum(sum(p.tuned.shape) for p in self.factored) / 4
         while not budget.rank and rank < widest and rank * per_rank < (budget.max_bytes or 0):
             rank *= 2
-        adapter = self._at_rank(min(rank, budget.rank or widest), budget, start)
+        adapter = self._at_rank(min(rank, widest), budget, start)
         # Quantisation needs its share of the error too.
         while (
             not budget.rank and rank < widest and bound is not None and adapter.error > 0.7 * bound

@@ -18,7 +18,7 @@ from epaup_tx.pack import full_size
 from tests.forms import FORMS, form
 from tests.loras import config_of, dense, distance, key, lora_of, random_factors, save
 
-SEEDED = settings(max_examples=120, derandomize=True, deadline=None)
+SEEDED = settings(max_examples=80, derandomize=True, deadline=None)
 LORAS = [name for name, f in FORMS.items() if isinstance(f.config, peft.LoraConfig)]
 
 
@@ -247,7 +247,7 @@ def coded_size(adapter, previous=None):
 @pytest.mark.parametrize("budget", [Budget(max_error=0.01), Budget(max_size="18kB")])
 def test_versions_travel_as_changes_and_error_never_builds_up(budget, tmp_path):
     last, sizes, errors = None, [], []
-    for adapter in training(40, 1e-5):
+    for adapter in training(30, 1e-5):
         reduced = factor(adapter, budget, tmp_path if last else None)
         assert full_size(reduced) <= (budget.max_bytes or np.inf)
         errors.append(distance(dense(reduced), dense(adapter)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -21,10 +22,10 @@ Source: TypeAlias = "str | os.PathLike[str] | Module | tuple[Mapping[str, Any], 
 
 def read_adapter(source: Source, base: str | None = None, progress: Progress = silent) -> Adapter:
     """Find, convert and check an adapter. `base` overrides the base model that it names."""
-    if isinstance(source, Adapter):
-        return source
     if base is not None:
         base = check_base_name(os.fspath(base))
+    if isinstance(source, Adapter):
+        return dataclasses.replace(source, base=base) if base else source
     if isinstance(source, str | os.PathLike):
         return read_saved(locate(source), base, progress)
     from epaup_tx.adapters.live import read_live

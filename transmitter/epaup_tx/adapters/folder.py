@@ -14,7 +14,7 @@ from epaup_tx.adapters.files import config_bytes, refuse_pointer, snapshot
 from epaup_tx.adapters.foreign import is_image_lora
 from epaup_tx.adapters.locate import COMPANIONS, TEMPLATES, WEIGHT_FILES, label
 from epaup_tx.adapters.stock import stock_adapter
-from epaup_tx.method.folder import is_epaup
+from epaup_tx.method.folder import FACTORS, is_epaup
 
 _PICKLES = (".bin", ".pt", ".pth")
 
@@ -28,7 +28,7 @@ def read_saved(path: Path, base: str | None, progress: Progress) -> Adapter:
     if weights in (None, folder / WEIGHTS) and is_epaup(folder):
         from epaup_tx.method.release import from_folder
 
-        adapter, used = from_folder(folder, base, progress), {WEIGHTS}
+        adapter, used = from_folder(folder, base, progress), {WEIGHTS, FACTORS}
     else:
         weights = weights or _weights_in(folder)
         adapter, used = _read_peft(weights, base, progress), {weights.name}

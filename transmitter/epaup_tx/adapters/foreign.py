@@ -80,7 +80,7 @@ def _from_mlx(config: Config, arrays: Arrays, base: str | None) -> Converted:
 def _from_torchtune(config: Config, arrays: Arrays, base: str | None) -> Converted:
     """torchtune has PEFT's shapes and scale, its own names, and its own order of rotary rows."""
     base = base or config.get("base_model_name_or_path")
-    if not base:
+    if not base or not isinstance(base, str):
         raise InputError("torchtune's keys can be converted only for a known base", "give --base")
     if "r" not in config or "lora_alpha" not in config:
         raise InputError("torchtune's config must give r and lora_alpha", "add the recipe's values")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from epaup.errors import InputError
 from epaup_tx.adapter import CONFIG, WEIGHTS
+from epaup_tx.method.folder import FACTORS
 
 WEIGHT_FILES = (WEIGHTS, "adapters.safetensors", "adapter_model.bin", "adapter_model.pt")
 """What PEFT, MLX-LM and torchtune call their weights, in our order of preference."""
@@ -66,7 +67,7 @@ def label(path: Path) -> str:
 
 
 def _holds_adapter(folder: Path) -> bool:
-    return any(os.path.lexists(folder / name) for name in (CONFIG, *WEIGHT_FILES))
+    return any(os.path.lexists(folder / name) for name in (CONFIG, FACTORS, *WEIGHT_FILES))
 
 
 def _only_choice(folder: Path) -> Path:
@@ -101,7 +102,7 @@ def _only_choice(folder: Path) -> Path:
 def _download(repo: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
-    usual = [CONFIG, "epaup*", *WEIGHT_FILES[:2], *COMPANIONS, f"{TEMPLATES}/*.jinja"]
+    usual = [CONFIG, FACTORS, *WEIGHT_FILES[:2], *COMPANIONS, f"{TEMPLATES}/*.jinja"]
     unusual = [*WEIGHT_FILES[2:], f"*/{CONFIG}", f"*/{WEIGHTS}", "*[Ll][Oo][Rr][Aa]*.safetensors"]
     try:
         folder = Path(snapshot_download(repo, revision=revision, allow_patterns=usual))
