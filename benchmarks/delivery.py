@@ -162,6 +162,40 @@ def _medians(rows):
     return {key: statistics.median(row[key] for row in rows) for key in rows[0]}
 
 
+def draw(results, title, path):
+    """A bar for each contender, on each link."""
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 2.6), layout="constrained")
+    for axes, (name, kinds) in zip(
+        figure.subplots(1, len(results), sharey=True, squeeze=False)[0],
+        results.items(),
+        strict=True,
+    ):
+        peer = [min(got["plain"], got["zipnn"]) for got in kinds.values()]
+        ours = [got["epaup"] for got in kinds.values()]
+        for shift, seconds, colour, label in (
+            (-0.2, peer, "#9aa4af", "sign, nginx, curl, verify (with ZipNN where that is faster)"),
+            (0.2, ours, "#1f6feb", "epaup"),
+        ):
+            axes.bar_label(
+                axes.barh([shift, 1 + shift], seconds, 0.38, color=colour, label=label),
+                fmt=" %.2f s",
+            )
+        axes.set(
+            title=name.replace("gbit", " Gbit/s").replace("mbit", " Mbit/s"),
+            xticks=[],
+            xlim=(0, 1.35 * max(peer + ours)),
+        )
+        axes.set(yticks=[0, 1], yticklabels=["first delivery", "next step"], ylim=(1.5, -0.5))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.suptitle(title)
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
+    )
+    figure.savefig(path, dpi=130)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -172,8 +206,9 @@ def main():
     parser.add_argument("--rate", type=float, default=1e-5, help="the size of a training step")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--chart", type=Path, help="a PNG to draw the results in")
     args = parser.parse_args()
-    rows, rollbacks = [], []
+    rows, rollbacks, by_link = [], [], {}
     with tempfile.TemporaryDirectory() as scratch:
         training = Training(*ADAPTERS[args.adapter], DTYPES[args.dtype], args.seed)
         versions = [
@@ -184,6 +219,7 @@ def main():
         for name in args.links:
             with link(name) as wire, tempfile.TemporaryDirectory() as folder:
                 results, rollback = measure(Path(folder), wire, versions, args.dtype, args.runs)
+            by_link[name] = results
             rollbacks.append(f"{name} {rollback:.3f} s")
             for kind, got in results.items():
                 is_headline = (args.adapter, args.dtype) == ("84MB", "bfloat16")
@@ -209,6 +245,8 @@ def main():
         ],
         rows,
     )
+    if args.chart:
+        draw(by_link, f"From publish to mapped tensors, {size} in {args.dtype}", args.chart)
     print(f"one rollback: {', '.join(rollbacks)}")
 
 

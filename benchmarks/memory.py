@@ -51,9 +51,8 @@ def main():
                     "yes" if torch else "no",
                 ]
             )
-        print(
-            f"{format_bytes((folder / WEIGHTS).stat().st_size)}, sampled every 5 ms; the target is under 200 MB"
-        )
+        size = format_bytes((folder / WEIGHTS).stat().st_size)
+    print(f"{size}, sampled every 5 ms; the target is under 200 MB")
     print_table(["DELIVERY", "PUBLISHER", "TRANSMITTER", "RECEIVER", "TORCH"], rows)
 
 

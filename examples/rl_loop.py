@@ -66,9 +66,8 @@ def main() -> None:
             optimizer.zero_grad()
             reward = reinforce(policy, torch.tensor(batches).flatten(0, 1))
             optimizer.step()
-            print(
-                f"version {published.version}: {published.wire_bytes:,} bytes, sampled by {versions}, reward {reward:.2f}"
-            )
+            sent = f"version {published.version}: {published.wire_bytes:,} bytes"
+            print(f"{sent}, sampled by {versions}, reward {reward:.2f}")
     for pipe in samplers:
         pipe.send(None)
 

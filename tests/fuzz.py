@@ -1,7 +1,7 @@
 """The parsers that we wrote, each of which may raise only our own errors.
 
 `python -m tests.fuzz TARGET -max_total_time=60` fuzzes one with atheris, from valid seeds.
-test_fuzz.py runs the seeds, mutations of them, and every input that has ever broken a parser.
+test_fuzz.py runs the seeds and mutations of them. An input that breaks a parser goes in its tests.
 """
 
 import contextlib

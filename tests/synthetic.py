@@ -25,11 +25,10 @@ class Training:
                 self._weights[f"base_model.model.{name}.lora_{factor}.weight"] = values
 
     def step(self, rate=1e-5):
-        """Move every weight by the full rate, as Adam's first step does. Later ones move less."""
+        """Move every weight by about the full rate, as Adam's first step does. Later ones move less."""
         for values in self._weights.values():
-            values += np.copysign(
-                np.float32(rate), self._random.random(values.shape, np.float32) - 0.5
-            )
+            drawn = 2 * self._random.random(values.shape, np.float32) - 1
+            values += (drawn + np.copysign(np.float32(0.5), drawn)) * np.float32(rate)
         return self
 
     def save(self, folder, base="example/base"):

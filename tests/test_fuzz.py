@@ -1,11 +1,8 @@
 import random
-from pathlib import Path
 
 import pytest
 
 from tests.fuzz import TARGETS, feed
-
-FINDS = sorted(Path(__file__).with_name("fixtures").glob("fuzz/*"))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -22,8 +19,3 @@ def test_a_seed_parses_and_its_mutations_raise_only_our_errors(target):
                     draw.choice([0, 1, 1, 1])
                 )
             feed(target, bytes(data))
-
-
-@pytest.mark.parametrize("find", FINDS, ids=lambda find: find.name)
-def test_what_once_broke_a_parser_raises_only_our_errors(find):
-    feed(find.name.partition("-")[0], find.read_bytes())

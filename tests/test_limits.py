@@ -45,7 +45,7 @@ def huge_config(folder):
 
 def hostile_pattern(folder):
     config = json.loads((folder / "adapter_config.json").read_text())
-    config["alpha_pattern"] = {r"((.|..|\w)*)*(.*)\3{2}x": 1}
+    config["alpha_pattern"] = {r"(.|.|.)*\d{3}x": 1}
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
@@ -62,7 +62,7 @@ def test_publish_refuses_it(tmp_path, grow):
 
 
 def test_the_docs_list_every_limit():
-    table = (Path(__file__).parents[1] / "docs/reference.md").read_text()
+    table = (Path(__file__).parents[1] / "docs/reference.md").read_text().partition("## Limits")[2]
     rows = re.findall(r"\| ([\d,]+) ?([KMG]iB|s|) \| `(\w+)` \|", table)
     scales = {"": 1, "s": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
     assert {

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import zstandard
@@ -16,8 +15,7 @@ Bytes = NDArray[np.uint8]
 _HUFFMAN_ONLY = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
 )
-# Huffman codes spend a bit or more on each zero. Below this share of others, a bitmap is cheaper.
-_SPARSE_SHARE = 0.6
+_WORTH_SAMPLING = 1 << 16
 
 
 class _Contexts(threading.local):
@@ -36,27 +34,21 @@ def pack_streams(streams: Sequence[Bytes], *, text: bool = False) -> bytes:
     parts: list[bytes | memoryview] = []
     for stream in streams:
         raw = np.ascontiguousarray(stream).data
-        compressed = compressor.compress(raw)
-        shrank = len(compressed) < raw.nbytes
-        length = len(compressed) if shrank else raw.nbytes
-        parts += [(2 * length + shrank).to_bytes(4, "little"), compressed if shrank else raw]
+        is_noise = not text and len(raw) > _WORTH_SAMPLING and _is_noise(sample(stream))
+        stored = raw if is_noise else min(raw, compressor.compress(raw), key=len)
+        parts += [(2 * len(stored) + (stored is not raw)).to_bytes(4, "little"), stored]
     return b"".join(parts)
 
 
-def split_planes(words: NDArray[Any]) -> list[Bytes]:
-    """One stream for each byte of the words, most significant first."""
-    shifts = range(8 * (words.itemsize - 1), -1, -8)
-    return [(words >> shift if shift else words).astype(np.uint8) for shift in shifts]
+def sample(stream: Bytes) -> Bytes:
+    """About two thousand bytes from all over it. The stride is odd, unlike most tensors' rows."""
+    return np.ascontiguousarray(stream[:: len(stream) // 2048 | 1])
 
 
-def pack_integers(values: NDArray[Any]) -> list[Bytes]:
-    """Streams for unsigned integers that are mostly small, or mostly zero."""
-    values = values.reshape(-1)
-    present = values != 0
-    if np.count_nonzero(present) > _SPARSE_SHARE * len(values):
-        return [np.zeros(1, np.uint8), *split_planes(values)]
-    others = values.take(np.flatnonzero(present))
-    return [np.ones(1, np.uint8), np.packbits(present), *split_planes(others)]
+def _is_noise(some: Bytes) -> bool:
+    """Whether bytes are spread so evenly, like a mantissa's, that Huffman codes gain under 1%."""
+    counts = np.bincount(some)
+    return bool(256 * (counts * (counts - 1)).sum() < 1.15 * len(some) ** 2)
 
 
 class Streams:
@@ -79,23 +71,6 @@ class Streams:
         except zstandard.ZstdError as error:
             raise CorruptError(f"a stream does not decompress: {error}") from None
         return np.frombuffer(data, np.uint8)
-
-    def planes(self, count: int, width: int) -> NDArray[Any]:
-        """The inverse of `split_planes`, as a new array."""
-        words = self.take(count).astype(f"<u{width}")
-        for _ in range(width - 1):
-            words <<= 8
-            words |= self.take(count)
-        return words
-
-    def integers(self, count: int, width: int) -> NDArray[Any]:
-        """The inverse of `pack_integers`, as a new array."""
-        if not self.take(1)[0]:
-            return self.planes(count, width)
-        places = np.flatnonzero(np.unpackbits(self.take(-(-count // 8)), count=count).view(bool))
-        values = np.zeros(count, f"<u{width}")
-        values[places] = self.planes(len(places), width)
-        return values
 
     def finish(self) -> None:
         if len(self._rest):

@@ -15,7 +15,6 @@ from epaup.names import is_name, matches
 from epaup.store import Store, receiver_id
 from epaup.trust import TrustedKeyring, verify_head
 from epaup_proto.v1 import transmitter_pb2 as pb
-from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.trust_pb2 import Invite
 from epaup_rx.agenda import Agenda
 from epaup_rx.engines import Engine
@@ -62,8 +61,6 @@ class Follower:
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
         self._failures: dict[str, int] = {}
-        # An engine may still have what the last run loaded, and would die without the folders.
-        self._inherited: dict[str, list[Pointer]] = {}
         board.on_idle = self._agenda.add
 
     def start(self) -> None:
@@ -71,8 +68,6 @@ class Follower:
         for name in store.names():
             if matches(self._patterns, name) and store.ledger(name).floors:
                 self._meet(name)
-                if self.scene.engine:
-                    self._inherited[name] = [Pointer(release=d) for d in store.held(name)]
         self.unsettled.update(self.updaters)
         self._revisit(self.updaters)
         jobs = [self._watch, self.reporter.run, self._check, *[self._work] * _WORKERS]
@@ -194,7 +189,7 @@ class Follower:
             # Slow to give up on a full disk or an engine that is starting; slower for bad blobs.
             damaged = self.reporter.reports[name].damaged_records
             self._agenda.add(name, _backoff(self._failures[name], _RETRY_SECONDS if damaged else 5))
-        if (wait := updater.collect(self._inherited.get(name, []))) is not None:
+        if (wait := updater.collect()) is not None:
             self._agenda.add(name, wait)
 
     def _check(self) -> None:
@@ -204,8 +199,8 @@ class Follower:
             ticks += 1
             if ticks % (_FILE_CHECK_SECONDS // _ENGINE_CHECK_SECONDS) == 0:
                 self._revisit(self.scene.board.live())
-            # The first check unloads the last run's leftovers, so what is live is adopted first.
-            if self.scene.engine and not (self._inherited and self.unsettled):
+            # A check unloads what the last run left in the engine, so what is live is adopted first.
+            if self.scene.engine and not self.unsettled:
                 self._check_engine()
 
     def _check_engine(self) -> None:
@@ -216,8 +211,6 @@ class Follower:
             self.scene.engine_fault = error.line
         else:
             self.scene.engine_fault = ""
-            inherited, self._inherited = self._inherited, {}
-            self._revisit(inherited)
         if self.scene.engine_fault != before:
             self._revisit(self.updaters)
 

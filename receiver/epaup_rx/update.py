@@ -92,11 +92,11 @@ class Updater:
         self._say()
         return report.phase != pb.PHASE_FAILING
 
-    def collect(self, also_keep: list[Pointer]) -> float | None:
+    def collect(self) -> float | None:
         """Unload and delete what is no longer used. Gives the seconds until more can go."""
         board, store = self._scene.board, self._scene.store
         wait = board.tidy(self.name)
-        keep = [*board.needed(self.name), *self._wanted, *also_keep]
+        keep = [*board.needed(self.name), *self._wanted]
         resumable = self._report.phase in (pb.PHASE_FETCHING, pb.PHASE_FAILING)
         if resumable and disk.listing(store.staging(self.name)):
             return wait  # The next attempt carries on from what is there.

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from epaup.codec import planes
 from epaup.errors import CorruptError
 from epaup.origin import FrameCutter
+from epaup.tensorfile import DTYPES
 from epaup_proto.v1.release_pb2 import Frame
 
 widths = st.sampled_from([1, 2, 4])
@@ -35,6 +36,18 @@ def test_any_change_comes_back(seed, count, width, share, reach):
         == words.tobytes()
     )
     assert np.array_equal(reference, kept)
+
+
+@given(seeds, st.integers(1, 200_000), st.sampled_from(["BF16", "F16", "F32"]), st.floats(-30, 30))
+def test_floats_of_one_scale_come_back_with_their_outliers(seed, count, dtype, exponent):
+    random = np.random.default_rng(seed)
+    values = random.standard_normal(count) * 10**exponent * (random.random(count) > 0.01)
+    with np.errstate(over="ignore"):
+        words = values.astype(DTYPES[dtype]).view(f"<u{DTYPES[dtype].itemsize}")
+    assert (
+        planes.decode(planes.encode(words), words.nbytes, words.itemsize).tobytes()
+        == words.tobytes()
+    )
 
 
 def test_no_change_costs_nothing():

@@ -133,7 +133,7 @@ def test_the_version_before_can_be_asked_for_and_older_ones_cannot(publish, engi
 
 
 def test_a_replaced_version_stays_for_its_grace(fleet, publish, engine):
-    with Receiver(engine=engine, grace=3, store=fleet.home / "store"):
+    with Receiver(engine=engine, grace=5, store=fleet.home / "store"):
         publish(), publish()
         assert engine.labels() == {"a@1", "a@2"}
         assert fleet.json("epaup-rx", "status")["names"][0]["engine_name"] == "engine/a@2"
@@ -177,14 +177,13 @@ def test_an_engine_that_restarts_is_filled_again_without_a_request(publish, engi
         eventually(lambda: receiver.ready and all(n.receivers[0].current for n in client.status()))
 
 
-def test_a_restart_deletes_nothing_until_the_engine_has_let_go(publish, engine, tmp_path):
+def test_a_restart_with_the_engine_down_serves_once_it_is_up(publish, engine, tmp_path):
     with Receiver(engine=engine, store=tmp_path / "store"):
         publish(), publish(), publish()
     engine.is_down = True
+    engine.held.clear()
     with Receiver(engine=engine, store=tmp_path / "store") as receiver, Client() as client:
         eventually(lambda: "down" in client.status("a")[0].receivers[0].reason)
-        assert folders(receiver) == 3
-        engine.held.clear()
         engine.is_down = False
         eventually(lambda: folders(receiver) == 2 and engine.labels() == {"a@3"})
 

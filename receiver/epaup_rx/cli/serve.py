@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import logging
 import os
 from pathlib import Path
@@ -131,5 +132,6 @@ def serve(
 
             front = serve_front(receiver, listen, os.environ.get("EPAUP_API_KEY"))
             log.info("answering on http://%s", stack.enter_context(front))
+        gc.freeze()  # Or each full collection walks all of torch, and stalls every stream.
         wait_for_stop()
     log.info("stopped")
