@@ -4,7 +4,7 @@ PROTOC := PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" .venv-protoc/bin/python -m gr
 generate = $(PROTOC) -I proto --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/epaup_proto/v1/*.proto
 
-.PHONY: demo test lint proto proto-check bench
+.PHONY: demo test lint proto proto-check bench pictures
 
 demo: .venv/.peft
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ lint: .venv/.test
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.delivery
+
+pictures: .venv/.bench
+	$(BIN)/python -m benchmarks.delivery --chart docs/images/delivery.png
+	$(BIN)/python -m benchmarks.recording docs/images/demo.svg $(BIN)/python -u examples/demo.py
 
 proto: .venv-protoc/.ready
 	$(call generate,proto)
