@@ -161,22 +161,30 @@ def full_link(args):
             ).wire_bytes
         server = fleet.spawn("epaup-tx", "serve", "--listen", f"{wire.host}:7443", prefix=wire.near)
         server.wait_for("listening on")
+        fleet.server, before = server, sum(psutil.Process(server.pid).cpu_times()[:2])
 
         def receive():
             with Actor("benchmarks.crowd:Real", fleet.home, folder, 20, prefix=wire.far) as crowd:
                 crowd.call("wait", "big", 1)
+                return sum(psutil.Process(crowd.process.pid).cpu_times()[:2])
 
         samples, received = [], pool.submit(receive)
         while not received.done():
             devices = Path(f"/proc/{server.pid}/net/dev").read_text()
             samples.append((time.perf_counter(), int(devices.split("wire:")[1].split()[8])))
             time.sleep(0.01)
-        received.result()
+        theirs, ours = received.result(), cpu_seconds(fleet) - before
     total = samples[-1][1]
     assert total > 20 * size
     (began, first), *_, (ended, last) = (s for s in samples if 0.01 < s[1] / total < 0.99)
     use = (last - first) * 8 / (ended - began) / wire.bits_per_second
     yield "1 Gbit/s link in use, 20 with no cache", "at least 90%", f"{use:.1%}"
+    full = total * 8 / wire.bits_per_second
+    yield (
+        "  cores that a full link takes",
+        "",
+        f"{ours / full:.2f} to send, {theirs / full:.2f} to receive",
+    )
 
 
 def fill(home, names, versions):

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from epaup.codec import expand, grid, planes
+from epaup.codec.entropy import pack_streams
 from epaup.names import digest_of
 from epaup.signing import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
 from epaup.tensorfile import DTYPES, TensorEntry
@@ -199,6 +200,20 @@ def plane_frames(random):
     yield frame("streams of the wrong size", coding, payload, old[1:], valid=False)
 
 
+def paired_frames():
+    """Written out by hand, since an encoder would seldom choose them."""
+    cases = [
+        ("paired, wrapping and escaped", [250, 3, 99, 8], [[1, 250], [0xF0, 0xE9], [99]]),
+        ("paired, with none escaped", [7, 9], [[1, 7], [0x20], []]),
+        ("not paired", [7, 99], [[0, 7], [7, 99]]),
+        ("paired, but odd", [7, 8, 9], [[1, 7], [7, 8, 9]]),
+    ]
+    for about, exponents, streams in cases:
+        payload = pack_streams([np.array(s, "u1") for s in [*streams, [3] * len(exponents)]])
+        words = np.array(exponents, "<u2") << 7 | 0x8001
+        yield frame(f"exponents {about}", "PLANES_16", payload, words)
+
+
 def grid_frames(random):
     def case(about, dtype, axis, codes, before=None):
         exponents = -np.arange(codes.shape[axis], dtype=np.int8) % 3 - 8
@@ -252,6 +267,7 @@ def main(out):
             "trust": make_trust(home),
             "frames": [
                 *plane_frames(random),
+                *paired_frames(),
                 *grid_frames(random),
                 *expand_frames(random, method["E"]),
             ],

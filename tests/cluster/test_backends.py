@@ -34,9 +34,13 @@ def test_a_home_remembers_its_back_ends_for_every_verb(unset, tmp_path):
         fleet.server.stop()
         for verb in ("rollback support", "status", "invite", "keys rotate-root", "gc", "recover"):
             fleet.json("epaup-tx", *verb.split())
-        elsewhere = unset | {"EPAUP_HOME": str(tmp_path / "elsewhere")}
-        (listed,) = fleet.json("epaup-tx", "list", env=elsewhere)
-        assert listed["version"] == 1
+        first, second = ({"EPAUP_HOME": str(tmp_path / name)} for name in ("first", "second"))
+        serve = ["serve", "--listen", "127.0.0.1:0", *flags(unset)]
+        fleet.spawn("epaup-tx", *serve, env=second).wait_for("listening on")
+        for elsewhere in (unset | first, second):
+            (listed,) = fleet.json("epaup-tx", "list", env=elsewhere)
+            assert listed["version"] == 1
+        assert list(tmp_path.glob("*/keys")) == [fleet.home / "keys"]
     assert not (fleet.home / "transmitter/catalog.db").exists()
 
 
@@ -85,7 +89,7 @@ def test_fleets_are_never_mixed(unset, tmp_path):
         assert "another fleet's" in refusal("move", *flags(unset)[:2], *flags(other)[2:])
         assert "not that of" in refusal(*serve, *flags(other)[:2], *flags(unset)[2:], home="new")
         assert "no fleet yet" in refusal(*serve, "--replica", *flags(unset), home="new")
-    assert not (tmp_path / "new").exists()
+    assert list((tmp_path / "new").iterdir()) == []
 
 
 def test_wrong_credentials_fail_without_being_shown(backends, tmp_path):

@@ -87,7 +87,7 @@ def move(home: Home, catalog: str | None, blobs: str | None, progress: Progress 
             ) from None
         source = stack.enter_context(contextlib.closing(old.open_repository()))
         target = stack.enter_context(contextlib.closing(new.open_repository(checked=False)))
-        moves_catalog = source.database.label != target.database.label
+        moves_catalog = source.database.label != target.database.label or not target.fleet()
         with reading(source.database) as ours, reading(target.database) as theirs:
             if moves_catalog:
                 _check_vacant(theirs, ours)

@@ -37,8 +37,22 @@ class Streams {
     check(this.offset === this.payload.length, "a frame does not end with its last stream");
   }
 
-  planes(count: number, width: number): number[] {
-    const planes = range(width).map(() => this.take(count));
+  exponents(count: number): ArrayLike<number> {
+    const [paired, lowest] = this.take(2);
+    if (paired === 0 || count % 2 === 1) return this.take(count);
+    const codes = this.nibbles(count);
+    const escaped = codes.map((code) => Number(code === 15));
+    const others = scatter(escaped, this.take(sum(escaped)));
+    return codes.map((code, index) => (code === 15 ? others[index] : (lowest + code) % 256));
+  }
+
+  nibbles(count: number): number[] {
+    const bytes = [...this.take(Math.ceil(count / 2))];
+    return [...bytes.map((byte) => byte & 15), ...bytes.map((byte) => byte >> 4)].slice(0, count);
+  }
+
+  planes(count: number, width: number, top: ArrayLike<number> = this.take(count)): number[] {
+    const planes = [top, ...range(width - 1).map(() => this.take(count))];
     return range(count).map((index) => planes.reduce((word, plane) => word * 256 + plane[index], 0));
   }
 
@@ -58,10 +72,7 @@ class Streams {
     };
     const mode = this.take(1)[0];
     if (mode === 0) return beyond(this.flags(count), 1);
-    if (mode === 1) {
-      const bytes = [...this.take(Math.ceil(count / 2))];
-      return beyond([...bytes.map((byte) => byte & 15), ...bytes.map((byte) => byte >> 4)].slice(0, count), 15);
-    }
+    if (mode === 1) return beyond(this.nibbles(count), 15);
     check(mode <= 3, "unknown packing");
     const low = [...this.take(count)];
     return mode === 2 ? low : this.packed(count).map((high, index) => high * 256 + low[index]);
@@ -80,7 +91,7 @@ function decodePlanes(payload: Buffer, size: number, width: number, reference?: 
       (z, index) => (reference.readUIntLE(index * width, width) + unzigzag(z) + modulus) % modulus,
     );
   } else {
-    words = streams.planes(count, width);
+    words = streams.planes(count, width, width > 1 ? streams.exponents(count) : undefined);
     if (width > 1) words = words.map((word) => (word >>> 1) + (word & 1) * (modulus / 2));
   }
   streams.finish();

@@ -48,7 +48,7 @@ def serve(
         Option(
             "--replica",
             envvar="EPAUP_REPLICA",
-            help="Only serve a fleet that --catalog already holds, and never make keys.",
+            help="Only serve a fleet that --catalog already holds, and keep nothing in the home.",
         ),
     ] = False,
     presign: Annotated[

@@ -51,7 +51,7 @@ class Options:
     presign: bool | None = None
     keep: int = KEEP_VERSIONS
     replica: bool = False
-    """Never found a fleet, whose keys would be lost with a home that does not last."""
+    """Leave nothing in the home. A new fleet's keys would be lost with one that does not last."""
 
 
 def serve(home: Home, options: Options) -> None:
@@ -62,16 +62,14 @@ def serve(home: Home, options: Options) -> None:
         raise InputError("a replica needs a shared catalog", "give --catalog and --blobs")
     if options.mirror_listen and home.backends.blobs.startswith("s3:"):
         raise InputError("mirrors fill from the bucket itself", "leave out --mirror-listen")
-    if not is_shared:
+    if not options.replica:
         home.ensure_set_up()
     with contextlib.ExitStack() as stack:
         repository = stack.enter_context(contextlib.closing(home.open_repository()))
-        if is_shared and repository.fleet() is None:
-            if options.replica:
-                raise no_fleet(repository)
-            home.ensure_set_up()
+        if options.replica and repository.fleet() is None:
+            raise no_fleet(repository)
         collect(repository, [], options.keep)  # Checks `keep`, and clears away dead uploads.
-        is_the_homes = not options.replica and home.invite.exists() and _take(stack, home)
+        is_the_homes = not options.replica and _take(stack, home)
         if not is_shared:
             if not is_the_homes:
                 raise ConflictError(
@@ -293,3 +291,7 @@ async def _every(
         except (EpaupError, OSError) as error:
             if (fault := explain(error).line) != last:
                 log.warning("%s", last := fault)
+        except Exception as error:
+            if repr(error) != last:
+                log.exception("%s failed", chore.__name__.strip("_"))
+            last = repr(error)
