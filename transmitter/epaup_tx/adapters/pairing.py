@@ -13,7 +13,7 @@ from epaup.lora import PREFIX
 from epaup_tx.adapters.base_model import HEADS, VOCABULARY, SavedModel
 
 FACTORED = ("linear", "transposed", "embedding")
-_BLOCK_VALUES = 1 << 22
+_BLOCK_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
-"""The leading part of a dense matrix's SVD, by random subspace iteration."""
+"""The leading part of a dense matrix's SVD, by a randomised block Krylov method."""
 
 import numpy as np
 
 from epaup_tx.factor.updates import Array, one_blas_thread
 
-_OVERSAMPLING, _ROUNDS = 16, 2
+_OVERSAMPLING = 16
 _BLOCK_ROWS = 1024
 
 
@@ -17,18 +17,10 @@ def leading_factors(matrix: Array, rank: int) -> tuple[Array, Array]:
     if rows < columns:  # Only the shorter side is ever orthonormalised.
         b, a = leading_factors(matrix.T, rank)
         return a, b
-    # Squares of float32 values leave its range early, so the matrix is taken as near 1.
-    unit = np.float32(1 / (max(matrix.max(), -matrix.min()) or 1))
-    width = min(columns, rank + max(_OVERSAMPLING, rank // 4))
-    basis = np.random.default_rng(0).standard_normal((columns, width), np.float32)
-    for _ in range(_ROUNDS):
-        basis = matrix.T @ (matrix @ (basis * unit) * unit)
-        with one_blas_thread():
-            basis = _orthonormal(basis)
-    image = matrix @ basis
+    basis, image = _krylov(matrix, rank + max(_OVERSAMPLING, rank // 4))
     blocks = (image[row : row + _BLOCK_ROWS].astype("f8") for row in range(0, rows, _BLOCK_ROWS))
     with one_blas_thread():
-        squares, turns = np.linalg.eigh(sum((b.T @ b for b in blocks), np.zeros((width, width))))
+        squares, turns = np.linalg.eigh(sum((b.T @ b for b in blocks), np.zeros(())))
     squares, turns = squares[::-1][:rank], turns.T[::-1][:rank]
     kept = int((squares > squares[0] * 1e-12).sum())
     roots = squares[:kept, None] ** 0.25
@@ -54,6 +46,30 @@ def energy(values: Array) -> float:
     return float(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64))
 
 
+def _krylov(matrix: Array, width: int) -> tuple[Array, Array]:
+    """Orthonormal columns that span (MᵀM) G and (MᵀM)² G for a random G, and M times them.
+
+    Keeping both powers costs no more products than keeping the last, and is far nearer the best.
+    """
+    columns = matrix.shape[1]
+    if columns <= 2 * width:
+        return np.eye(columns, dtype=np.float32), matrix
+    start = matrix @ np.random.default_rng(0).standard_normal((columns, width), np.float32)
+    # Squares of float32 values leave its range early, so they are brought near 1.
+    unit = np.float32(1 / (max(start.max(), -start.min()) or 1))
+    first = _orthonormal(matrix.T @ (start * unit))
+    image = np.empty((len(matrix), 2 * width), np.float32)
+    np.matmul(matrix, first, out=image[:, :width])
+    second = power = matrix.T @ (image[:, :width] * unit)
+    for _ in range(2):  # Once leaves rounding errors as large as a small remainder.
+        second = _orthonormal(second - first @ (first.T @ second))
+    if np.abs(first.T @ second).max() > 1e-5:  # The matrix has no more directions of its own.
+        second = np.linalg.qr(np.hstack([first, power]))[0][:, width:]
+    np.matmul(matrix, second, out=image[:, width:])
+    return np.hstack([first, second]), image
+
+
+@one_blas_thread()
 def _orthonormal(columns: Array) -> Array:
     wide = columns.astype(np.float64)
     norms = np.sqrt(np.einsum("ij,ij->j", wide, wide))
