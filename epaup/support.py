@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from epaup import lora
+from epaup.errors import RefusedError
 from epaup.lora import Config, Module, Tensors
 
 ENGINES = ("pytorch", "vllm", "sglang", "llama.cpp")
@@ -19,6 +20,15 @@ FUSED = {
 
 BASE_COPY = ".base_layer.weight"
 """PEFT saves the frozen matrix beside a LoRA on an embedding or a head."""
+
+# What the PyTorch engine runs. Of the others, X-LoRA and Shadow load further models by name.
+METHODS = frozenset(
+    "ADALORA ADAPTION_PROMPT BEFT BOFT C3A CARTRIDGE CPT DEFT DELORA FOURIERFT FROD GLORA "  # noqa: SIM905
+    "GRALORA HIRA HRA IA3 LILY LN_TUNING LOHA LOKR LORA MISS MULTITASK_PROMPT_TUNING OFT OSF PACA "
+    "PEANUT POLY PREFIX_TUNING PROMPT_TUNING PSOFT PVERA P_TUNING RANDLORA ROAD SHIRA SUPERTUNING "
+    "TINYLORA TRAINABLE_TOKENS UNILORA VBLORA VERA WAVEFT".split()
+)
+_MOST_LAYERS = 1024
 
 _BEYOND_LORA = {
     **{variant: f"{variant} is more than a low-rank update" for variant in lora.VARIANTS},
@@ -53,16 +63,43 @@ def verdicts(config: Config, tensors: Tensors) -> dict[str, Verdict]:
 def verdict(engine: str, config: Config, tensors: Tensors, modules: Sequence[Module]) -> Verdict:
     """An engine that is not named here is trusted with nothing but the plainest LoRA."""
     if engine == "pytorch":
-        rewrites = lora.rewrites_base(config)
-        return (
-            Verdict("refuses", (_BEYOND_LORA["rewrites_base"],)) if rewrites else Verdict("serves")
-        )
+        try:
+            check_method(config)
+        except RefusedError as refusal:
+            return Verdict("refuses", (refusal.message,))
+        return Verdict("serves")
     if refusals := tuple(_refusals(config, tensors, modules)):
         return Verdict("refuses", refusals)
     if engine == "llama.cpp":
         return Verdict("converts", ("to GGUF",))
     misread = tuple(_misread(engine, config, tensors, modules))
     return Verdict("converts" if misread else "serves", misread)
+
+
+def check_method(config: Config) -> None:
+    """Refuse a config that would make PEFT import, fetch or rewrite something."""
+    if config.get("peft_type") not in METHODS or config.get("arrow_config"):
+        method = "Arrow" if config.get("arrow_config") else config.get("peft_type")
+        raise RefusedError(
+            f"the PyTorch engine does not serve adapters of the type {method!r}",
+            "publish a LoRA, or use the release's folder yourself",
+        )
+    if config.get("megatron_config"):
+        raise RefusedError(
+            f"megatron_config would make PEFT import the module {config.get('megatron_core')!r}",
+            "set megatron_config to null, and publish again",
+        )
+    if setting := lora.rewrites_base(config):
+        raise RefusedError(
+            f"the adapter was initialised with {setting}, so it needs a rewritten base",
+            "convert it to a plain LoRA, and publish again",
+        )
+    try:
+        layers = sum(abs(end - start) for start, end in config.get("layer_replication") or ())
+    except (TypeError, ValueError):
+        raise RefusedError("layer_replication must list pairs of numbers", "correct it") from None
+    if layers > _MOST_LAYERS:
+        raise RefusedError(f"layer_replication makes more than {_MOST_LAYERS} layers", "use fewer")
 
 
 def missing_partners(modules: Sequence[Module]) -> list[str]:

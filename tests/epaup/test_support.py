@@ -51,3 +51,16 @@ def test_each_engine_has_a_verdict_with_its_reason(judge, form, outcomes, reason
 @pytest.mark.parametrize("leftover", [{"bias": "all"}, {"modules_to_save": ["lm_head"]}])
 def test_an_option_that_no_weight_uses_is_dropped_and_not_refused(judge, leftover):
     assert judge("lora-bf16", **leftover)["vllm"].outcome == CONVERTS
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"peft_type": "XLORA"},
+        {"arrow_config": {"top_k": 1}},
+        {"megatron_config": {"a": 1}},
+        {"layer_replication": "all"},
+    ],
+)
+def test_what_the_pytorch_engine_refuses_is_its_verdict_too(judge, change):
+    assert judge("lora-bf16", **change)["pytorch"].outcome == REFUSES

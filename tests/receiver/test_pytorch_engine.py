@@ -13,8 +13,8 @@ import transformers
 from epaup.base import identify, stored_matrices
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError
+from epaup.support import METHODS
 from epaup_rx.engines.pytorch import PyTorchEngine
-from epaup_rx.engines.pytorch.config import METHODS
 from tests.forms import FORMS, QV, lora, make_form
 from tests.receiver.in_process import (
     WEIGHTS,

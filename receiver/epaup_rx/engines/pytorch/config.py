@@ -14,38 +14,9 @@ from torch import nn
 from epaup import lora
 from epaup.errors import RefusedError
 
-# Each is tested against stock PEFT. Of the others, X-LoRA and Shadow load further models by name.
-METHODS = frozenset(
-    "ADALORA ADAPTION_PROMPT BEFT BOFT C3A CARTRIDGE CPT DEFT DELORA FOURIERFT FROD GLORA "  # noqa: SIM905
-    "GRALORA HIRA HRA IA3 LILY LN_TUNING LOHA LOKR LORA MISS MULTITASK_PROMPT_TUNING OFT OSF PACA "
-    "PEANUT POLY PREFIX_TUNING PROMPT_TUNING PSOFT PVERA P_TUNING RANDLORA ROAD SHIRA SUPERTUNING "
-    "TINYLORA TRAINABLE_TOKENS UNILORA VBLORA VERA WAVEFT".split()
-)
 _PLAIN = re.compile(r"[\w.-]{1,512}")
-_MOST_NAMES, _MOST_LAYERS = 256, 1024
+_MOST_NAMES = 256
 _NAME_PLAINLY = "name the modules plainly in the config, and publish again"
-
-
-def check_method(config: lora.Config) -> None:
-    """Refuse a config that would make PEFT import, fetch or rewrite something."""
-    if config.get("peft_type") not in METHODS or config.get("arrow_config"):
-        method = "Arrow" if config.get("arrow_config") else config.get("peft_type")
-        raise RefusedError(
-            f"the PyTorch engine does not serve adapters of the type {method!r}",
-            "publish a LoRA, or use the release's folder yourself",
-        )
-    if config.get("megatron_config"):
-        raise RefusedError(
-            f"megatron_config would make PEFT import the module {config.get('megatron_core')!r}",
-            "set megatron_config to null, and publish again",
-        )
-    if setting := lora.rewrites_base(config):
-        raise RefusedError(
-            f"the adapter was initialised with {setting}, so it needs a rewritten base",
-            "convert it to a plain LoRA, and publish again",
-        )
-    if sum(abs(end - start) for start, end in config.get("layer_replication") or ()) > _MOST_LAYERS:
-        raise RefusedError(f"layer_replication makes more than {_MOST_LAYERS} layers", "use fewer")
 
 
 def peft_config(given: lora.Config, base: nn.Module, keys: Iterable[str]) -> PeftConfig:
