@@ -68,6 +68,10 @@ class Traffic:
         self.answers, self.failures, self.floor = [], [], 1
         self._url, self._stop = url, threading.Event()
 
+    @property
+    def newest(self):
+        return max(self.answers, default=[0])[0]
+
     @contextlib.contextmanager
     def running(self):
         self._stop.clear()
@@ -178,12 +182,9 @@ def test_every_response_is_that_of_the_version_it_names(fleet, tmp_path, kind, p
         def soak(first, last):
             with traffic.running():
                 for version in range(first, last + 1):
-                    answered = len(traffic.answers)
                     publish(version)
                     held.append(len([*store.glob("adapters/soak/*"), *store.glob("engine/*")]))
-                    eventually(
-                        lambda n=answered: len(traffic.answers) > n + 1 or traffic.failures, 60
-                    )
+                    eventually(lambda: traffic.newest == traffic.floor or traffic.failures, 60)
             assert not traffic.failures
             return footprint(receiver.pid, store)
 
@@ -210,7 +211,7 @@ def test_every_response_is_that_of_the_version_it_names(fleet, tmp_path, kind, p
         f"\n  at {middle}: {warm}\n  at the end: {end}"
     )
     assert max(held) < publishes // 2, "folders must go while traffic lasts, not only after it"
-    assert len(by_version) >= publishes // 2
+    assert by_version.keys() >= set(range(2, publishes + 1))
     assert (end.processes, end.files) == (warm.processes, warm.files)
     assert end.descriptors <= warm.descriptors + 2 and end.threads <= warm.threads + 2
     assert end.disk <= warm.disk + 4096
