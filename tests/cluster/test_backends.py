@@ -6,7 +6,9 @@ from epaup.errors import InputError
 from epaup_rx import Receiver
 from epaup_tx import Publisher
 from epaup_tx.admin import Admin
+from epaup_tx.backends import Backends
 from epaup_tx.home import Home
+from epaup_tx.service.bucket import BucketBlobs
 from tests.cluster.servers import CREDENTIALS, PASSWORD, Seaweed, new_backends, running
 from tests.fleet import Fleet
 from tests.synthetic import Training, weights_of
@@ -117,3 +119,20 @@ def test_a_blob_is_not_public(backends, tmp_path):
     )
     assert httpx.get(link, trust_env=False).status_code == 200
     assert httpx.get(link.partition("?")[0], trust_env=False).status_code == 403
+
+
+@pytest.mark.parametrize("step", [(BucketBlobs, "put"), (Home, "remember")])
+def test_a_move_that_is_cut_short_leaves_the_home_as_it_was(unset, tmp_path, monkeypatch, step):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    target = unset["EPAUP_CATALOG"], unset["EPAUP_BLOBS"]
+    with Publisher() as publisher:
+        publisher.publish(Training().save(tmp_path / "a"), "support")
+    with monkeypatch.context() as patch, Admin() as admin, pytest.raises(KeyboardInterrupt):
+        patch.setattr(*step, interrupt)
+        admin.move(*target)
+    assert Home(tmp_path / "home").backends == Backends()
+    with Admin() as admin:
+        assert admin.move(*target).blobs == 1
+        assert weights_of(admin.fetch("support")) == weights_of(tmp_path / "a")
