@@ -62,7 +62,7 @@ def test_the_size_bound_holds_for_any_input(adapter, share):
         reduced = factor(adapter, Budget(max_size=limit))
     except InputError as error:
         assert "fits" in error.message
-        assert limit < 4500
+        assert limit < 3700  # What the record, the config and the names may take.
     else:
         assert wire_size(reduced) <= limit
         error = distance(dense(reduced), dense(adapter))

@@ -80,9 +80,11 @@ def _quantised(source: Source, previous: Path | None) -> Adapter | None:
             return followed
         found = _search(planner, plan, "loss", floor, bound, lambda draft: draft.loss)
         return accepted(found[0] if found else None)
-    limit = budget.max_bytes or 0
-    plan = planner.within("size", _AIM * limit)
-    found = _search(planner, plan, "size", 0, limit, lambda draft: wire_size(finish(draft)))
+    fixed = wire_size(finish(planner.draft(planner.within("size", 0))))
+    if (room := (budget.max_bytes or 0) - fixed) < 0:
+        return None
+    plan = planner.within("size", _AIM * room)
+    found = _search(planner, plan, "size", 0, room, lambda d: wire_size(finish(d)) - fixed)
     if not found or found[0].loss >= 1:
         return None
     allowed = min(_TRACKING_ALLOWANCE * found[0].loss, bound)
@@ -110,11 +112,10 @@ def _search(
         if best and (highest >= floor + _NEAR * (limit - floor) or attempt >= _POLISHING):
             break
         if found > limit:
-            if aim <= floor:  # The most extreme plan has been tried.
-                break
             misses += 1
             aim = min(aim, getattr(plan, measure))
-        aim += (goal - found) * 2 ** max(0, misses - 1)
+        # Each further miss corrects harder, but never straight to the most extreme plan.
+        aim = max(aim + (goal - found) * 2 ** max(0, misses - 1), floor + (aim - floor) / 4)
         plan = planner.within(measure, aim)
     return best
 
