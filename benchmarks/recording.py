@@ -37,7 +37,8 @@ def draw(lines):
             f'<animate attributeName="opacity" calcMode="discrete" {reveal} repeatCount="indefinite"/></text>'
         )
     size = f"{32 + 8 * COLUMNS} {28 + LINE * len(lines)}"
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {size}" font-family="monospace" font-size="13">'
+    font = 'font-family="monospace" font-size="13"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {size}" {font}>'
     return "\n".join(
         [opening, '<rect width="100%" height="100%" rx="8" fill="#0d1117"/>', *rows, "</svg>\n"]
     )

@@ -44,6 +44,7 @@ def huge_config(folder):
 
 
 def hostile_pattern(folder):
+    Training({f"model.{'a' * 60}x": (64, 64)}).save(folder)
     config = json.loads((folder / "adapter_config.json").read_text())
     config["alpha_pattern"] = {r"(.|.|.)*\d{3}x": 1}
     (folder / "adapter_config.json").write_text(json.dumps(config))
