@@ -4,7 +4,7 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,8 @@ from epaup.tensorfile import TensorEntry
 Config = Mapping[str, Any]
 Tensors = Mapping[str, TensorEntry]
 Kind = Literal["linear", "embedding", "convolution", "parameter"]
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 PREFIX = "base_model.model."
 """What PEFT puts before the base model's own names."""
@@ -73,7 +75,7 @@ class Module:
     experts: int = 1
 
 
-def read_config(source: Path | bytes, label: str = "adapter_config.json") -> dict[str, Any]:
+def read_config(source: Path | bytes, label: str = CONFIG) -> dict[str, Any]:
     """Parse a config, keeping the order of its keys, and check the values that we rely on."""
     if isinstance(source, Path):
         label = str(source)
@@ -95,6 +97,18 @@ def read_config(source: Path | bytes, label: str = "adapter_config.json") -> dic
                 "correct it, or save the adapter again",
             )
     return config
+
+
+def plain_config(rank: Any, alpha: Any, targets: Iterable[str], **options: Any) -> dict[str, Any]:
+    """A LoRA with one rank and one scale, for a causal model unless `options` say otherwise."""
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": sorted(targets),
+        **options,
+    }
 
 
 def is_lora(config: Config) -> bool:

@@ -4,8 +4,9 @@ import json
 
 import numpy as np
 
+from epaup.lora import CONFIG, WEIGHTS
 from epaup.tensorfile import DTYPES, read_tensors, write_tensors
-from epaup_tx.adapter import CONFIG, WEIGHTS, Adapter
+from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.files import snapshot
 
 

@@ -120,6 +120,7 @@ def test_inspect_reads_a_published_version(fleet, publisher, tmp_path):
     assert json.loads(fleet.tx("inspect", "seen@1", "--json").stdout)["layers"][0]["rank"] == 4
     text = fleet.tx("inspect", "seen").stdout
     assert all(part in text for part in ("layers.*.q_proj  4      6", "--max-error 0.1", "vllm"))
+    assert "left behind" not in text
     missing = fleet.tx("inspect", "unseen")
     assert missing.returncode
     assert missing.stderr.startswith("error: ")

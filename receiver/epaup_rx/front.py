@@ -76,7 +76,7 @@ def serve_front(receiver: Receiver, listen: str, api_key: str | None) -> Iterato
 def error_body(status: int, error: EpaupError) -> bytes:
     """An error as OpenAI's clients read it."""
     fields = {
-        "message": "; ".join(filter(None, (error.message, error.hint))),
+        "message": error.line,
         "type": "invalid_request_error" if status < 500 else "server_error",
         "param": None,
         "code": error.status.lower(),

@@ -8,10 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from epaup.lora import CONFIG, WEIGHTS
 from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines import StoredRelease
-
-WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 
 def stored(folder, version=1, base=None, name="support"):

@@ -477,10 +477,15 @@ def test_a_forward_that_is_bound_as_kernels_bind_it_runs_the_adapters_layers(pla
 
 
 def test_a_model_that_cannot_be_a_base_is_refused(plain, tmp_path):
+    (broken := tmp_path / "broken").mkdir()
+    (broken / "config.json").write_text("{}")
     patched = plain.load_base()
     patched.forward = lambda *inputs, forward=patched.forward: forward(*inputs)
     for model, reason in [
-        (str(tmp_path), "could not be loaded"),
+        (str(tmp_path), "could not be loaded: it has no config.json"),
+        (str(tmp_path / "typo"), "there is no such folder"),
+        (str(plain.path), "is an adapter, not a model"),
+        (str(broken), "could not be loaded"),
         (peft.get_peft_model(plain.load_base(), lora()), "already holds a PEFT adapter"),
         (plain.load_base().to("meta"), "offloaded"),
         (patched, "replaced by a function"),

@@ -68,6 +68,15 @@ def test_chats_go_through_the_adapters_own_template(tmp_path):
     assert Check(file, max_kl=9).run(original, factor(original, Budget(rank=1))) > 0
 
 
+def test_loading_the_base_draws_no_bar(prompts, tmp_path, capfd):
+    original = with_tokenizer("all-linear", tmp_path)
+    transformers.logging.enable_progress_bar()
+    capfd.readouterr()
+    Check(prompts, max_kl=9).run(original, factor(original, Budget(rank=1)))
+    assert "Loading weights" not in capfd.readouterr().err
+    assert transformers.logging.is_progress_bar_enabled()
+
+
 def test_an_unchanged_adapter_needs_no_model_but_a_real_file(prompts, tmp_path):
     adapter = read_adapter(form("lora-fp32").path)
     assert Check(prompts).run(adapter, adapter) == 0

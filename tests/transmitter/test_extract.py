@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from epaup.errors import InputError
-from epaup_tx.adapter import CONFIG, WEIGHTS
+from epaup.lora import CONFIG, WEIGHTS
 from epaup_tx.adapters import read_adapter
 from epaup_tx.extract import extract
 from epaup_tx.factor import Budget

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from epaup import lora
 from epaup.base import download_base
 from epaup.errors import InputError, require_extra
+from epaup.lora import CONFIG, WEIGHTS
 from epaup.progress import Progress, silent
 from epaup.tensorfile import read_layout
-from epaup_tx.adapter import CONFIG, WEIGHTS, Adapter
+from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.base_model import HEADS, VOCABULARY
 from epaup_tx.adapters.files import write_folder
 from epaup_tx.prompts import Prompt, read_prompts
@@ -92,6 +93,9 @@ class _Pair:
         own_tokenizer = "tokenizer_config.json" in original.files
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
         options = {"num_labels": rows["head"]} if "head" in rows and "CLS" in self._task else {}
+        # Its bar would cut through the caller's progress, or land in a pipe.
+        if had_bars := transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
         try:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
                 scratch / "original" if own_tokenizer else original.base, trust_remote_code=False
@@ -108,6 +112,9 @@ class _Pair:
                 f"--check cannot load {original.base} and its tokenizer: {error!s:.200}",
                 "give a model that transformers loads with --base",
             ) from None
+        finally:
+            if had_bars:
+                transformers.logging.enable_progress_bar()
         if "vocabulary" in rows:
             base.resize_token_embeddings(rows["vocabulary"], mean_resizing=False)
         base.to(self._device)

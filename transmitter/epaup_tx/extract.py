@@ -12,10 +12,10 @@ import numpy as np
 
 from epaup.base import StoredTensor, download_base
 from epaup.errors import InputError, require_extra
-from epaup.lora import PREFIX, read_config
+from epaup.lora import CONFIG, PREFIX, WEIGHTS, plain_config, read_config
 from epaup.progress import Progress, silent
 from epaup.tensorfile import DTYPES, read_tensors, write_tensors
-from epaup_tx.adapter import CONFIG, WEIGHTS, Adapter
+from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.base_model import SavedModel, check_base_name
 from epaup_tx.adapters.files import config_bytes, snapshot, write_folder
 from epaup_tx.adapters.folder import companions
@@ -186,18 +186,17 @@ class _Difference:
     def _config(self, rank: int, base: str) -> dict[str, Any]:
         model, saved = self._tuned.skeleton, self._saved_layers
         generates = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-        return {
-            "peft_type": "LORA",
-            "task_type": generates if model.can_generate() else None,
-            "base_model_name_or_path": base,
-            "inference_mode": True,
-            "r": rank,
-            "lora_alpha": rank,
-            "target_modules": sorted(p.layer for p in self.factored),
-            "fan_in_fan_out": any(p.role == "transposed" for p in self.factored),
-            "modules_to_save": sorted(saved) or None,
-            "bias": "all" if any(p.layer not in saved for p in self._carried) else "none",
-        }
+        return plain_config(
+            rank,
+            rank,
+            (p.layer for p in self.factored),
+            task_type=generates if model.can_generate() else None,
+            base_model_name_or_path=base,
+            inference_mode=True,
+            fan_in_fan_out=any(p.role == "transposed" for p in self.factored),
+            modules_to_save=sorted(saved) or None,
+            bias="all" if any(p.layer not in saved for p in self._carried) else "none",
+        )
 
 
 class _Factored(NamedTuple):

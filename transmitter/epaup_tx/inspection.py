@@ -4,17 +4,18 @@ import math
 import os
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from epaup import lora
+from epaup.lora import CONFIG, WEIGHTS
 from epaup.names import is_name
 from epaup.progress import Progress, silent
 from epaup.support import Verdict, verdicts
 from epaup.tensorfile import read_layout
-from epaup_tx.adapter import CONFIG, WEIGHTS, Adapter
+from epaup_tx.adapter import Adapter
 from epaup_tx.adapters import Source, read_adapter
 from epaup_tx.factor import EXACT, Budget, factor
 from epaup_tx.factor import source as factoring
@@ -91,6 +92,7 @@ def inspect(
 
         with Publisher(invite=invite) as publisher:
             adapter, name = read_adapter(publisher.fetch(source), base, progress), source
+        adapter = replace(adapter, left_behind=())  # All that a release holds was shipped.
     else:
         adapter = read_adapter(source, base, progress)
         name = adapter.label

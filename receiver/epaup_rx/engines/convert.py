@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from epaup import lora
 from epaup.errors import RefusedError
+from epaup.lora import CONFIG, WEIGHTS
 from epaup.tensorfile import write_tensors
-from epaup_rx.engines.vetting import CONFIG, WEIGHTS, ServedBase, Vetted
+from epaup_rx.engines.vetting import ServedBase, Vetted
 
 
 def stage(
@@ -39,14 +40,12 @@ def _plainest(
     rank = max(module.rank for module in modules)
     scale = max((module.scale for module in modules), key=abs)
     names = [*(module.name for module in modules), *zeros]
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "r": rank,
-        "lora_alpha": scale * rank * gain,
-        "target_modules": sorted({_target(name) for name in names}),
-        "fan_in_fan_out": bool(adapter.config.get("fan_in_fan_out")),
-    }
+    config = lora.plain_config(
+        rank,
+        scale * rank * gain,
+        {_target(name) for name in names},
+        fan_in_fan_out=bool(adapter.config.get("fan_in_fan_out")),
+    )
     text = json.dumps(config, indent=2).encode()
     uniform = all((module.rank, module.scale) == (rank, scale) for module in modules)
     if uniform and not zeros and len(tensors) == 2 * len(modules):

@@ -1,12 +1,12 @@
 """The base of a server that tells only its name: from its files if they are here, or its config."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
 
 from epaup.base import find_base, stored_matrices
 from epaup.errors import InputError
+from epaup.lora import read_config
 from epaup_rx.engines.vetting import EMBEDDING, HEAD, ServedBase
 
 log = logging.getLogger("epaup.engine")
@@ -27,7 +27,7 @@ def describe_base(source: str, alias: str) -> ServedBase:
     except InputError as error:
         log.warning("the base is compared by name, not by weights: %s", error.message)
         weights = {}
-    if shapes := _llama_shapes(_read_config(source, folder)):
+    if shapes := _llama_shapes(_base_config(source, folder)):
         return ServedBase(names, shapes, True, weights)
     shapes = {name.removesuffix(".weight"): matrix.shape for name, matrix in weights.items()}
     if not shapes:
@@ -35,13 +35,13 @@ def describe_base(source: str, alias: str) -> ServedBase:
     return ServedBase(names, shapes, False, weights)
 
 
-def _read_config(source: str, folder: Path | None) -> Any:
+def _base_config(source: str, folder: Path | None) -> Any:
     try:
         if folder:
-            return json.loads((folder / "config.json").read_bytes())
+            return read_config(folder / "config.json")
         from huggingface_hub import hf_hub_download
 
-        return json.loads(Path(hf_hub_download(source, "config.json")).read_bytes())
+        return read_config(Path(hf_hub_download(source, "config.json")))
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         log.debug("no config for %s: %s", source, error)
         return {}

@@ -13,11 +13,11 @@ from epaup import lora, support
 from epaup.base import Matrix, check_base
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError
+from epaup.lora import CONFIG, WEIGHTS
 from epaup.tensorfile import read_layout, read_tensors
 from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines import StoredRelease
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 _RIGHT_BASE = "run the engine on the model that the adapter was trained on"

@@ -13,10 +13,10 @@ import pytest
 from epaup.base import stored_matrices
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError, UnavailableError
+from epaup.lora import WEIGHTS
 from epaup.tensorfile import read_tensors, write_tensors
 from epaup_rx.engines import remote, vllm
 from epaup_rx.engines.external import open_engine
-from epaup_rx.engines.vetting import WEIGHTS
 from tests.receiver.engines import models
 from tests.receiver.engines.calls import ask, live
 from tests.receiver.engines.standins import SglangStandIn, VllmStandIn

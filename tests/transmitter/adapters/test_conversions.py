@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from epaup.errors import InputError
+from epaup.lora import CONFIG, WEIGHTS
 from epaup.tensorfile import read_layout, write_tensors
-from epaup_tx.adapter import CONFIG, WEIGHTS
 from epaup_tx.adapters import read_adapter
 from epaup_tx.factor import Budget, factor
 from tests.forms import LLAMA, form, imitate_training, lora

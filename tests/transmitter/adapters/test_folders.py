@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from epaup.errors import InputError
+from epaup.lora import CONFIG, WEIGHTS
 from epaup.tensorfile import read_tensors, write_tensors
-from epaup_tx.adapter import CONFIG, WEIGHTS
 from epaup_tx.adapters import files, read_adapter
 from tests.forms import form
 from tests.loras import config_of, key, save

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from epaup.codec import grid
 from epaup.errors import InputError
+from epaup.lora import WEIGHTS
 from epaup.tensorfile import read_layout, read_tensors
-from epaup_tx.adapter import WEIGHTS, Adapter
+from epaup_tx.adapter import Adapter
 from epaup_tx.adapters import read_adapter
 from epaup_tx.factor import EXACT, Budget, factor, source
 from epaup_tx.factor.reduce import wire_size

@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 
 from epaup.errors import InputError, require_extra
-from epaup.lora import read_config
+from epaup.lora import CONFIG, WEIGHTS, read_config
 from epaup.progress import Progress
 from epaup.tensorfile import read_layout, write_tensors
-from epaup_tx.adapter import CONFIG, WEIGHTS, Adapter
+from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.files import config_bytes, refuse_pointer, snapshot
 from epaup_tx.adapters.foreign import is_image_lora
 from epaup_tx.adapters.locate import COMPANIONS, TEMPLATES, WEIGHT_FILES, label

@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from epaup.errors import InputError
-from epaup.lora import PREFIX, Config, Tensors, read_config
+from epaup.lora import CONFIG, PREFIX, Config, Tensors, plain_config, read_config
 from epaup_tx.adapters.base_model import SavedModel
 
 Arrays = dict[str, NDArray[Any]]
@@ -66,7 +66,7 @@ def _from_mlx(config: Config, arrays: Arrays, base: str | None) -> Converted:
         type(settings.get(key)) not in (int, float) for key in ("rank", "scale")
     ):
         raise InputError(
-            "MLX-LM's lora_parameters must give a rank and a scale", "correct adapter_config.json"
+            "MLX-LM's lora_parameters must give a rank and a scale", f"correct {CONFIG}"
         )
     tensors = {}
     for key, array in arrays.items():
@@ -123,13 +123,7 @@ def _base_config(base: str) -> Config:
 
 def _config(tensors: Arrays, rank: Any, alpha: Any, base: Any) -> dict[str, Any]:
     layers = {key.removeprefix(PREFIX).rpartition(".lora_")[0] for key in tensors}
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "inference_mode": True,
-        "r": rank,
-        "lora_alpha": alpha,
-        "target_modules": sorted(layers),
-        "use_dora": any(key.endswith("magnitude_vector") for key in tensors),
-    }
+    dora = any(key.endswith("magnitude_vector") for key in tensors)
+    return plain_config(
+        rank, alpha, layers, base_model_name_or_path=base, inference_mode=True, use_dora=dora
+    )

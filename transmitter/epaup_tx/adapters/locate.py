@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from epaup.errors import InputError
-from epaup_tx.adapter import CONFIG, WEIGHTS
+from epaup.lora import CONFIG, WEIGHTS
 from epaup_tx.method.folder import FACTORS
 
 WEIGHT_FILES = (WEIGHTS, "adapters.safetensors", "adapter_model.bin", "adapter_model.pt")

@@ -7,10 +7,10 @@ from pathlib import Path
 from epaup import lora
 from epaup.codec.grid import Grid, find_grid
 from epaup.errors import InputError
-from epaup.lora import PREFIX, Config, Tensors
+from epaup.lora import CONFIG, PREFIX, WEIGHTS, Config, Tensors
 from epaup.progress import Progress
 from epaup.tensorfile import read_layout, read_tensors, write_tensors
-from epaup_tx.adapter import CONFIG, WEIGHTS, Adapter
+from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.base_model import HEADS, VOCABULARY, check_fit
 from epaup_tx.adapters.files import BUDGET_KEY, config_bytes, snapshot
 from epaup_tx.adapters.foreign import converter

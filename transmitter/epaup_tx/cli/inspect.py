@@ -1,5 +1,7 @@
 """`epaup-tx inspect`."""
 
+import shutil
+import sys
 from typing import Annotated
 
 import typer
@@ -9,10 +11,12 @@ from epaup.terminal import (
     InviteOption,
     JsonOption,
     print_json,
-    print_table,
     printable,
     progress_bar,
+    table_lines,
 )
+
+_SPECTRUM, _VALUE_WIDTH = "SPECTRUM", len("1.00 ")
 
 
 def inspect(
@@ -68,10 +72,20 @@ def inspect(
         for option in found.options
     ]
     for header, rows in (
-        (("LAYERS", "COUNT", "RANK", "ENERGY", "RANK FOR 90%", "SINGULAR VALUES"), layers),
+        (("LAYERS", "COUNT", "RANK", "ENERGY", "RANK FOR 90%", _SPECTRUM), layers),
         (("PUBLISH WITH", "ERROR", "ON THE WIRE", "SMALLER"), options),
         (("ENGINE", "VERDICT"), list(found.engines.items())),
     ):
         if rows:
             print()
-            print_table(header, rows)
+            print("\n".join(_fitted(table_lines(header, rows), header[-1])))
+
+
+def _fitted(lines: list[str], last: str) -> list[str]:
+    """On a narrow terminal, the smaller singular values give way so that rows stay whole."""
+    if last != _SPECTRUM or not sys.stdout.isatty():
+        return lines
+    start = lines[0].index(last)
+    room = shutil.get_terminal_size().columns - start
+    end = start + ((room + 1) // _VALUE_WIDTH * _VALUE_WIDTH - 1 if room > len(last) else 0)
+    return [line[:end].rstrip() for line in lines]

@@ -12,9 +12,10 @@ import xxhash
 from epaup import lora
 from epaup.codec.grid import GRID_DTYPES, MAX_CODE, MAX_EXPONENT, Grid, put_exact, steps
 from epaup.errors import InputError, require_extra
+from epaup.lora import CONFIG, WEIGHTS
 from epaup.progress import Progress
 from epaup.tensorfile import DTYPES, read_layout, read_tensors, write_tensors
-from epaup_tx.adapter import CONFIG, WEIGHTS, Adapter
+from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.files import BUDGET_KEY, config_bytes, snapshot
 from epaup_tx.factor.budget import Budget
 from epaup_tx.factor.updates import (

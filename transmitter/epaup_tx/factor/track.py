@@ -12,8 +12,8 @@ import numpy as np
 
 from epaup import lora
 from epaup.codec.grid import find_grid, steps
+from epaup.lora import CONFIG, WEIGHTS
 from epaup.tensorfile import read_layout, read_tensors
-from epaup_tx.adapter import CONFIG, WEIGHTS
 from epaup_tx.adapters.files import BUDGET_KEY
 from epaup_tx.factor.plan import Plan, shrinkage
 from epaup_tx.factor.source import SOURCE_KEY, Draft, Factors, Replace, Source

@@ -86,11 +86,10 @@ class PyTorchEngine:
         if not self._allow_base_mismatch and release.base != self._accepted_base:
             check_base(release.base, self._name, self._matrices)
             self._accepted_base = release.base
-        config_file = release.path / "adapter_config.json"
-        weights_file = release.path / "adapter_model.safetensors"
+        config_file, weights_file = release.path / lora.CONFIG, release.path / lora.WEIGHTS
         if not (config_file.is_file() and weights_file.is_file()):
             raise RefusedError(
-                f"{release.label} lacks {config_file.name} or {weights_file.name}",
+                f"{release.label} lacks {lora.CONFIG} or {lora.WEIGHTS}",
                 "publish a PEFT adapter",
             )
         with _refusing(f"PEFT cannot load {release.label} on this model"):

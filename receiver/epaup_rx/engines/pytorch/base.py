@@ -1,8 +1,10 @@
 """The base model as the engine keeps it: a module tree of its own, over the same storage."""
 
+import os
 import sys
 import types
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch import Tensor, nn
 
 from epaup.base import Matrix
 from epaup.errors import InputError
+from epaup.lora import CONFIG
 from epaup_rx.engines.pytorch.copies import copy_tree
 from epaup_rx.mapping import find_device
 
@@ -66,6 +69,7 @@ def vocabulary_layers(model: Any) -> list[nn.Module]:
 
 
 def _from_pretrained(name: str) -> nn.Module:
+    _check_path(name)
     # A progress bar has no place in a log.
     if is_piped := transformers.logging.is_progress_bar_enabled() and not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -86,6 +90,23 @@ def _from_pretrained(name: str) -> nn.Module:
         if is_piped:
             transformers.logging.enable_progress_bar()
     return model
+
+
+def _check_path(name: str) -> None:
+    """transformers would take a mistyped path for a Hub id, and complain of its spelling."""
+    if os.path.isfile(Path(name, "config.json")):  # noqa: PTH113 (Path's raises on a long name)
+        return
+    if os.path.lexists(Path(name, CONFIG)):
+        raise InputError(
+            f"{name} is an adapter, not a model",
+            f"give its base here, and run `epaup-tx publish {name}`",
+        )
+    if name.startswith((".", "/")):
+        problem = "it has no config.json" if os.path.lexists(name) else "there is no such folder"
+        raise InputError(
+            f"the model {name!r} could not be loaded: {problem}",
+            "give a transformers model's folder or Hub id",
+        )
 
 
 def _check_plain(model: nn.Module) -> None:
