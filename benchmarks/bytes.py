@@ -12,11 +12,11 @@ from zipnn import ZipNN
 from benchmarks import trained
 from epaup.codec import planes
 from epaup.limits import MIB
+from epaup.lora import WEIGHTS
 from epaup.tensorfile import read_layout
 from epaup.terminal import print_table
 from epaup.workers import in_order
 from epaup_tx import Publisher
-from epaup_tx.adapter import WEIGHTS
 from epaup_tx.adapters import read_adapter
 from epaup_tx.adapters.files import snapshot
 from epaup_tx.factor import Budget, factor

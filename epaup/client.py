@@ -102,13 +102,13 @@ class Client:
 
         name, version = split_version(name)
         origin, anchor = self._origin(), anchor_of(self._invite())
-        state = origin.history(name, HISTORY_DEPTH if version else 1)
+        state = origin.history(name, 1 if version is None else HISTORY_DEPTH)
         root = Path(store) if store else make_home(self.home) / "pulled" / anchor.fleet[:16]
         with Store(root).owned(anchor.fleet, wait=store is None) as owned:
             keyring = owned.accept_keyring(anchor, state.keyrings)
             head = owned.accept_head(keyring, name, newest(state, name), time.time())
             pointer = head.assigned(receiver_id(owned.secret()))
-            if version:
+            if version is not None:
                 head, pointer = find_version(keyring, state, name, version)
             if pointer is None:
                 owned.set_live(head, None)
@@ -170,6 +170,6 @@ def find_version(
             if pointer.version == version:
                 return head, pointer
     raise NotFoundError(
-        f"{name!r} has no version {version} that an enrolled key has signed",
+        f"{name!r} has no version {version}, or its key is revoked",
         f"see `epaup-tx history {name}`",
     )

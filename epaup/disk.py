@@ -1,6 +1,7 @@
 """Writes that survive a crash whole or not at all, and locks that die with their process."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -8,6 +9,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+LOST = (errno.ENOENT, errno.EIO)
+"""What the system says of a file that is gone, or that the disk can no longer read."""
 
 _PARTIAL = ".partial-"
 

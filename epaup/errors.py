@@ -103,10 +103,12 @@ def require_extra(extra: str, purpose: str) -> None:
         )
 
 
-def explain(error: EpaupError | OSError) -> EpaupError:
-    """Give a failure of the operating system the shape of our own."""
+def explain(error: Exception) -> EpaupError:
+    """Give any failure the shape of our own."""
     if isinstance(error, EpaupError):
         return error
+    if not isinstance(error, OSError):
+        return EpaupError(f"{type(error).__name__}: {error}")
     place = f"{error.filename}: " if error.filename else ""
     return UnavailableError(
         f"{place}{error.strerror or error}", "check the path, its permissions and the free space"

@@ -89,14 +89,12 @@ class Fetch:
             if leftover.name not in {assembly.blob for assembly in assemblies}:
                 shutil.rmtree(leftover)
         total = self.fetched_bytes + sum(assembly.bytes_left() for assembly in assemblies)
-        held_before = self.store.held(self.name)
+        lasting = self.store.held(self.name) | {route[-1].release.digest}
         for assembly in assemblies:
             self._assemble(assembly, total)
             # A long chain takes the disk of two releases, not of all.
             source = source_of(assembly.step.recipe)
-            if source is not None and source.release not in held_before | {
-                route[-1].release.digest
-            }:
+            if source is not None and source.release not in lasting:
                 self.store.delete(self.name, source.release)
 
     def _assemble(self, assembly: Assembly, total: int) -> None:

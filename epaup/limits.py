@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from epaup.errors import InputError
 
 MIB = 1 << 20
+LONGEST_WAIT = 1e8
+"""Seconds. Locks and gRPC cannot take an infinite timeout."""
 
 
 @dataclass(frozen=True)

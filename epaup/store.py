@@ -11,27 +11,32 @@ staging/NAME/, derived/NAME/  fetches under way; engines' converted copies
 
 import contextlib
 import hashlib
+import logging
 import secrets
 import shutil
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from epaup import disk
-from epaup.errors import ConflictError, CorruptError, InputError
+from epaup.errors import ConflictError, CorruptError, InputError, TrustError
 from epaup.names import digest_of, is_digest, is_name
 from epaup.release import FORMAT, SIGNATURE_FILE, Release, check_format, open_release
 from epaup.trust import (
     Anchor,
+    M,
     TrustedHead,
     TrustedKeyring,
     accept_head,
     accept_keyring,
+    newer_of,
     open_keyring,
     parse,
     raise_floor,
 )
 from epaup_proto.v1.release_pb2 import File, Pointer
-from epaup_proto.v1.trust_pb2 import Envelope, Ledger, Run
+from epaup_proto.v1.trust_pb2 import Envelope, KeyringLine, Ledger, Run
+
+log = logging.getLogger("epaup.store")
 
 _Stamp = tuple[tuple[int, int, int], ...]
 # The folders that this process has hashed, and how their files stood then.
@@ -81,19 +86,17 @@ class Store:
         return secret
 
     def keyring(self) -> TrustedKeyring | None:
-        stored = disk.read_file(self.root / "keyring")
-        return open_keyring(parse(Envelope, stored)) if stored else None
+        line = _read(KeyringLine, self.root / "keyring").keyrings
+        with contextlib.suppress(TrustError):  # Damaged: trust starts again from the invite.
+            return open_keyring(*line) if line else None
+        return None
 
     def accept_keyring(self, anchor: Anchor, offered: Sequence[Envelope]) -> TrustedKeyring:
         with disk.lock(self.root / "state"):
             held = self._keyring_of(anchor.fleet)
-            keyring = accept_keyring(
-                held if held and held.version >= anchor.version else anchor, offered
-            )
+            keyring = accept_keyring(newer_of(held, anchor), offered)
             if keyring is not held:
-                disk.write_file(
-                    self.root / "keyring", keyring.envelope.SerializeToString(), mode=0o644
-                )
+                disk.write_file(self.root / "keyring", keyring.line.SerializeToString(), mode=0o644)
         return keyring
 
     def names(self) -> list[str]:
@@ -103,7 +106,7 @@ class Store:
         return self.root / "state" / name
 
     def ledger(self, name: str) -> Ledger:
-        return parse(Ledger, disk.read_file(self.state(name) / "ledger") or b"")
+        return _read(Ledger, self.state(name) / "ledger")
 
     def accept_head(
         self, keyring: TrustedKeyring, name: str, envelope: Envelope, now: float | None
@@ -149,7 +152,9 @@ class Store:
                     _matches(folder, f) for f in release.manifest.files
                 ):
                     return False
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in disk.LOST:
+                raise
             return False
         _checked[folder] = stamp
         return True
@@ -199,7 +204,9 @@ class Store:
                 disk.sync(path)
         if live != ledger.live:
             changed = ledger.live.release.release not in ("", live.release.release)
-            previous = ledger.live if changed else ledger.previous
+            # What ran before a retirement is kept only until the name is back.
+            is_back = release is not None and not ledger.live.release.release
+            previous = ledger.live if changed or is_back else ledger.previous
             self._write(name, Ledger(floors=ledger.floors, live=live, previous=previous))
         self.point(name, release.digest if release else None)
 
@@ -209,6 +216,8 @@ class Store:
         if digest is None:
             current.unlink(missing_ok=True)
             return
+        if current.is_symlink() and current.readlink().name == digest:
+            return  # So that a start on a full disk writes nothing.
         with disk.scratch_folder(self.state(name)) as scratch:
             (scratch / "current").symlink_to(digest)
             (scratch / "current").replace(current)
@@ -249,6 +258,15 @@ class Store:
 
     def _write(self, name: str, ledger: Ledger) -> None:
         disk.write_file(self.state(name) / "ledger", ledger.SerializeToString(), mode=0o644)
+
+
+def _read(kind: type[M], path: Path) -> M:
+    """Empty if the file is missing. A damaged one is too, so that it is written afresh."""
+    try:
+        return parse(kind, disk.read_file(path) or b"")
+    except TrustError:
+        log.warning("%s is damaged, and what it remembered is lost", path)
+        return kind()
 
 
 def _files_in(folder: Path) -> set[str]:

@@ -55,6 +55,8 @@ def new_app(summary: str) -> typer.Typer:
 def run(app: typer.Typer) -> None:
     """Run a command line, turning our errors into a message and an exit code."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say what went wrong, once.
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `finally` blocks run.
     try:
         app()

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -12,7 +12,7 @@ from epaup.limits import LIMITS
 from epaup.names import digest_of, is_digest, is_name, matches
 from epaup.signing import HEAD_TYPE, KEYRING_TYPE, is_signed_by
 from epaup_proto.v1.release_pb2 import Pointer
-from epaup_proto.v1.trust_pb2 import Envelope, Head, Keyring, PublisherKey
+from epaup_proto.v1.trust_pb2 import Envelope, Head, Keyring, KeyringLine, PublisherKey
 
 M = TypeVar("M", bound=Message)
 
@@ -32,7 +32,12 @@ class Anchor:
 @dataclass(frozen=True)
 class TrustedKeyring(Anchor):
     publishers: Mapping[str, PublisherKey]
-    envelope: Envelope
+    line: KeyringLine
+    """Ends with this one. With it, whoever knows only an earlier root can be brought up to date."""
+
+    @property
+    def envelope(self) -> Envelope:
+        return self.line.keyrings[-1]
 
     def allows(self, keyid: str, name: str) -> bool:
         return keyid in self.publishers and matches(self.publishers[keyid].names, name)
@@ -76,13 +81,23 @@ def parse(kind: type[M], data: bytes) -> M:
         raise TrustError(f"a {kind.__name__.lower()} cannot be parsed", _INVESTIGATE) from None
 
 
-def open_keyring(envelope: Envelope) -> TrustedKeyring:
-    """A keyring that its own root signed. That root needs vouching for: see `accept_keyring`."""
+def open_keyring(*line: Envelope) -> TrustedKeyring:
+    """The last keyring, which its own root signed. `accept_keyring` vouches for that root."""
+    envelope = line[-1]
     body = parse(Keyring, envelope.payload)
     if not is_signed_by(envelope, KEYRING_TYPE, body.root):
         raise TrustError(f"keyring {body.version} is not signed by its root key", _INVESTIGATE)
     publishers = {digest_of(publisher.key): publisher for publisher in body.publishers}
-    return TrustedKeyring(body.fleet, body.root, body.version, publishers, envelope)
+    return TrustedKeyring(
+        body.fleet, body.root, body.version, publishers, KeyringLine(keyrings=line)
+    )
+
+
+def newer_of(held: TrustedKeyring | None, anchor: Anchor) -> Anchor:
+    """Where to start from: what was accepted before, unless a later invite has gone further."""
+    return (
+        held if held and held.fleet == anchor.fleet and held.version >= anchor.version else anchor
+    )
 
 
 def accept_keyring(known: Anchor, offered: Sequence[Envelope]) -> TrustedKeyring:
@@ -107,7 +122,7 @@ def accept_keyring(known: Anchor, offered: Sequence[Envelope]) -> TrustedKeyring
         known = keyring
     if newest < known.version or not isinstance(known, TrustedKeyring):
         raise TrustError(f"keyring {newest} is older than keyring {known.version}", RECOVER)
-    return known
+    return replace(known, line=KeyringLine(keyrings=offered))
 
 
 def verify_head(keyring: TrustedKeyring, name: str, envelope: Envelope) -> TrustedHead:
@@ -121,7 +136,7 @@ def verify_head(keyring: TrustedKeyring, name: str, envelope: Envelope) -> Trust
     if not keyring.allows(keyid, name):
         raise TrustError(
             f"key {keyid[:12]} may not sign {name!r}",
-            "enrol it for that name with `epaup-tx keys enrol --names`",
+            "run `epaup-tx keys enrol` again, with this name as well as those that it has",
         )
     if not is_signed_by(envelope, HEAD_TYPE, keyring.publishers[keyid].key):
         raise TrustError(f"the signature on the head of {name!r} is wrong", _INVESTIGATE)

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from benchmarks import crashes, links
-from epaup.errors import UnavailableError, WaitError
+from epaup.errors import NotFoundError, UnavailableError, WaitError
 from epaup_rx import Receiver, follow
 from epaup_tx import Publisher
 from tests.fleet import Fleet, eventually
@@ -76,6 +76,44 @@ def test_a_full_disk_at_the_receiver(fleet, publisher, versions, tmp_path):
         filler.unlink()
         eventually(lambda: said(publisher).current)
         assert serves(receiver) == (2, weights_of(versions[1]))
+
+
+def test_a_full_disk_holds_up_no_restart_retirement_or_revocation(
+    fleet, publisher, versions, tmp_path
+):
+    with small_disk(tmp_path / "disk") as filler:
+        with Receiver(store=tmp_path / "disk/store"):
+            for name in "ab":
+                publisher.publish(versions[0], name, wait=True)
+        fill(filler)
+        with Receiver(store=tmp_path / "disk/store") as receiver:
+            eventually(lambda: receiver.live().keys() == {"a", "b"})
+            publisher.retire("b")
+            eventually(lambda: receiver.live().keys() == {"a"})
+            fleet.json("epaup-tx", "keys", "revoke", publisher.list("a")[0].key, "--no-resign")
+            eventually(
+                lambda: not receiver.live() and not list(receiver.store.glob("adapters/*/current"))
+            )
+
+
+def test_a_damaged_ledger_or_keyring_needs_no_operator(fleet, publisher, versions):
+    with Receiver(store=fleet.home / "store"):
+        publisher.publish(versions[0], "a", wait=True)
+    for name in ("keyring", "state/a/ledger"):
+        os.truncate(fleet.home / "store" / name, 50)
+    with Receiver(store=fleet.home / "store") as receiver:
+        assert serves(receiver) == (1, weights_of(versions[0]))
+
+
+def test_what_was_retired_is_no_fallback(fleet, publisher, versions):
+    with Receiver(store=fleet.home / "store"):
+        publisher.publish(versions[0], "a", wait=True)
+        publisher.retire("a", wait=True)
+        publisher.publish(versions[1], "a", wait=True)
+    fleet.server.stop()
+    spoil(fleet.home / "store/adapters/a/current" / WEIGHTS)
+    with Receiver(store=fleet.home / "store") as receiver, pytest.raises(NotFoundError):
+        receiver.use("a", timeout=1).__enter__()
 
 
 def test_a_full_disk_at_the_transmitter(versions, tmp_path):
@@ -151,7 +189,10 @@ def test_a_delta_on_a_source_that_rotted_unseen_starts_again_from_nothing(
 
 
 @pytest.mark.parametrize("damage", [spoil, os.unlink])
-def test_a_damaged_blob_is_named_and_the_next_publish_heals_it(fleet, publisher, versions, damage):
+@pytest.mark.parametrize("expires", [None, "1h"])
+def test_a_damaged_blob_is_named_and_the_next_publish_heals_it(
+    fleet, publisher, versions, damage, expires
+):
     blobs = fleet.home / "transmitter/blobs/a"
     with Receiver(store=fleet.home / "store"):
         publisher.publish(versions[0], "a", wait=True)
@@ -162,7 +203,7 @@ def test_a_damaged_blob_is_named_and_the_next_publish_heals_it(fleet, publisher,
         eventually(lambda: "cannot fetch a@2" in said(publisher).reason)
         assert serves(receiver) == (1, weights_of(versions[0]))
         fleet.server.wait_for("is damaged")
-        assert "full" in publisher.publish(versions[1], "a", wait=True).recipes
+        assert "full" in publisher.publish(versions[1], "a", expires=expires, wait=True).recipes
         assert serves(receiver) == (3, weights_of(versions[1]))
 
 

@@ -35,8 +35,10 @@ def pack_streams(streams: Sequence[Bytes], *, text: bool = False) -> bytes:
     for stream in streams:
         raw = np.ascontiguousarray(stream).data
         is_noise = not text and len(raw) > _WORTH_SAMPLING and _is_noise(sample(stream))
-        stored = raw if is_noise else min(raw, compressor.compress(raw), key=len)
-        parts += [(2 * len(stored) + (stored is not raw)).to_bytes(4, "little"), stored]
+        packed = raw if is_noise else memoryview(compressor.compress(raw))
+        shrank = len(packed) < len(raw)
+        stored = packed if shrank else raw
+        parts += [(2 * len(stored) + shrank).to_bytes(4, "little"), stored]
     return b"".join(parts)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from epaup import disk
 from epaup.codec import planes
 from epaup.codec.entropy import Bytes
 from epaup.errors import CorruptError, RefusedError
@@ -53,8 +54,10 @@ def read_spans(source: Path | bytes, spans: Sequence[tuple[int, int]]) -> Bytes:
         with source.open("rb", buffering=0) as file:
             for offset, size in spans:
                 filled += os.preadv(file.fileno(), [data[filled : filled + size].data], offset)
-    except FileNotFoundError:
+    except OSError as error:
+        if error.errno not in disk.LOST:
+            raise
         filled = -1
     if filled != len(data):
-        raise CorruptError(f"{source} is missing, or shorter than it was")
+        raise CorruptError(f"{source} is missing, unreadable, or shorter than it was")
     return data

@@ -64,18 +64,19 @@ def borrow(
     owner, deadline = Store(daemon_store(store)), time.monotonic() + timeout
     current = owner.folder(check_name(name), "current")
     while True:
-        live = owner.ledger(name).live.release
-        folder = owner.folder(name, live.release)
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(disk.lock(folder, shared=True))
-                # The link is gone if the release was revoked, retired or found damaged.
-                is_held = current.readlink().name == live.release and folder.exists()
-            except FileNotFoundError:
-                is_held = False
-            if is_held:
-                yield Lease(name, live.version, live.release, folder, device)
-                return
+        ledger = owner.ledger(name)
+        # The link names the one before while the live one is repaired, and none once it must stop.
+        for live in (ledger.live.release, ledger.previous.release):
+            folder = owner.folder(name, live.release)
+            with contextlib.ExitStack() as stack:
+                try:
+                    stack.enter_context(disk.lock(folder, shared=True))
+                    is_held = current.readlink().name == live.release and folder.exists()
+                except FileNotFoundError:
+                    is_held = False
+                if is_held:
+                    yield Lease(name, live.version, live.release, folder, device)
+                    return
         if time.monotonic() >= deadline:
             raise NotFoundError(f"{name!r} is not live in {owner.root}", "see `epaup-rx status`")
         time.sleep(0.02)

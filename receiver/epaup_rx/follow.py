@@ -13,7 +13,7 @@ from epaup.invite import anchor_of
 from epaup.limits import LIMITS
 from epaup.names import is_name, matches
 from epaup.store import Store, receiver_id
-from epaup.trust import TrustedKeyring, verify_head
+from epaup.trust import TrustedKeyring, accept_keyring, newer_of, verify_head
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Invite
 from epaup_rx.agenda import Agenda
@@ -66,7 +66,11 @@ class Follower:
     def start(self) -> None:
         store = self.scene.store
         for name in store.names():
-            if matches(self._patterns, name) and store.ledger(name).floors:
+            if not matches(self._patterns, name):
+                # No one would hear of its revocation, so nothing may go on calling it live.
+                store.point(name, None)
+                (store.state(name) / "report").unlink(missing_ok=True)
+            elif store.ledger(name).floors:
                 self._meet(name)
         self.unsettled.update(self.updaters)
         self._revisit(self.updaters)
@@ -95,7 +99,7 @@ class Follower:
                     for state in states:
                         self._hear(state)
                         failures = 0
-            except (EpaupError, OSError) as error:
+            except Exception as error:
                 fault = explain(error).line
             self.scene.connected = False
             if not self._stop.is_set():
@@ -129,18 +133,24 @@ class Follower:
             self.tried.set()
 
     def _accept_keyring(self, state: pb.State) -> TrustedKeyring:
-        scene = self.scene
+        held, anchor = self.scene.keyring, anchor_of(self._find_invite())
         try:
-            keyring = scene.store.accept_keyring(anchor_of(self._find_invite()), state.keyrings)
+            keyring = accept_keyring(newer_of(held, anchor), state.keyrings)
         except TrustError as error:
-            if scene.keyring is None:
+            if held is None or held.fleet != anchor.fleet:
                 raise
             # Heads can still be judged by the keyring that is held, and `recover` needs to see it.
-            log.warning("keeping keyring %d: %s", scene.keyring.version, error.line)
-            self.reporter.newer_keyring = scene.keyring.envelope
-            return scene.keyring
+            log.warning("keeping keyring %d: %s", held.version, error.line)
+            self.reporter.newer_keyring = held.line
+            return held
         self.reporter.newer_keyring = None
+        self._save_keyring(keyring)
         return keyring
+
+    def _save_keyring(self, keyring: TrustedKeyring) -> None:
+        """A full disk must not delay a revocation, so a failure is left for the next check."""
+        with contextlib.suppress(OSError):
+            self.scene.store.accept_keyring(keyring, keyring.line.keyrings)
 
     def _withdraw_revoked(self, keyring: TrustedKeyring) -> None:
         """At once, whatever the workers are busy with. A release signed anew has no gap."""
@@ -167,9 +177,7 @@ class Follower:
             try:
                 self._attend(name)
             except Exception as error:
-                log.warning(
-                    "%s: %s", name, explain(error).line if isinstance(error, OSError) else error
-                )
+                log.warning("%s: %s", name, explain(error).line)
                 self._agenda.add(name, _RETRY_SECONDS)
             finally:
                 self._agenda.done(name)
@@ -180,7 +188,7 @@ class Follower:
             succeeded = updater.run()
         finally:
             with self.scene.board.changed:
-                if offered is self.scene.offered.get(name):
+                if offered or name not in self.scene.offered:
                     self.unsettled.discard(name)
                 self.scene.board.changed.notify_all()
         self._after_update(name)
@@ -199,6 +207,9 @@ class Follower:
             ticks += 1
             if ticks % (_FILE_CHECK_SECONDS // _ENGINE_CHECK_SECONDS) == 0:
                 self._revisit(self.scene.board.live())
+            if keyring := self.scene.keyring:
+                with contextlib.suppress(EpaupError):  # A newer one has just been saved.
+                    self._save_keyring(keyring)
             # A check unloads what the last run left in the engine, so what is live is adopted first.
             if self.scene.engine and not self.unsettled:
                 self._check_engine()
@@ -207,10 +218,9 @@ class Follower:
         before = self.scene.engine_fault
         try:
             self._revisit(self.scene.board.find_lost())
-        except EpaupError as error:
-            self.scene.engine_fault = error.line
-        else:
             self.scene.engine_fault = ""
+        except Exception as error:
+            self.scene.engine_fault = explain(error).line
         if self.scene.engine_fault != before:
             self._revisit(self.updaters)
 

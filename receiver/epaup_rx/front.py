@@ -7,6 +7,7 @@ import hmac
 import ipaddress
 import json
 import logging
+import socket
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -59,18 +60,29 @@ _STATUSES: dict[type[EpaupError], int] = {
 @contextmanager
 def serve_front(receiver: Receiver, listen: str, api_key: str | None) -> Iterator[str]:
     """Answer on `listen` from a thread of its own. Gives the HOST:PORT that was bound."""
-    host, api_key = split_address(listen)[0], (api_key or "").strip()
-    exposed = InputError(
+    api_key = (api_key or "").strip()
+    with (
+        bind_front(listen, api_key) as listener,
+        serve_http(_Front(receiver, api_key), listener) as port,
+    ):
+        yield f"{split_address(listen)[0]}:{port}"
+
+
+def bind_front(listen: str, api_key: str | None) -> socket.socket:
+    """The listening socket, which without a key must be on loopback."""
+    if (api_key or "").strip():
+        return bind(listen)
+    if _is_loopback(split_address(listen)[0]):
+        listener = bind(listen)
+        if _is_loopback(
+            listener.getsockname()[0]
+        ):  # A machine can give "localhost" another meaning.
+            return listener
+        listener.close()
+    raise InputError(
         f"{listen} can be reached from other machines, and there is no API key",
         "set EPAUP_API_KEY, or listen on 127.0.0.1",
     )
-    if not api_key and not _is_loopback(host):
-        raise exposed
-    with bind(listen) as listener:
-        if not api_key and not _is_loopback(listener.getsockname()[0]):
-            raise exposed  # This machine gives "localhost" another meaning.
-        with serve_http(_Front(receiver, api_key), listener) as port:
-            yield f"{host}:{port}"
 
 
 def error_body(status: int, error: EpaupError) -> bytes:

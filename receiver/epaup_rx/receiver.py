@@ -26,6 +26,7 @@ from epaup.errors import (
 )
 from epaup.home import find_home, make_home
 from epaup.invite import InviteSource, given_invite, home_invite
+from epaup.limits import LONGEST_WAIT
 from epaup.names import check_name, check_patterns, matches, split_version
 from epaup.store import Store
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -190,7 +191,7 @@ class Receiver:
             return report.phase == pb.PHASE_REFUSED and report.sequence >= version
 
         with self._board.changed:
-            self._board.changed.wait_for(lambda: reached() or refused(), timeout)
+            self._board.changed.wait_for(lambda: reached() or refused(), min(timeout, LONGEST_WAIT))
             if slot := reached():
                 return slot.release
         raise self._why_not(f"{name}@{version}", RefusedError if refused() else WaitError)
@@ -213,7 +214,7 @@ class Receiver:
     def _acquire(self, wanted: str, timeout: float) -> Slot:
         name, version = split_version(wanted)
         self._check_followed(name)
-        board, deadline = self._board, time.monotonic() + timeout
+        board, deadline = self._board, time.monotonic() + min(timeout, LONGEST_WAIT)
 
         def decided() -> bool:
             # Just after a start, what the store held may be about to be replaced.

@@ -9,7 +9,7 @@ from epaup.connection import Connection
 from epaup.errors import EpaupError
 from epaup.store import Store
 from epaup_proto.v1 import transmitter_pb2 as pb
-from epaup_proto.v1.trust_pb2 import Envelope
+from epaup_proto.v1.trust_pb2 import KeyringLine
 
 log = logging.getLogger("epaup.receiver")
 
@@ -22,7 +22,7 @@ class Reporter:
     def __init__(self, store: Store, connection: Connection, identity: pb.ReceiverIdentity) -> None:
         self.reports: dict[str, pb.NameReport] = {}
         self.link_fault: str | None = "not connected yet"
-        self.newer_keyring: Envelope | None = None
+        self.newer_keyring: KeyringLine | None = None
         self._store, self._connection, self._identity = store, connection, identity
         self._changed = threading.Condition()
         self._unsent: set[str] = set()

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,14 @@ from epaup.origin import Origin
 from epaup.progress import format_bytes
 from epaup.release import Release
 from epaup.store import Store
-from epaup.trust import TrustedHead, TrustedKeyring, claimed_sequence, highest, verify_head
+from epaup.trust import (
+    TrustedHead,
+    TrustedKeyring,
+    accept_head,
+    claimed_sequence,
+    highest,
+    verify_head,
+)
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.trust_pb2 import Envelope
@@ -62,14 +69,20 @@ class Updater:
         if (keyring := scene.keyring) is None:
             return True
         offered = scene.offered.get(self.name)
-        floor = highest(keyring, self.name, scene.store.ledger(self.name).floors)
-        envelope = offered or (floor.envelope if floor else None)
+        floors = scene.store.ledger(self.name).floors
+        floor = highest(keyring, self.name, floors)
+        # With no transmitter, the last head stands. If its key is revoked, no older one returns.
+        envelope = offered or (floors[-1] if floors else None)
+        if envelope is None:
+            return True
+        is_restored = True
         try:
-            self._keep_serving(keyring)
-            if envelope is None:
-                raise TrustError(
-                    f"the key that signed {self.name!r} is revoked", "publish it again"
-                )
+            if self._is_retirement(keyring, envelope, floors):
+                # Before anything is written, since a full disk must not keep it serving.
+                scene.board.withdraw(self.name)
+                scene.store.point(self.name, None)
+            else:
+                is_restored = self._keep_serving(keyring)
             if self._settled != (envelope, keyring.version):
                 self._update(keyring, envelope)
                 self._settled = envelope, keyring.version
@@ -77,20 +90,18 @@ class Updater:
             return True
         except (TrustError, RefusedError) as error:
             report.phase, report.reason = pb.PHASE_REFUSED, error.line
-            self._settled = (envelope, keyring.version) if envelope else None
-        except (EpaupError, OSError) as error:
-            report.phase, report.reason = pb.PHASE_FAILING, explain(error).line
-            self._settled = None
+            self._settled = envelope, keyring.version
         except Exception as error:
-            log.exception("updating %s failed", self.name)
-            report.phase, report.reason = pb.PHASE_FAILING, f"{type(error).__name__}: {error}"
+            if not isinstance(error, EpaupError | OSError):
+                log.exception("updating %s failed", self.name)
+            report.phase, report.reason = pb.PHASE_FAILING, explain(error).line
             self._settled = None
         is_behind = offered is None or report.phase == pb.PHASE_REFUSED
         report.ClearField("ahead")
         if floor and scene.connected and is_behind and floor.envelope != offered:
             report.ahead.CopyFrom(floor.envelope)
         self._say()
-        return report.phase != pb.PHASE_FAILING
+        return is_restored and report.phase != pb.PHASE_FAILING
 
     def collect(self) -> float | None:
         """Unload and delete what is no longer used. Gives the seconds until more can go."""
@@ -109,8 +120,8 @@ class Updater:
         head = scene.store.accept_head(keyring, self.name, envelope, time.time())
         self._wanted = head.pointers
         if (pointer := head.assigned(scene.id)) is None:
-            scene.board.withdraw(self.name)
             scene.store.set_live(head, None)
+            log.info("%s is retired", self.name)
             report.phase, report.reason = pb.PHASE_RETIRED, ""
             return
         before = scene.board.current(self.name)
@@ -154,8 +165,19 @@ class Updater:
             proven=proven,
         )
 
-    def _keep_serving(self, keyring: TrustedKeyring) -> None:
-        """Serve the last good version: after a start, an engine's restart, or damage on disk."""
+    def _is_retirement(
+        self, keyring: TrustedKeyring, envelope: Envelope, floors: Iterable[Envelope]
+    ) -> bool:
+        try:
+            return accept_head(keyring, self.name, envelope, floors, time.time()).stable is None
+        except TrustError:
+            return False
+
+    def _keep_serving(self, keyring: TrustedKeyring) -> bool:
+        """Serve the last good version: after a start, an engine's restart, or damage on disk.
+
+        False if there is one, and the engine cannot take it yet.
+        """
         store, board = self._scene.store, self._scene.board
         if current := board.current(self.name):
             release = store.release(self.name, current.pointer)
@@ -165,10 +187,9 @@ class Updater:
                 )
                 board.withdraw(self.name, lambda slot: slot.release.path == current.release.path)
             elif not current.wanted:
-                return
-        elif self._settled and self._report.phase != pb.PHASE_LIVE:
-            return
-        self._settled = None
+                return True
+        if self._report.phase != pb.PHASE_REFUSED:
+            self._settled = None
         ledger = store.ledger(self.name)
         # A previous version with a higher number was rolled back, and is not good.
         older = ledger.previous.release.version < ledger.live.release.version
@@ -178,13 +199,14 @@ class Updater:
                 if (release := store.release(self.name, run.release)) and store.is_intact(release):
                     store.point(self.name, release.digest)
                     self._switch(head, release, proven=True)
-                    return
+                    return True
             except TrustError:
                 break
             except EpaupError as error:
                 log.info("%s cannot be served yet: %s", self.name, error.message)
-                return
+                return isinstance(error, RefusedError)
         store.point(self.name, None)
+        return True
 
     def _check_wanted(self, head: TrustedHead, pointer: Pointer, overtakable: bool = True) -> None:
         """A newer version is no reason to stop: on a slow link, none would ever go live."""

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -186,6 +187,53 @@ def test_a_restart_with_the_engine_down_serves_once_it_is_up(publish, engine, tm
         eventually(lambda: "down" in client.status("a")[0].receivers[0].reason)
         engine.is_down = False
         eventually(lambda: folders(receiver) == 2 and engine.labels() == {"a@3"})
+
+
+def test_the_last_good_version_returns_with_the_engine_though_the_head_is_refused(
+    fleet, publish, engine, tmp_path
+):
+    with Receiver(engine=engine, store=tmp_path / "store"):
+        publish()
+    publish(wait=False, expires="1s")
+    time.sleep(2)
+    engine.is_down = True
+    engine.held.clear()
+    with Receiver(engine=engine, store=tmp_path / "store") as receiver, Client() as client:
+        eventually(lambda: "expired" in client.status("a")[0].receivers[0].reason)
+        engine.is_down = False
+        assert eventually(receiver.live)["a"].version == 1
+
+
+def test_a_receiver_gets_ready_though_heads_outrun_it(publish, engine, monkeypatch):
+    publish(wait=False)
+    probe, overtaking = engine.probe, threading.Event()
+
+    def probe_while_another_comes(held):
+        if not overtaking.is_set():
+            publish(wait=False)
+            time.sleep(0.1)
+        probe(held)
+
+    monkeypatch.setattr(engine, "probe", probe_while_another_comes)
+    with Receiver(engine=engine) as receiver:
+        try:
+            eventually(lambda: receiver.ready)
+        finally:
+            overtaking.set()
+
+
+def test_no_link_outlives_a_revocation_or_a_narrower_follow(fleet, publish, engine):
+    engine.refuses.add(2)
+    with Receiver(engine=engine, store=fleet.home / "store"):
+        publish("b"), publish()
+    with (
+        Receiver(engine=engine, store=fleet.home / "store", follow="a") as receiver,
+        Client() as client,
+    ):
+        with pytest.raises(RefusedError):
+            publish(timeout=float("inf"))
+        fleet.json("epaup-tx", "keys", "revoke", client.list()[0].key, "--no-resign")
+        eventually(lambda: not list(receiver.store.glob("adapters/*/current")))
 
 
 def test_many_names_are_loaded_on_demand_within_the_limit(publish, engine, tmp_path):

@@ -193,6 +193,43 @@ def test_revoking_a_key_lists_its_names_first(fleet, trainer, tmp_path, choice, 
         assert trainer.step(rate=1e-3, wait=True).version == running(receiver) > 1
 
 
+def test_a_name_retired_by_a_revoked_key_stays_retired(fleet, trainer, tmp_path):
+    _, key = enrolled_key(fleet, tmp_path)
+    with Receiver(store=tmp_path / "store"), Trainer(tmp_path / "b", key=key) as other:
+        trainer.step(wait=True)
+        other.retire("a", wait=True)
+        fleet.json("epaup-tx", "keys", "revoke", "trainer", "--no-resign")
+        eventually(lambda: trainer.status("a")[0].receivers[0].state == "refused")
+    fleet.server.stop()
+    with (
+        Receiver(store=tmp_path / "store") as receiver,
+        pytest.raises(NotFoundError, match="revoked"),
+    ):
+        receiver.use("a", timeout=1).__enter__()
+
+
+def test_a_revoked_keys_release_stops_under_another_keys_canary(fleet, trainer, tmp_path):
+    _, key = enrolled_key(fleet, tmp_path)
+    with Trainer(tmp_path / "b", key=key) as other:
+        other.step(), trainer.step(rate=1e-3, canary="10%")
+        trainer.step("b"), other.step("b", rate=1e-3, canary="10%")
+        trainer.publish(tmp_path / "b", "b", canary="20%")
+    assert fleet.json("epaup-tx", "keys", "revoke", "trainer", "--no-resign")["names"] == ["a", "b"]
+    assert [(h.version, h.canary_version, h.problem) for h in trainer.list()] == [
+        (None, None, None),
+        (1, None, None),
+    ]
+
+
+def test_enrolling_again_cannot_stop_a_name_by_accident(fleet, tmp_path):
+    _, key = enrolled_key(fleet, tmp_path)
+    with Trainer(tmp_path / "b", key=key) as other:
+        other.step()
+    command = ["keys", "enrol", key.with_suffix(".pub"), "--names", "b"]
+    assert "would stop a" in fleet.tx(*command).stderr
+    assert fleet.json("epaup-tx", *command, "--names", "a")["names"] == ["b", "a"]
+
+
 def test_a_name_is_won_back_from_a_key_that_exhausted_it(fleet, trainer, tmp_path, monkeypatch):
     _, key = enrolled_key(fleet, tmp_path)
     with Receiver() as receiver, Trainer(tmp_path / "b", key=key) as thief:
@@ -290,6 +327,7 @@ def test_recover_brings_back_a_catalog_restored_from_an_old_backup(fleet, tmp_pa
             fleet.json("epaup-tx", "backup", tmp_path / "backup")
             kept = dict(trainer.contents)
             trainer.step(), trainer.step(wait=True), trainer.step("late", wait=True)
+            fleet.json("epaup-tx", "keys", "rotate-root")
             fleet.json("epaup-tx", "keys", "revoke", id)
             trainer.retire("late", wait=True)
         fleet.server.stop()

@@ -10,22 +10,24 @@ from pathlib import Path
 from epaup import disk
 from epaup.errors import EpaupError, InputError, NotFoundError, TrustError
 from epaup.invite import anchor_of, encode_invite
-from epaup.names import check_patterns, digest_of, split_address
+from epaup.limits import LIMITS
+from epaup.names import check_patterns, digest_of, matches, split_address
 from epaup.progress import Progress, silent
 from epaup.signing import KEYRING_TYPE, PrivateKey, public_bytes, sign
-from epaup.status import format_time
-from epaup.trust import TrustedKeyring, accept_keyring, signer
+from epaup.status import HeadInfo, format_time
+from epaup.trust import TrustedKeyring, accept_keyring
 from epaup_proto.v1.trust_pb2 import Envelope, Keyring, PublisherKey
 from epaup_tx import certificates
 from epaup_tx.backup import Moved, back_up, move
 from epaup_tx.defaults import KEEP_VERSIONS, LISTEN, UPLOAD_GRACE_SECONDS
 from epaup_tx.first_run import make_invite
 from epaup_tx.keys import ensure_key, load_key, read_public
-from epaup_tx.recovery import Recovered, evidence, newest_keyring, tip_above
+from epaup_tx.recovery import Recovered, evidence, missed_keyrings, tip_above
 from epaup_tx.service.catalog import reading, writing
 from epaup_tx.service.collect import Collected, collect
 from epaup_tx.service.schema import Database
 from epaup_tx.signer import Signer
+from epaup_tx.tip import Aim
 from epaup_tx.tokens import Grant, new_token
 
 PathLike = str | os.PathLike[str]
@@ -121,32 +123,42 @@ class Admin(Signer):
     def enrol(self, public_key: PathLike, names: str | Iterable[str], label: str = "") -> KeyInfo:
         """Let a key sign these names. Enrolling it again replaces its names."""
         public, patterns = read_public(Path(public_key)), check_patterns(names)
+        keyid, heads = digest_of(public), self.list()
+        if lost := [h.name for h in heads if h.key == keyid and not matches(patterns, h.name)]:
+            raise InputError(
+                f"this would stop {', '.join(lost)}, which the key has signed",
+                "add those with --names, or first publish them with another key",
+            )
         entry = PublisherKey(key=public, label=label or Path(public_key).stem, names=patterns)
-        self._change_keyring(lambda publishers: publishers | {digest_of(public): entry})
-        return KeyInfo(digest_of(public), "publisher", entry.label, patterns)
+        self._change_keyring(lambda publishers: publishers | {keyid: entry})
+        return KeyInfo(keyid, "publisher", entry.label, patterns)
 
     def signed_by(self, key: str) -> list[str]:
-        """The names in service whose current head a key has signed. `key` is an id or a label."""
-        keyid, heads = self._pick_key(key), self._repository().state(["*"]).heads
-        serving = {info.name for info in self.list() if info.version}
+        """The names in service with a head or a release that a key signed. `key` is an id or label."""
+        keyid = self._pick_key(key)
         return [
-            named.name for named in heads if signer(named.head) == keyid and named.name in serving
+            h.name for h in self.list() if h.version and (h.key == keyid or self._brought(keyid, h))
         ]
 
     def revoke_key(self, key: str, *, resign: bool) -> list[str]:
-        """Gives the names that it had signed. Unless they are signed anew, they stop serving."""
-        keyid, names = self._pick_key(key), self.signed_by(key)
+        """Gives the names that it had signed. Unless they are signed anew, its releases stop."""
+        keyid, names, heads = self._pick_key(key), self.signed_by(key), self.list()
         self._root()
-        if resign and names and digest_of(public_bytes(self._key)) == keyid:
+        # Its own heads lapse with it. Those of other keys that carry its releases do not.
+        to_sign = [
+            h for h in heads if (h.key == keyid if resign else h.key != keyid and h.name in names)
+        ]
+        if to_sign and digest_of(public_bytes(self._key)) == keyid:
             raise InputError(
                 "the key to revoke is the one that would sign again",
                 "make and enrol another, and give it with --key",
             )
         # Signed anew first, so that no receiver has a gap.
-        for name in names if resign else []:
-            with self._signing(name) as store:
-                tip = self._tip(store, name)
-                self._commit(store, tip, tip.sign(tip.aim, self._key))
+        for head in to_sign:
+            with self._signing(head.name) as store:
+                tip = self._tip(store, head.name)
+                clean = None if head.version in self._brought(keyid, head) else tip.aim.stable
+                self._commit(store, tip, tip.sign(tip.aim if resign else Aim(clean), self._key))
         self._change_keyring(
             lambda publishers: {id: p for id, p in publishers.items() if id != keyid}
         )
@@ -207,10 +219,11 @@ class Admin(Signer):
         """After a restore, sign each name again above the highest head that the fleet has seen."""
         repository, store = self._repository(), self._store()
         status = repository.status("")
-        known = accept_keyring(anchor_of(self._invite()), status.state.keyrings)
-        if (keyring := newest_keyring(known, status, store)) is not known:
-            with writing(repository.database) as catalog:
-                catalog.add_keyring(keyring, keyring.root != known.root)
+        keyring = accept_keyring(anchor_of(self._invite()), status.state.keyrings)
+        with writing(repository.database) as catalog:
+            for missed in missed_keyrings(keyring, status, store):
+                catalog.add_keyring(missed, missed.root != keyring.root)
+                keyring = missed
         recovered = []
         for name, ahead in sorted(evidence(keyring, status, store).items()):
             with self._signing(name):
@@ -223,6 +236,13 @@ class Admin(Signer):
                         )
                     )
         return recovered
+
+    def _brought(self, keyid: str, head: HeadInfo) -> set[int | None]:
+        """Those of a head's versions that this key introduced."""
+        versions = {head.version, head.canary_version} - {None}
+        depth = max(((head.sequence or 0) - (version or 0) + 1 for version in versions), default=1)
+        earlier = self.history(head.name, max(1, min(depth, LIMITS.history)))
+        return versions & {info.sequence for info in earlier if info.key == keyid}
 
     def _database(self) -> Database:
         return self._repository().database

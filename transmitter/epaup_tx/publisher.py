@@ -225,12 +225,9 @@ class Publisher(Signer):
         record = b"" if same else packed.record.SerializeToString()
         fresh = Pointer(release=packed.digest, record=digest_of(record))
         aim(tip, fresh)  # Fails now, and not after the upload, if it is going to.
-        for place, (recipe, blob) in enumerate(
-            zip(packed.record.recipes, packed.blobs, strict=True)
-        ):
-            if not same:
-                progress("uploading", place, len(packed.blobs))
-                self._upload(tip.name, recipe, blob)
+        for place, blob in enumerate([] if same else packed.blobs):
+            progress("uploading", place, len(packed.blobs))
+            self._upload(tip.name, packed.record.recipes[place], blob)
         for _ in range(_RACES):
             fresh.version = tip.next_sequence
             release = same or open_release(tip.name, fresh, record)
@@ -238,6 +235,8 @@ class Publisher(Signer):
             kept = tip.head if wanted == tip.aim and not wanted.lifetime else None
             head = kept or tip.sign(wanted, self._key)
             try:
+                if same and tip.head and not kept:
+                    self._commit(store, tip, tip.head)  # Fails if its bytes have been damaged.
                 sent = record if release.pointer in head.pointers else b""
                 return _Committed(head, release, self._commit(store, tip, head, sent), bool(kept))
             except ConflictError:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from epaup.errors import TrustError
 from epaup.names import digest_of
 from epaup.store import Store
-from epaup.trust import TrustedHead, TrustedKeyring, accept_keyring, verify_head
+from epaup.trust import TrustedHead, TrustedKeyring, accept_keyring, open_keyring, verify_head
 from epaup_proto.v1.transmitter_pb2 import FleetStatus, State
 from epaup_tx.tip import Tip
 
@@ -25,14 +25,19 @@ class Recovered:
     """What it had reached."""
 
 
-def newest_keyring(known: TrustedKeyring, status: FleetStatus, store: Store) -> TrustedKeyring:
-    """So that a restore does not bring back a revoked key."""
-    shown = [receiver.keyring for receiver in status.receivers if receiver.HasField("keyring")]
-    for envelope in [*shown, *(held.envelope for held in [store.keyring()] if held)]:
+def missed_keyrings(
+    known: TrustedKeyring, status: FleetStatus, store: Store
+) -> list[TrustedKeyring]:
+    """Those that the catalog has lost, oldest first, so that a revoked key stays revoked."""
+    lines = [receiver.keyring for receiver in status.receivers]
+    found: list[TrustedKeyring] = []
+    for line in [*lines, *(held.line for held in [store.keyring()] if held)]:
         with contextlib.suppress(TrustError):
-            if (keyring := accept_keyring(known, [envelope])).version > known.version:
-                known = keyring
-    return known
+            for envelope in line.keyrings:
+                newest = found[-1] if found else known
+                if open_keyring(envelope).version > newest.version:
+                    found.append(accept_keyring(newest, [envelope]))
+    return found
 
 
 def evidence(keyring: TrustedKeyring, status: FleetStatus, store: Store) -> dict[str, TrustedHead]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 
 from epaup.errors import RefusedError, UnavailableError, WaitError
+from epaup.limits import LONGEST_WAIT
 from epaup.origin import Origin
 from epaup.progress import Progress
 from epaup.status import ReceiverInfo, describe_receiver
@@ -27,7 +28,7 @@ def wait_for_fleet(
             f"{done}, but no receiver is following that name",
             "start `epaup-tx serve` and `epaup-rx serve`, and it goes live",
         )
-    deadline, fault = time.monotonic() + timeout, "no receiver answered"
+    deadline, fault = time.monotonic() + min(timeout, LONGEST_WAIT), "no receiver answered"
     while (left := deadline - time.monotonic()) > 0:
         try:
             with contextlib.closing(origin.watch_status(name, left)) as statuses:

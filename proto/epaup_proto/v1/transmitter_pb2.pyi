@@ -327,7 +327,7 @@ class ReportRequest(google.protobuf.message.Message):
     @property
     def reports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NameReport]: ...
     @property
-    def keyring(self) -> epaup_proto.v1.trust_pb2.Envelope:
+    def keyring(self) -> epaup_proto.v1.trust_pb2.KeyringLine:
         """The receiver's own, if the transmitter offers an older one."""
 
     def __init__(
@@ -335,7 +335,7 @@ class ReportRequest(google.protobuf.message.Message):
         *,
         receiver: global___ReceiverIdentity | None = ...,
         reports: collections.abc.Iterable[global___NameReport] | None = ...,
-        keyring: epaup_proto.v1.trust_pb2.Envelope | None = ...,
+        keyring: epaup_proto.v1.trust_pb2.KeyringLine | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["keyring", b"keyring", "receiver", b"receiver"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["keyring", b"keyring", "receiver", b"receiver", "reports", b"reports"]) -> None: ...
@@ -488,7 +488,7 @@ class ReceiverStatus(google.protobuf.message.Message):
     @property
     def reports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AgedReport]: ...
     @property
-    def keyring(self) -> epaup_proto.v1.trust_pb2.Envelope:
+    def keyring(self) -> epaup_proto.v1.trust_pb2.KeyringLine:
         """As in ReportRequest."""
 
     def __init__(
@@ -499,7 +499,7 @@ class ReceiverStatus(google.protobuf.message.Message):
         connected: builtins.bool = ...,
         patterns: collections.abc.Iterable[builtins.str] | None = ...,
         reports: collections.abc.Iterable[global___AgedReport] | None = ...,
-        keyring: epaup_proto.v1.trust_pb2.Envelope | None = ...,
+        keyring: epaup_proto.v1.trust_pb2.KeyringLine | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["keyring", b"keyring"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["connected", b"connected", "id", b"id", "keyring", b"keyring", "label", b"label", "patterns", b"patterns", "reports", b"reports"]) -> None: ...

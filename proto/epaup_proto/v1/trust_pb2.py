@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from epaup_proto.v1 import release_pb2 as epaup__proto_dot_v1_dot_release__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65paup_proto/v1/trust.proto\x12\x08\x65paup.v1\x1a\x1c\x65paup_proto/v1/release.proto\"Z\n\x08\x45nvelope\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\x14\n\x0cpayload_type\x18\x02 \x01(\t\x12\'\n\nsignatures\x18\x03 \x03(\x0b\x32\x13.epaup.v1.Signature\"\'\n\tSignature\x12\x0b\n\x03sig\x18\x01 \x01(\x0c\x12\r\n\x05keyid\x18\x02 \x01(\t\"c\n\x07Keyring\x12\r\n\x05\x66leet\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0c\n\x04root\x18\x03 \x01(\x0c\x12*\n\npublishers\x18\x04 \x03(\x0b\x32\x16.epaup.v1.PublisherKey\"9\n\x0cPublisherKey\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05label\x18\x02 \x01(\t\x12\r\n\x05names\x18\x03 \x03(\t\"\xb8\x01\n\x04Head\x12\r\n\x05\x66leet\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12!\n\x06stable\x18\x04 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12!\n\x06\x63\x61nary\x18\x05 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12\x14\n\x0c\x63\x61nary_share\x18\x06 \x01(\x01\x12\x11\n\tsigned_at\x18\x07 \x01(\x04\x12\x12\n\nexpires_at\x18\x08 \x01(\x04\"\x8b\x01\n\x06Invite\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x02 \x01(\x0c\x12\x13\n\x0bserver_name\x18\x03 \x01(\t\x12\r\n\x05\x66leet\x18\x04 \x01(\t\x12\x0c\n\x04root\x18\x05 \x01(\x0c\x12\x17\n\x0fkeyring_version\x18\x06 \x01(\x04\x12\r\n\x05token\x18\x07 \x01(\t\"j\n\x06Ledger\x12\"\n\x06\x66loors\x18\x01 \x03(\x0b\x32\x12.epaup.v1.Envelope\x12\x1b\n\x04live\x18\x02 \x01(\x0b\x32\r.epaup.v1.Run\x12\x1f\n\x08previous\x18\x03 \x01(\x0b\x32\r.epaup.v1.Run\"K\n\x03Run\x12 \n\x04head\x18\x01 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\"\n\x07release\x18\x02 \x01(\x0b\x32\x11.epaup.v1.Pointerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x65paup_proto/v1/trust.proto\x12\x08\x65paup.v1\x1a\x1c\x65paup_proto/v1/release.proto\"Z\n\x08\x45nvelope\x12\x0f\n\x07payload\x18\x01 \x01(\x0c\x12\x14\n\x0cpayload_type\x18\x02 \x01(\t\x12\'\n\nsignatures\x18\x03 \x03(\x0b\x32\x13.epaup.v1.Signature\"\'\n\tSignature\x12\x0b\n\x03sig\x18\x01 \x01(\x0c\x12\r\n\x05keyid\x18\x02 \x01(\t\"c\n\x07Keyring\x12\r\n\x05\x66leet\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0c\n\x04root\x18\x03 \x01(\x0c\x12*\n\npublishers\x18\x04 \x03(\x0b\x32\x16.epaup.v1.PublisherKey\"3\n\x0bKeyringLine\x12$\n\x08keyrings\x18\x01 \x03(\x0b\x32\x12.epaup.v1.Envelope\"9\n\x0cPublisherKey\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05label\x18\x02 \x01(\t\x12\r\n\x05names\x18\x03 \x03(\t\"\xb8\x01\n\x04Head\x12\r\n\x05\x66leet\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\x12!\n\x06stable\x18\x04 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12!\n\x06\x63\x61nary\x18\x05 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12\x14\n\x0c\x63\x61nary_share\x18\x06 \x01(\x01\x12\x11\n\tsigned_at\x18\x07 \x01(\x04\x12\x12\n\nexpires_at\x18\x08 \x01(\x04\"\x8b\x01\n\x06Invite\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x16\n\x0e\x63\x61_certificate\x18\x02 \x01(\x0c\x12\x13\n\x0bserver_name\x18\x03 \x01(\t\x12\r\n\x05\x66leet\x18\x04 \x01(\t\x12\x0c\n\x04root\x18\x05 \x01(\x0c\x12\x17\n\x0fkeyring_version\x18\x06 \x01(\x04\x12\r\n\x05token\x18\x07 \x01(\t\"j\n\x06Ledger\x12\"\n\x06\x66loors\x18\x01 \x03(\x0b\x32\x12.epaup.v1.Envelope\x12\x1b\n\x04live\x18\x02 \x01(\x0b\x32\r.epaup.v1.Run\x12\x1f\n\x08previous\x18\x03 \x01(\x0b\x32\r.epaup.v1.Run\"K\n\x03Run\x12 \n\x04head\x18\x01 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\"\n\x07release\x18\x02 \x01(\x0b\x32\x11.epaup.v1.Pointerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,14 +38,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SIGNATURE']._serialized_end=201
   _globals['_KEYRING']._serialized_start=203
   _globals['_KEYRING']._serialized_end=302
-  _globals['_PUBLISHERKEY']._serialized_start=304
-  _globals['_PUBLISHERKEY']._serialized_end=361
-  _globals['_HEAD']._serialized_start=364
-  _globals['_HEAD']._serialized_end=548
-  _globals['_INVITE']._serialized_start=551
-  _globals['_INVITE']._serialized_end=690
-  _globals['_LEDGER']._serialized_start=692
-  _globals['_LEDGER']._serialized_end=798
-  _globals['_RUN']._serialized_start=800
-  _globals['_RUN']._serialized_end=875
+  _globals['_KEYRINGLINE']._serialized_start=304
+  _globals['_KEYRINGLINE']._serialized_end=355
+  _globals['_PUBLISHERKEY']._serialized_start=357
+  _globals['_PUBLISHERKEY']._serialized_end=414
+  _globals['_HEAD']._serialized_start=417
+  _globals['_HEAD']._serialized_end=601
+  _globals['_INVITE']._serialized_start=604
+  _globals['_INVITE']._serialized_end=743
+  _globals['_LEDGER']._serialized_start=745
+  _globals['_LEDGER']._serialized_end=851
+  _globals['_RUN']._serialized_start=853
+  _globals['_RUN']._serialized_end=928
 # @@protoc_insertion_point(module_scope)

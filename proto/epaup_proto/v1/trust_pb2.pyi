@@ -89,6 +89,24 @@ class Keyring(google.protobuf.message.Message):
 global___Keyring = Keyring
 
 @typing.final
+class KeyringLine(google.protobuf.message.Message):
+    """Each keyring that changed the root, then the newest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEYRINGS_FIELD_NUMBER: builtins.int
+    @property
+    def keyrings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Envelope]: ...
+    def __init__(
+        self,
+        *,
+        keyrings: collections.abc.Iterable[global___Envelope] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["keyrings", b"keyrings"]) -> None: ...
+
+global___KeyringLine = KeyringLine
+
+@typing.final
 class PublisherKey(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -213,7 +231,7 @@ class Ledger(google.protobuf.message.Message):
     PREVIOUS_FIELD_NUMBER: builtins.int
     @property
     def floors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Envelope]:
-        """The highest head accepted from each key."""
+        """The highest head accepted from each key, the latest last."""
 
     @property
     def live(self) -> global___Run: ...

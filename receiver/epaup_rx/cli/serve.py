@@ -107,6 +107,11 @@ def serve(
     from epaup_rx.receiver import Receiver
 
     log_to_stderr(log_json)
+    api_key = os.environ.get("EPAUP_API_KEY")
+    if listen:
+        from epaup_rx.front import bind_front, serve_front
+
+        bind_front(listen, api_key).close()  # Fails now, not after a model has loaded.
     if store is None:
         make_home(find_home())
     with contextlib.ExitStack() as stack:
@@ -128,9 +133,7 @@ def serve(
         stack.enter_context(receiver)
         log.info("receiver %s keeps its adapters in %s", receiver.id, receiver.store / "adapters")
         if listen:
-            from epaup_rx.front import serve_front
-
-            front = serve_front(receiver, listen, os.environ.get("EPAUP_API_KEY"))
+            front = serve_front(receiver, listen, api_key)
             log.info("answering on http://%s", stack.enter_context(front))
         gc.freeze()  # Or each full collection walks all of torch, and stalls every stream.
         wait_for_stop()

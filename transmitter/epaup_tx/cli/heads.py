@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from epaup.status import HeadInfo, NameStatus
 
 
-def list_names(
+def list_(
     pattern: Annotated[
         str, Argument(metavar="[PATTERN]", help="A name, or a prefix and '*'.")
     ] = "*",

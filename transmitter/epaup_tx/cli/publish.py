@@ -93,6 +93,8 @@ def print_published(published: Published) -> None:
     label = f"{published.name}@{published.version}"
     if published.unchanged:
         print(f"{label} already has this content, so nothing was published")
+        if not published.receivers:
+            return
     else:
         canary = (
             f" as a canary for {100 * published.canary_share:g}%" if published.canary_share else ""
@@ -108,8 +110,12 @@ def print_published(published: Published) -> None:
         notes.append(f"KL divergence {published.kl:.3g}")
     if published.left_behind:
         notes.append(f"left behind: {', '.join(published.left_behind)}")
-    if published.receivers:
-        live = sum(receiver.version == published.version for receiver in published.receivers)
+    live = sum(receiver.version == published.version for receiver in published.receivers)
+    if published.receivers and published.canary_share and not live:
+        notes.append(
+            f"that share holds none of the {count(published.followers, 'receiver')}; publish again with more"
+        )
+    elif published.receivers:
         sent = format_bytes(sum(receiver.fetched_bytes for receiver in published.receivers))
         notes.append(
             f"live on {count(live, 'receiver')} in {published.seconds:.2f} s ({sent} fetched)"

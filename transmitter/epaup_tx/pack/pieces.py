@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from epaup.limits import LIMITS, MIB, check_limit
+from epaup.lora import WEIGHTS
 from epaup.release import check_files
 from epaup.tensorfile import DTYPES, Layout, TensorEntry, read_layout
 from epaup_proto.v1 import release_pb2 as pb
-from epaup_tx.adapter import WEIGHTS, Adapter
+from epaup_tx.adapter import Adapter
 
 FRAME_BYTES = MIB
 _PLANES = {

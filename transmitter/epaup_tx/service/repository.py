@@ -97,7 +97,8 @@ class Repository:
                     f"see `epaup-tx history {name}`, and try again if it is still wanted",
                 )
             floors = catalog.floors(name)
-            head = accept_head(catalog.keyring(), name, request.head, floors, time.time())
+            now = None if repeated else time.time()
+            head = accept_head(catalog.keyring(), name, request.head, floors, now)
             if request.record:
                 self._add_record(catalog, head, request.record)
             # What a head only carries over may be damaged, and must not block its replacement.

@@ -10,7 +10,6 @@ import sqlalchemy as sql
 
 from epaup.names import intersect, matches
 from epaup_proto.v1 import transmitter_pb2 as pb
-from epaup_proto.v1.trust_pb2 import Envelope
 from epaup_tx.service.patterns import Patterns
 from epaup_tx.service.schema import (
     Database,
@@ -156,7 +155,7 @@ def statuses(database: Database, within: Sequence[str]) -> list[pb.ReceiverStatu
                 aged.report.ParseFromString(report)
         for id, envelope in connection.execute(newer_keyrings.select()):
             if id in found:
-                found[id][0].keyring.CopyFrom(Envelope.FromString(envelope))
+                found[id][0].keyring.ParseFromString(envelope)
     return [status for status, _ in found.values()]
 
 
