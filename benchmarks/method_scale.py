@@ -119,6 +119,8 @@ def measure(job, base: Path, options: argparse.Namespace) -> tuple[float, int]:
     if options.cold:
         with (base / "model.safetensors").open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    else:
+        read_bytes(base)  # Or the first job alone would pay for filling the cache.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         status, peak = Path(f"/proc/{pool.submit(os.getpid).result()}/status"), 0
         result = pool.submit(timed, job, base, "process_time" if options.cpu else "perf_counter")

@@ -214,21 +214,28 @@ def report(found) -> None:
 
 def plot(found, options) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import FormatStrFormatter
+    from matplotlib.ticker import LogLocator
 
-    figure = Figure(figsize=(9, 4.8), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(11, 5.2), layout="constrained")
+    large, small = figure.subplots(1, 2, width_ratios=(5, 2))
     for (name, points), marker in zip(found.items(), "oo^vsDPXp<>*", strict=False):
         main = name in ("LoRA", "attention")
-        style = {"linewidth": 2.8, "zorder": 3} if main else {"linewidth": 1, "alpha": 0.75}
+        style = {"linewidth": 2.8, "zorder": 3} if main else {"linewidth": 1, "alpha": 0.8}
         drifts, losses = ([point[key] for point in points] for key in ("kl", "task"))
+        axes = small if VARIANTS[name].rates is SMALL_RATES else large
         axes.plot(drifts, losses, marker=marker, label=name, **style)
-    axes.set(xscale="log", xlabel="drift: KL from the base on GSM8K (nats a token)")
-    axes.set(ylabel="held-out loss on E2E (nats a token)")
-    axes.set_title(f"{options.base}, {options.steps} steps. Lower left is better.")
-    axes.xaxis.set_major_formatter(FormatStrFormatter("%g"))
-    axes.grid(alpha=0.25, which="both")
-    figure.legend(loc="outside right center", frameon=False)
+    for axes in (large, small):
+        axes.set(xscale="log", xlabel="drift: KL from the base on GSM8K")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if axes is large else (1,)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
+        axes.grid(alpha=0.25)
+        if axes.lines:
+            axes.legend(fontsize="small", loc="upper right" if axes is large else "upper left")
+    large.set_ylabel("held-out loss on E2E")
+    figure.suptitle(
+        f"{options.base}, {options.steps} steps, by learning rate. Lower left is better."
+    )
     figure.savefig(options.plot, dpi=110)
 
 
