@@ -68,11 +68,13 @@ def whole_file(name, adapter, data, dtype, width, repeats):
     frames = [words[at : at + MIB // width] for at in range(0, len(words), MIB // width)]
 
     def encode():
-        return list(in_order(planes.encode, frames))
+        in_order(planes.encode, frames, (coded := []).append)
+        return coded
 
     def decode():
         pairs = zip(payloads, frames, strict=True)
-        return list(in_order(lambda p: planes.decode(p[0], p[1].nbytes, width), pairs))
+        in_order(lambda p: planes.decode(p[0], p[1].nbytes, width), pairs, (plain := []).append)
+        return plain
 
     # ZipNN scrambles the buffer that it is given, so each run gets a copy made beforehand.
     copies = [bytearray(data) for _ in range(repeats + 1)]

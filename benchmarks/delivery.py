@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import practice
 from benchmarks.actors import Actor
 from benchmarks.links import RATES, link
@@ -99,9 +101,10 @@ def epaup_pair(folder, wire):
 
 
 def settle():
-    """So that no run pays for the last one's writes."""
+    """So that no run pays for the last one's writes, or for memory that a hypervisor took back."""
     os.sync()
-    time.sleep(0.3)
+    time.sleep(0.2)
+    np.ones(1 << 30, np.uint8)
 
 
 def measure(folder, wire, versions, dtype, runs):

@@ -6,13 +6,13 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from epaup import disk
 from epaup.codec.frames import decode_frame, read_spans
-from epaup.errors import CorruptError, UnavailableError
+from epaup.errors import CorruptError
 from epaup.origin import FrameCutter
 from epaup.release import PlacedFrame, blob_id, place_frames
 from epaup.route import Step
@@ -49,8 +49,14 @@ class Assembly:
     def discard(self) -> None:
         shutil.rmtree(self.folder.parent, ignore_errors=True)
 
-    def run(self, read: Reader, source: Path | None, embedding: Embedding | None) -> Iterator[int]:
-        """Build and verify the files, yielding the coded size of each frame that is done."""
+    def run(
+        self,
+        read: Reader,
+        source: Path | None,
+        embedding: Embedding | None,
+        count: Callable[[int], None],
+    ) -> None:
+        """Build and verify the files. `count` is told the coded size of each frame that is done."""
         files = self.step.release.manifest.files
         placed = list(place_frames(self.step.release, self.step.recipe))
         done = self.frames_done()
@@ -59,7 +65,8 @@ class Assembly:
         hashes = {file.name: hashlib.sha256() for file in files}
         with contextlib.ExitStack() as stack:
             outputs = {
-                f.name: stack.enter_context(_allocated(self.folder / f.name, f.size)) for f in files
+                f.name: stack.enter_context(disk.allocated(self.folder / f.name, f.size))
+                for f in files
             }
             self.folder.mkdir(parents=True, exist_ok=True)
             tally = stack.enter_context(self._tally.open("ab", buffering=0))
@@ -79,15 +86,15 @@ class Assembly:
                 disk.write_at(outputs[name], data.data, item.offset)
                 return item, data
 
-            offset = sum(item.frame.coded_size for item in placed[:done])
-            payloads = stack.enter_context(
-                contextlib.closing(_payloads(read, offset, placed[done:]))
-            )
-            results = in_order(write, zip(placed[done:], payloads, strict=True))
-            for item, data in stack.enter_context(contextlib.closing(results)):
+            def finish(written: tuple[PlacedFrame, Bytes]) -> None:
+                item, data = written
                 hashes[item.file.name].update(data.data)
                 tally.write(b".")
-                yield item.frame.coded_size
+                count(item.frame.coded_size)
+
+            offset = sum(item.frame.coded_size for item in placed[:done])
+            with contextlib.closing(_payloads(read, offset, placed[done:])) as payloads:
+                in_order(write, zip(placed[done:], payloads, strict=True), finish)
         for file in files:
             if hashes[file.name].hexdigest() != file.sha256:
                 raise CorruptError(f"{file.name} did not come out as it was signed")
@@ -109,24 +116,3 @@ def _payloads(
             if cutter.done:
                 return
     raise BadBlobError("a blob is shorter than its signed recipe says")
-
-
-@contextlib.contextmanager
-def _allocated(path: Path, size: int) -> Iterator[int]:
-    """A file with its space reserved, so that a full disk shows before the fetch, not after."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileNotFoundError):
-        path.chmod(0o644)  # A crash may have come just after it was made read-only.
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-    try:
-        if size and hasattr(os, "posix_fallocate"):
-            try:
-                os.posix_fallocate(descriptor, 0, size)
-            except OSError as error:
-                raise UnavailableError(
-                    f"cannot reserve {size:,} bytes for {path.name}: {error.strerror}",
-                    "free some space on the store's disk",
-                ) from None
-        yield descriptor
-    finally:
-        os.close(descriptor)

@@ -13,7 +13,7 @@ from epaup.limits import LIMITS
 
 __all__ = ["CHUNK_BYTES", "CLIENT_OPTIONS", "HINT_KEY", "SERVER_OPTIONS", "chunks_of", "grpc"]
 
-CHUNK_BYTES = 512 << 10
+CHUNK_BYTES = 1 << 20
 HINT_KEY = "epaup-hint-bin"
 
 _BOTH: list[tuple[str, int | str]] = [

@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from epaup.errors import UnavailableError
+
 LOST = (errno.ENOENT, errno.EIO)
 """What the system says of a file that is gone, or that the disk can no longer read."""
 
@@ -50,6 +52,27 @@ def write_file(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = Tr
         draft.replace(path)
     if durable:
         sync(path.parent)
+
+
+@contextlib.contextmanager
+def allocated(path: Path, size: int) -> Iterator[int]:
+    """A file with its space reserved, so that a full disk shows before the work, not after."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        path.chmod(0o644)  # A crash may have come just after it was made read-only.
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+    try:
+        if size and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(descriptor, 0, size)
+            except OSError as error:
+                raise UnavailableError(
+                    f"cannot reserve {size:,} bytes for {path.name}: {error.strerror}",
+                    "free some space on that disk",
+                ) from None
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:

@@ -100,15 +100,18 @@ class Fetch:
     def _assemble(self, assembly: Assembly, total: int) -> None:
         release, recipe = assembly.step.release, assembly.step.recipe
         source = source_of(recipe)
-        frames = assembly.run(
-            functools.partial(self.origin.read, self.name, assembly.blob),
-            self.store.folder(self.name, source.release) if source is not None else None,
-            self.embedding() if recipe.embedding else None,
-        )
+
+        def count(size: int) -> None:
+            self.fetched_bytes += size
+            self.progress(f"fetching {self.name}", self.fetched_bytes, total)
+
         try:
-            for size in frames:
-                self.fetched_bytes += size
-                self.progress(f"fetching {self.name}", self.fetched_bytes, total)
+            assembly.run(
+                functools.partial(self.origin.read, self.name, assembly.blob),
+                self.store.folder(self.name, source.release) if source is not None else None,
+                self.embedding() if recipe.embedding else None,
+                count,
+            )
         except (BadBlobError, NotFoundError):
             if not (isinstance(self.origin, Connection) and self.origin.bypass.take_blame()):
                 self._bad_blobs.add(assembly.blob)

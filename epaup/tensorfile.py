@@ -1,5 +1,6 @@
 """The safetensors layout, with the byte offsets that framing and mapping need, and no torch."""
 
+import functools
 import json
 import math
 import os
@@ -49,8 +50,8 @@ class TensorEntry:
 class Layout:
     """A checked header: the tensors, in file order, fill the file from `data_start` to its end."""
 
-    tensors: dict[str, TensorEntry]
-    metadata: dict[str, str]
+    tensors: Mapping[str, TensorEntry]
+    metadata: Mapping[str, str]
     data_start: int
 
 
@@ -112,25 +113,33 @@ def _parse(read: Callable[[int, int], bytes], size: int, label: str) -> Layout:
     if opening[8:9] != b"{" or 8 + header_size > size:
         raise InputError(f"{label} ({size:,} bytes) has no whole safetensors header", _SAVE_AGAIN)
     check_limit(f"bytes in the header of {label}", header_size, LIMITS.header_bytes)
-    data_start = 8 + header_size
     try:
-        header = json.loads(read(header_size, 8))
-        metadata = dict(header.pop("__metadata__", None) or {})
-        check_limit(f"tensors in {label}", len(header), LIMITS.tensors)
-        entries = [_entry(name, fields, data_start) for name, fields in header.items()]
+        layout, end = _parse_header(read(header_size, 8))
+    except InputError as error:
+        raise InputError(f"{label}: {error.message}", error.hint) from None
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"{label} has a corrupt header: {error}", "save it again") from None
-    entries.sort(key=lambda entry: (entry.start, entry.end))
-    end = data_start
-    for entry in entries:
-        if entry.start != end:
-            raise InputError(f"{label} has a gap or overlap at {entry.name!r}", "save it again")
-        end = entry.end
     if end != size:
         raise InputError(
             f"{label} has {size:,} bytes, but its header describes {end:,}", _SAVE_AGAIN
         )
-    return Layout({entry.name: entry for entry in entries}, metadata, data_start)
+    return layout
+
+
+@functools.lru_cache(maxsize=2)  # Each step of a training run has the same header.
+def _parse_header(text: bytes) -> tuple[Layout, int]:
+    """The layout, and where the file must end."""
+    header, data_start = json.loads(text), 8 + len(text)
+    metadata = dict(header.pop("__metadata__", None) or {})
+    check_limit("tensors", len(header), LIMITS.tensors)
+    entries = [_entry(name, fields, data_start) for name, fields in header.items()]
+    entries.sort(key=lambda entry: (entry.start, entry.end))
+    end = data_start
+    for entry in entries:
+        if entry.start != end:
+            raise ValueError(f"there is a gap or overlap at {entry.name!r}")
+        end = entry.end
+    return Layout({entry.name: entry for entry in entries}, metadata, data_start), end
 
 
 def _entry(name: str, fields: Any, data_start: int) -> TensorEntry:

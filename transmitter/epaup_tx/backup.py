@@ -154,9 +154,11 @@ def _copy_blobs(
             target.blobs.put(*item, scratch / "blob")
         return None
 
-    missing = set()
-    for done, lost in enumerate(in_order(copy, sorted(blobs)), 1):
-        progress("copying blobs", done, len(blobs))
-        if lost:
-            missing.add(lost)
-    return missing
+    outcomes: list[tuple[str, str] | None] = []
+
+    def note(lost: tuple[str, str] | None) -> None:
+        outcomes.append(lost)
+        progress("copying blobs", len(outcomes), len(blobs))
+
+    in_order(copy, sorted(blobs), note)
+    return set(filter(None, outcomes))

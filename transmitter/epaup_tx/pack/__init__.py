@@ -88,7 +88,9 @@ def full_size(adapter: Adapter) -> int:
         data = read_spans(contents[piece.file].data, [(piece.offset, piece.size)])
         return len(encode_piece(adapter, piece, data, {}))
 
-    return sum(in_order(coded_size, cut(adapter, contents, {})))
+    sizes: list[int] = []
+    in_order(coded_size, cut(adapter, contents, {}), sizes.append)
+    return sum(sizes)
 
 
 def _extended(chain: Chain, delta: Recipe) -> Chain:
@@ -130,7 +132,7 @@ class _Packer:
             copies = self._open_copies(stack) if is_first else {}
             output = stack.enter_context(blob.open("wb"))
 
-            def code(piece: Piece) -> tuple[Piece, Bytes, bytes, bytes]:
+            def code(piece: Piece) -> tuple[Piece, Bytes, bytes, Frame]:
                 try:
                     data = read_spans(self._contents[piece.file].data, [(piece.offset, piece.size)])
                 except CorruptError:
@@ -139,35 +141,26 @@ class _Packer:
                     check_finite(piece, data)
                     disk.write_at(copies[piece.file], data.data, piece.offset)
                 payload = encode_piece(self._adapter, piece, data, source)
-                return piece, data, payload, hashlib.sha256(payload).digest()
+                return piece, data, payload, _frame(piece, payload)
 
-            results = stack.enter_context(contextlib.closing(in_order(code, pieces)))
-            for done, (piece, data, payload, digest) in enumerate(results, 1):
+            def finish(coded: tuple[Piece, Bytes, bytes, Frame]) -> None:
+                piece, data, payload, frame = coded
                 if is_first:
                     hashes[piece.file].update(data.data)
                 output.write(payload)
-                spans = [Span(offset=offset, size=size) for offset, size in piece.reference]
-                recipe.frames.append(
-                    Frame(
-                        size=piece.size,
-                        coded_size=len(payload),
-                        sha256=digest,
-                        coding=piece.coding,
-                        reference=spans,
-                    )
-                )
-                self._progress("compressing", done, len(pieces))
+                recipe.frames.append(frame)
+                self._progress("compressing", len(recipe.frames), len(pieces))
+
+            in_order(code, pieces, finish)
         if is_first:
             self._adopt_copies({name: hash.hexdigest() for name, hash in hashes.items()})
         self.recipes.append((recipe, blob))
         return recipe
 
     def _open_copies(self, stack: contextlib.ExitStack) -> dict[str, int]:
-        for name in self._contents:
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         return {
-            name: stack.enter_context((self.folder / name).open("wb")).fileno()
-            for name in self._contents
+            name: stack.enter_context(disk.allocated(self.folder / name, content.size))
+            for name, content in self._contents.items()
         }
 
     def _adopt_copies(self, digests: Mapping[str, str]) -> None:
@@ -178,6 +171,16 @@ class _Packer:
             File(name=n, size=c.size, sha256=digests[n]) for n, c in self._contents.items()
         ]
         self._contents = {n: replace(c, data=self.folder / n) for n, c in self._contents.items()}
+
+
+def _frame(piece: Piece, payload: bytes) -> Frame:
+    return Frame(
+        size=piece.size,
+        coded_size=len(payload),
+        sha256=hashlib.sha256(payload).digest(),
+        coding=piece.coding,
+        reference=[Span(offset=offset, size=size) for offset, size in piece.reference],
+    )
 
 
 def _stamps(adapter: Adapter) -> dict[str, tuple[int, int, int]]:
