@@ -25,9 +25,8 @@ def errors(options: argparse.Namespace, folder: Path) -> Iterator[tuple[str, flo
     import torch
 
     from epaup.codec import expand
-    from epaup.lora import PREFIX
+    from epaup.lora import CONFIG, PREFIX, WEIGHTS
     from epaup.tensorfile import read_tensors, write_tensors
-    from epaup_tx.adapter import CONFIG, WEIGHTS
     from epaup_tx.method import basis, project, release, state
     from epaup_tx.method.settings import SCALE, Settings
 

@@ -1,6 +1,7 @@
 """Whole commands, start-up included, and the SDK's calls, on a small adapter."""
 
 import argparse
+import compileall
 import contextlib
 import itertools
 import statistics
@@ -10,6 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
+import epaup
+import epaup_proto
+import epaup_rx
+import epaup_tx
 from benchmarks import practice
 from benchmarks.delivery import ADAPTERS
 from benchmarks.links import Link
@@ -162,6 +167,8 @@ def main():
     parser.add_argument("--adapter", choices=ADAPTERS, default="1MB")
     parser.add_argument("--runs", type=int, default=7)
     args = parser.parse_args()
+    for package in (epaup, epaup_proto, epaup_rx, epaup_tx):  # As pip leaves them, and the peer.
+        compileall.compile_dir(package.__path__[0], quiet=1)
     training = Training(*ADAPTERS[args.adapter])
     with contextlib.ExitStack() as stack:
         fleet = stack.enter_context(Fleet(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -176,7 +183,7 @@ def main():
             *time_calls(fleet, adapter, step, args.runs),
         ]
     print_table(
-        ["", "MS", "BESIDE", "RATIO"], [(name, f"{took:.3g}", *rest) for name, took, *rest in rows]
+        ["", "MS", "BESIDE", "RATIO"], [(name, f"{took:.4g}", *rest) for name, took, *rest in rows]
     )
 
 

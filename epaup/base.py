@@ -37,11 +37,17 @@ class StoredTensor:
         return self.entry.shape
 
     def rows(self, start: int, stop: int) -> NDArray[np.float32]:
-        dtype, stop = DTYPES[self.entry.dtype], min(stop, self.shape[0])
-        row_bytes = (self.entry.end - self.entry.start) // self.shape[0]
+        stop, row_bytes = (
+            min(stop, self.shape[0]),
+            (self.entry.end - self.entry.start) // self.shape[0],
+        )
         offset = self.entry.start + start * row_bytes
         raw = np.fromfile(self.path, np.uint8, (stop - start) * row_bytes, offset=offset)
-        return raw.view(dtype).reshape(stop - start, *self.shape[1:]).astype(np.float32, copy=False)
+        if self.entry.dtype == "BF16":  # The top half of a float32.
+            values = np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+        else:
+            values = raw.view(DTYPES[self.entry.dtype]).astype(np.float32, copy=False)
+        return values.reshape(stop - start, *self.shape[1:])
 
 
 def find_base(name: str) -> Path | None:

@@ -9,25 +9,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from epaup.errors import InputError
 from epaup.limits import LIMITS, check_limit
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "F64": np.dtype("<f8"),
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "BOOL": np.dtype("?"),
-    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
-    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
+NAMES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
 }
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+"""What numpy and torch call each of the format's dtypes."""
+WIDTHS = {code: {"16": 2, "32": 4, "64": 8}.get(code[-2:], 1) for code in NAMES}
+CODES = {name: code for code, name in NAMES.items()}
+
+
+class _Dtypes(dict[str, np.dtype[Any]]):
+    """Made when first asked for: importing ml_dtypes takes longer than a whole publish."""
+
+    def __missing__(self, code: str) -> np.dtype[Any]:
+        if code.startswith(("BF", "F8")):
+            import ml_dtypes  # noqa: F401 (It teaches numpy the names.)
+        return self.setdefault(code, np.dtype(NAMES[code]))
+
+
+DTYPES = _Dtypes()
 _SAVE_AGAIN = "wait until it is fully written or copied, or save it again"
 
 
@@ -91,7 +102,7 @@ def write_tensors(
     offset = 0
     for name, array in ordered:
         header[name] = {
-            "dtype": _DTYPE_NAMES[array.dtype],
+            "dtype": CODES[array.dtype.name],
             "shape": array.shape,
             "data_offsets": (offset, offset + array.nbytes),
         }
@@ -145,7 +156,7 @@ def _parse_header(text: bytes) -> tuple[Layout, int]:
 def _entry(name: str, fields: Any, data_start: int) -> TensorEntry:
     dtype, shape = fields["dtype"], tuple(fields["shape"])
     start, end = fields["data_offsets"]
-    if dtype not in DTYPES:
+    if dtype not in NAMES:
         raise ValueError(f"{name!r} has the unsupported dtype {dtype!r}")
     if len(shape) > 32 or any(
         type(n) is not int or not 0 <= n < 1 << 48 for n in (*shape, start, end)
@@ -153,6 +164,6 @@ def _entry(name: str, fields: Any, data_start: int) -> TensorEntry:
         raise ValueError(f"{name!r} has an impossible shape or offset")
     if math.prod(filter(None, shape)) >= 1 << 48:
         raise ValueError(f"{name!r} has an impossible shape")
-    if end - start != math.prod(shape) * DTYPES[dtype].itemsize:
+    if end - start != math.prod(shape) * WIDTHS[dtype]:
         raise ValueError(f"{name!r} has {end - start} bytes for {dtype} {list(shape)}")
     return TensorEntry(name, dtype, shape, data_start + start, data_start + end)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
 import logging
 import os
@@ -58,6 +59,7 @@ def run(app: typer.Typer) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `finally` blocks run.
+    gc.set_threshold(50_000)  # Imports make many objects, and no garbage.
     try:
         app()
     except (EpaupError, OSError) as failure:
@@ -66,6 +68,8 @@ def run(app: typer.Typer) -> None:
         if error.hint:
             print(f"  {printable(error.hint)}", file=sys.stderr)
         sys.exit(error.exit_code)
+    finally:
+        gc.freeze()  # Spares the exit a last walk over all of them.
 
 
 def printable(text: str) -> str:

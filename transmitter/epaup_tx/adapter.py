@@ -11,9 +11,6 @@ if TYPE_CHECKING:
     from epaup.codec.expand import Expansion
     from epaup.codec.grid import Grid
 
-WEIGHTS = "adapter_model.safetensors"
-CONFIG = "adapter_config.json"
-
 
 @dataclass(frozen=True)
 class Adapter:

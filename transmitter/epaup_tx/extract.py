@@ -14,7 +14,7 @@ from epaup.base import StoredTensor, download_base
 from epaup.errors import InputError, require_extra
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, plain_config, read_config
 from epaup.progress import Progress, silent
-from epaup.tensorfile import DTYPES, read_tensors, write_tensors
+from epaup.tensorfile import CODES, DTYPES, read_tensors, write_tensors
 from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.base_model import SavedModel, check_base_name
 from epaup_tx.adapters.files import config_bytes, snapshot, write_folder
@@ -212,7 +212,7 @@ def _factored(parameter: Parameter, rank: int, budget: Budget) -> _Factored:
     change = parameter.change()
     if not (moved := _energy(parameter, change)):
         return _Factored(np.empty(0), np.empty(0), 0, 0)
-    dtype = np.dtype(budget.dtype or DTYPES[parameter.tuned.entry.dtype])
+    dtype = DTYPES[CODES[budget.dtype] if budget.dtype else parameter.tuned.entry.dtype]
     a, b = (side.astype(dtype) for side in leading_factors(change, rank))
     return _Factored(a, b, moved, squared_residual(change, a, b))
 

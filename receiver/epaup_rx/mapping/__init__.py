@@ -12,7 +12,7 @@ from torch import Tensor
 
 from epaup.errors import InputError, UnavailableError
 from epaup.limits import LIMITS
-from epaup.tensorfile import DTYPES, read_layout
+from epaup.tensorfile import NAMES, read_layout
 from epaup_rx.mapping import cuda
 
 
@@ -113,7 +113,7 @@ def _read_header(path: Path) -> _Header:
 def _plan(header: _Header) -> list[_Run]:
     runs = []
     for code, group in groupby(read_layout(header.path).tensors.values(), lambda e: e.dtype):
-        entries, dtype = list(group), getattr(torch, DTYPES[code].name)
+        entries, dtype = list(group), getattr(torch, NAMES[code])
         start, width = entries[0].start, dtype.itemsize
         views = [(e.name, e.shape, _strides(e.shape), (e.start - start) // width) for e in entries]
         runs.append(_Run(dtype, start, entries[-1].end, views))

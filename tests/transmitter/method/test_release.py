@@ -11,9 +11,9 @@ from torch.testing import assert_close
 from epaup.codec import expand
 from epaup.errors import InputError
 from epaup.home import find_home
+from epaup.lora import WEIGHTS
 from epaup.tensorfile import read_layout, read_tensors
 from epaup_tx import Budget, Publisher
-from epaup_tx.adapter import WEIGHTS
 from epaup_tx.adapters import read_adapter
 from epaup_tx.method import attach, basis
 from epaup_tx.method.folder import FACTORS

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import xxhash
 
+from epaup.lora import WEIGHTS
 from epaup.tensorfile import read_layout
-from epaup_tx.adapter import WEIGHTS
 
 FACTORS = "epaup.safetensors"
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from epaup.disk import write_file
 from epaup.errors import InputError
 from epaup.limits import LIMITS, check_limit
+from epaup.lora import WEIGHTS
 from epaup.tensorfile import read_layout
-from epaup_tx.adapter import WEIGHTS
 from epaup_tx.method.folder import FACTORS, fingerprint
 from epaup_tx.method.settings import Settings
 

@@ -10,8 +10,8 @@ import transformers
 
 from epaup import disk
 from epaup.errors import InputError, UnavailableError
+from epaup.lora import CONFIG, WEIGHTS
 from epaup.progress import Progress
-from epaup_tx.adapter import CONFIG, WEIGHTS
 from epaup_tx.adapters.base_model import check_base_name
 from epaup_tx.method.data import Example
 from epaup_tx.method.fit import fit, in_order, mean_loss, shuffled

@@ -8,7 +8,7 @@ from epaup.codec import planes
 from epaup.codec.entropy import Bytes
 from epaup.codec.frames import WORD_BYTES, read_spans
 from epaup.errors import InputError
-from epaup.tensorfile import DTYPES
+from epaup.tensorfile import DTYPES, WIDTHS
 from epaup_proto.v1 import release_pb2 as pb
 from epaup_tx.adapter import Adapter
 from epaup_tx.pack.pieces import Content, Piece
@@ -33,15 +33,19 @@ def encode_piece(
 
 
 def check_finite(piece: Piece, data: Bytes) -> None:
-    values = data.view(DTYPES[piece.dtype])
+    width = WIDTHS[piece.dtype]
     if mask := _EXPONENT_BITS.get(piece.dtype):
         # Many times faster than isfinite on 16-bit floats.
-        if (data.view(f"<u{values.itemsize}") & mask).max() != mask:
-            return
-    elif not piece.tensors[0].is_float or np.isfinite(values).all():
+        exponents = data.view(f"<u{width}") & mask
+        place = int(exponents.argmax()) if exponents.max() == mask else None
+    elif piece.tensors[0].is_float:
+        finite = np.isfinite(data.view(DTYPES[piece.dtype]))
+        place = None if finite.all() else int(finite.argmin())
+    else:
+        place = None
+    if place is None:
         return
-    with np.errstate(invalid="ignore"):
-        offset = piece.offset + int(np.argmin(np.isfinite(values))) * values.itemsize
+    offset = piece.offset + place * width
     name = next(tensor.name for tensor in piece.tensors if offset < tensor.end)
     raise InputError(
         f"{name} in {piece.file} holds NaN or infinity",

@@ -9,7 +9,7 @@ from pathlib import Path
 from epaup.limits import LIMITS, MIB, check_limit
 from epaup.lora import WEIGHTS
 from epaup.release import check_files
-from epaup.tensorfile import DTYPES, Layout, TensorEntry, read_layout
+from epaup.tensorfile import WIDTHS, Layout, TensorEntry, read_layout
 from epaup_proto.v1 import release_pb2 as pb
 from epaup_tx.adapter import Adapter
 
@@ -97,7 +97,7 @@ def _opening_bytes(content: Content) -> int:
 
 
 def _add_planes(pieces: list[Piece], file: str, part: TensorEntry, before: int | None) -> None:
-    coding, offset = _PLANES[DTYPES[part.dtype].itemsize], part.start
+    coding, offset = _PLANES[WIDTHS[part.dtype]], part.start
     while offset < part.end:
         piece = _open_piece(pieces, file, offset, coding, part.dtype, before is not None)
         size = min(part.end - offset, FRAME_BYTES - piece.size)
