@@ -82,19 +82,27 @@ class Server:
 
 
 @contextlib.contextmanager
-def epaup_pair(folder, wire):
-    """A trainer and a transmitter on the near host, and a receiver on the far one."""
+def epaup_pair(folder, wire, far_publisher=False):
+    """A transmitter on the near host, a receiver on the far one, and a trainer on the near.
+
+    With `far_publisher`, the trainer and the receiver change places.
+    """
     with Fleet(folder, serve=False) as fleet:
         serve = fleet.spawn("epaup-tx", "serve", "--listen", f"{wire.host}:0", prefix=wire.near)
         serve.wait_for("listening on")
-        far = fleet.env | {
+        joined = {
             "EPAUP_HOME": str(folder / "far"),
-            "EPAUP_INVITE": fleet.json("epaup-tx", "invite")["invite"],
+            "EPAUP_INVITE": fleet.json("epaup-tx", "invite", "--role", "publish")["invite"],
+            "EPAUP_KEY": str(fleet.home / "keys/publisher.pem"),
         }
+        hosts = [
+            {"prefix": wire.near, "env": fleet.env},
+            {"prefix": wire.far, "env": fleet.env | joined},
+        ]
         with (
-            Actor("benchmarks.delivery:Trainer", prefix=wire.near, env=fleet.env) as trainer,
+            Actor("benchmarks.delivery:Trainer", **hosts[far_publisher]) as trainer,
             Actor(
-                "benchmarks.delivery:Server", folder / "store", prefix=wire.far, env=far
+                "benchmarks.delivery:Server", folder / "store", **hosts[not far_publisher]
             ) as server,
         ):
             yield trainer, server
@@ -107,7 +115,7 @@ def settle():
     np.ones(1 << 30, np.uint8)
 
 
-def measure(folder, wire, versions, dtype, runs):
+def measure(folder, wire, versions, dtype, runs, far_publisher):
     """The median seconds of each contender, for a first delivery and for a next step."""
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(practice.web_server(folder / "practice", wire))
@@ -117,7 +125,7 @@ def measure(folder, wire, versions, dtype, runs):
         fetcher = stack.enter_context(
             Actor("benchmarks.practice:Fetcher", folder / "practice", address, prefix=wire.far)
         )
-        trainer, server = stack.enter_context(epaup_pair(folder / "epaup", wire))
+        trainer, server = stack.enter_context(epaup_pair(folder / "epaup", wire, far_publisher))
 
         def by_practice(adapter, zipnn_dtype):
             settle()
@@ -209,6 +217,7 @@ def main():
     parser.add_argument("--rate", type=float, default=1e-5, help="the size of a training step")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--far-publisher", action="store_true", help="upload across the link")
     parser.add_argument("--chart", type=Path, help="a PNG to draw the results in")
     args = parser.parse_args()
     rows, rollbacks, by_link = [], [], {}
@@ -221,7 +230,9 @@ def main():
         size = format_bytes((versions[0] / WEIGHTS).stat().st_size)
         for name in args.links:
             with link(name) as wire, tempfile.TemporaryDirectory() as folder:
-                results, rollback = measure(Path(folder), wire, versions, args.dtype, args.runs)
+                results, rollback = measure(
+                    Path(folder), wire, versions, args.dtype, args.runs, args.far_publisher
+                )
             by_link[name] = results
             rollbacks.append(f"{name} {rollback:.3f} s")
             for kind, got in results.items():
@@ -229,7 +240,7 @@ def main():
                 target = TARGETS.get((name, kind), "-") if is_headline else "-"
                 seconds = [f"{got[key]:.3f}" for key in ("plain", "zipnn", "epaup")]
                 faster = f"{min(got['plain'], got['zipnn']) / got['epaup']:.2f}x"
-                full = f"{got['full']:.0%}" if got["full"] else "-"
+                full = f"{got['full']:.0%}" if got["full"] and not args.far_publisher else "-"
                 rows.append(
                     [name, kind, *seconds, faster, format_bytes(got["bytes"]), full, target]
                 )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from epaup.errors import InputError, RefusedError
 from epaup.tensorfile import DTYPES, TensorEntry, read_layout
 from epaup_proto.v1.release_pb2 import Base, WeightSample
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 4, 16
 
@@ -48,6 +51,20 @@ class StoredTensor:
         else:
             values = raw.view(DTYPES[self.entry.dtype]).astype(np.float32, copy=False)
         return values.reshape(stop - start, *self.shape[1:])
+
+
+@dataclass(frozen=True)
+class LoadedMatrix:
+    """A weight of a loaded model, on any device."""
+
+    weight: "Tensor"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.weight.shape)
+
+    def rows(self, start: int, stop: int) -> NDArray[np.float32]:
+        return self.weight[start:stop].detach().cpu().float().numpy()
 
 
 def find_base(name: str) -> Path | None:

@@ -1,14 +1,13 @@
 """The input embedding E, and its leading directions."""
 
 import contextlib
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from epaup.base import download_base
+from epaup.base import LoadedMatrix, download_base
 from epaup.codec.expand import Embedding
 from epaup.disk import write_file
 from epaup.errors import InputError
@@ -22,20 +21,8 @@ _NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings"
 _GRAM_VALUES = 1 << 25  # Rows come in large blocks, since each one costs a pass over d x d sums.
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    weight: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.weight.shape)
-
-    def rows(self, start: int, stop: int) -> NDArray[np.float32]:
-        return self.weight[start:stop].detach().to("cpu", torch.float32).numpy()
-
-
 def loaded_embedding(weight: Tensor) -> Embedding:
-    return Embedding(_Loaded(weight))
+    return Embedding(LoadedMatrix(weight))
 
 
 def stored_embedding(base: str, module: str = "") -> Embedding:

@@ -3,36 +3,21 @@
 import os
 import sys
 import types
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
-from numpy.typing import NDArray
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import Tensor, nn
+from torch import nn
 
-from epaup.base import Matrix
+from epaup.base import LoadedMatrix, Matrix
 from epaup.errors import InputError
 from epaup.lora import CONFIG
 from epaup_rx.engines.pytorch.copies import copy_tree
 from epaup_rx.mapping import find_device
 
 _UNQUANTISED = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-
-
-@dataclass(frozen=True)
-class LoadedMatrix:
-    weight: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.weight.shape)
-
-    def rows(self, start: int, stop: int) -> NDArray[np.float32]:
-        return self.weight[start:stop].detach().to("cpu", torch.float32).numpy()
 
 
 def open_base(model: str | nn.Module, device: str | torch.device | None) -> nn.Module:

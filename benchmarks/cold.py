@@ -1,0 +1,114 @@
+"""A receiver that holds nothing joins a name after many training steps, beside today's practice."""
+
+import argparse
+import contextlib
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import practice
+from benchmarks.actors import Actor
+from benchmarks.delivery import ADAPTERS, settle
+from benchmarks.links import RATES, link
+from epaup.progress import format_bytes
+from epaup.terminal import print_table
+from tests.fleet import Fleet
+from tests.synthetic import WEIGHTS, Training
+
+JOINS = 12  # More than one whole chain of deltas, so that every place in it is tried.
+
+
+class Stepper:
+    def __init__(self, adapter, folder):
+        from epaup_tx import Publisher
+
+        self._training, self._folder, self._publisher = (
+            Training(*ADAPTERS[adapter]),
+            folder,
+            Publisher(),
+        )
+
+    def publish(self, steps):
+        for _ in range(steps):
+            self._publisher.publish(self._training.step().save(self._folder), "a")
+
+
+class Joiner:
+    def __init__(self):
+        from epaup import Client, fetch  # noqa: F401
+        from epaup_rx.mapping import map_tensors
+
+        self._client, self._map = Client, map_tensors
+
+    def join(self, store):
+        began = time.monotonic()
+        with self._client() as client:
+            pulled = client.pull("a", store)
+            self._map(pulled.path / WEIGHTS)
+        seconds = time.monotonic() - began
+        shutil.rmtree(store)
+        return seconds, pulled.fetched_bytes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--adapter", choices=ADAPTERS, default="10MB")
+    parser.add_argument("--link", choices=RATES, default="1gbit")
+    parser.add_argument("--steps", type=int, default=1000)
+    args = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        folder, wire = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory())),
+            stack.enter_context(link(args.link)),
+        )
+        fleet, peer = stack.enter_context(Fleet(folder, serve=False)), folder / "practice"
+        fleet.spawn("epaup-tx", "serve", "--listen", f"{wire.host}:0", prefix=wire.near).wait_for(
+            "listening"
+        )
+        address = stack.enter_context(practice.web_server(peer, wire))
+        stepper, sender, joiner, fetcher = (
+            stack.enter_context(Actor(*actor, prefix=side, env=fleet.env))
+            for side, *actor in [
+                (wire.near, "benchmarks.cold:Stepper", args.adapter, folder / "adapter"),
+                (wire.near, "benchmarks.practice:Sender", peer),
+                (wire.far, "benchmarks.cold:Joiner"),
+                (wire.far, "benchmarks.practice:Fetcher", peer, address),
+            ]
+        )
+
+        def by_practice(version, zipnn_dtype):
+            _, names = sender.call("send", folder / "adapter", version, zipnn_dtype)
+            settle()
+            began = time.monotonic()
+            return fetcher.call("receive", version, names, zipnn_dtype)[0] - began
+
+        stepper.call("publish", args.steps)
+        runs = []
+        for number in range(JOINS):
+            stepper.call("publish", 1)
+            settle()
+            ours = joiner.call("join", folder / "store")
+            runs.append(
+                (by_practice(f"p{number}", None), by_practice(f"z{number}", "bfloat16"), *ours)
+            )
+        fleet.json("epaup-tx", "gc")
+        stored = sum(blob.stat().st_size for blob in fleet.home.glob("transmitter/blobs/a/*"))
+    rows = []
+    for name, pick in (("best", min), ("median", statistics.median), ("worst", max)):
+        *seconds, fetched = map(pick, zip(*runs, strict=True))
+        rows.append(
+            [
+                name,
+                *(f"{s:.3f}" for s in seconds),
+                f"{min(seconds[:2]) / seconds[2]:.2f}x",
+                format_bytes(fetched),
+            ]
+        )
+    print_table(["JOIN", "PRACTICE", "WITH ZIPNN", "EPAUP", "FASTER", "FETCHED"], rows)
+    print(f"the transmitter keeps {format_bytes(stored)} of blobs after {args.steps + JOINS} steps")
+
+
+if __name__ == "__main__":
+    main()
