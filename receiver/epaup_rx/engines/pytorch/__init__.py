@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from epaup import lora
-from epaup.base import check_base
+from epaup.base import LoadedMatrix, check_base
 from epaup.codec.expand import Embedding
 from epaup.errors import EpaupError, InputError, RefusedError, UnavailableError, explain
 from epaup.support import check_method
 from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines import Answer, Endpoint, StoredRelease
 from epaup_rx.engines.pytorch.answer import respond
-from epaup_rx.engines.pytorch.base import LoadedMatrix, matrices, open_base, vocabulary_layers
+from epaup_rx.engines.pytorch.base import matrices, open_base, vocabulary_layers
 from epaup_rx.engines.pytorch.text import Vocabularies, Vocabulary
 from epaup_rx.engines.pytorch.trees import Tree, Trees
 from epaup_rx.mapping import Mapped, map_tensors
