@@ -85,11 +85,11 @@ class Connection:
 
     def read(self, name: str, blob: str, offset: int) -> Generator[bytes, None, None]:
         """A blob's chunks: by a link if there is one, and by gRPC from wherever that ends."""
-        request = pb.FetchRequest(name=name, blob=blob, offset=offset, way=self.bypass.choose())
+        request = pb.FetchRequest(name=name, blob=blob, offset=offset, way=self.bypass.choose(name))
         if link := (yield from self._fetch(request)):
             with (
                 contextlib.suppress(BypassError),
-                contextlib.closing(self.bypass.read(link, f"/{name}/{blob}", offset)) as chunks,
+                contextlib.closing(self.bypass.read(link, name, blob, offset)) as chunks,
             ):
                 for chunk in chunks:
                     if self._closed:

@@ -113,7 +113,9 @@ class Fetch:
                 count,
             )
         except (BadBlobError, NotFoundError):
-            if not (isinstance(self.origin, Connection) and self.origin.bypass.take_blame()):
+            if not (
+                isinstance(self.origin, Connection) and self.origin.bypass.take_blame(self.name)
+            ):
                 self._bad_blobs.add(assembly.blob)
                 self.damaged_records.add(release.pointer.record)
             raise

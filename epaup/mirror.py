@@ -47,25 +47,25 @@ class Bypass:
         self._mirror = _parse(mirror.strip().removeprefix(_PROXY)) if mirror else None
         self._resume_at = 0.0
         self._abandoned: threading.Thread | None = None
-        self._this_thread = threading.local()
+        self._last_bypassed: set[str] = set()
 
-    def choose(self) -> pb.Way.ValueType:
+    def choose(self, name: str) -> pb.Way.ValueType:
         """The way to ask for, at the start of each read."""
-        self._this_thread.bypassed = False
+        self._last_bypassed.discard(name)
         if time.monotonic() < self._resume_at or (self._abandoned and self._abandoned.is_alive()):
             return pb.WAY_STREAM
         return pb.WAY_MIRROR if self._mirror else pb.WAY_DIRECT
 
-    def take_blame(self) -> bool:
-        """After this thread's last read gave bad bytes: whether gRPC might yet give good ones."""
-        if bypassed := getattr(self._this_thread, "bypassed", False):
-            self._this_thread.bypassed = False
+    def take_blame(self, name: str) -> bool:
+        """After a name's last read gave bad bytes: whether gRPC might yet give good ones."""
+        if bypassed := name in self._last_bypassed:
+            self._last_bypassed.discard(name)
             self._rest("its bytes are not the ones that were signed")
         return bypassed
 
-    def read(self, link: str, path: str, offset: int) -> Generator[bytes, None, None]:
-        """The chunks at a link to the blob `path`. Raises BypassError."""
-        self._this_thread.bypassed = True
+    def read(self, link: str, name: str, blob: str, offset: int) -> Generator[bytes, None, None]:
+        """The chunks at a link to a blob. Raises BypassError."""
+        self._last_bypassed.add(name)
         with _preparing:  # Once, and not on the mirror's clock.
             _authorities()
         chunks: queue.Queue[bytes | BypassError] = queue.Queue(16)
@@ -80,7 +80,7 @@ class Bypass:
 
         def pump() -> None:
             try:
-                with contextlib.closing(self._get(link, path, offset)) as body:
+                with contextlib.closing(self._get(link, f"/{name}/{blob}", offset)) as body:
                     if all(hand_over(chunk) for chunk in body if chunk):
                         hand_over(b"")
             except Exception as error:  # Its text may quote the link, which is a secret.

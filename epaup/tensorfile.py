@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,13 +29,19 @@ WIDTHS = {code: {"16": 2, "32": 4, "64": 8}.get(code[-2:], 1) for code in NAMES}
 CODES = {name: code for code, name in NAMES.items()}
 
 
-class _Dtypes(dict[str, np.dtype[Any]]):
+class _Dtypes(Mapping[str, np.dtype[Any]]):
     """Made when first asked for: importing ml_dtypes takes longer than a whole publish."""
 
-    def __missing__(self, code: str) -> np.dtype[Any]:
+    def __getitem__(self, code: str) -> np.dtype[Any]:
         if code.startswith(("BF", "F8")):
             import ml_dtypes  # noqa: F401 (It teaches numpy the names.)
-        return self.setdefault(code, np.dtype(NAMES[code]))
+        return np.dtype(NAMES[code])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(NAMES)
+
+    def __len__(self) -> int:
+        return len(NAMES)
 
 
 DTYPES = _Dtypes()

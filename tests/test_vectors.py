@@ -62,7 +62,9 @@ def build_all(staging):
             assembly = Assembly(staging, Step(release, recipe))
             blob = (FOLDER / "blobs" / assembly.blob).read_bytes()
             source = folders.get(recipe.source.release)
-            list(assembly.run(lambda at, blob=blob: (blob[at:] for _ in "1"), source, EMBEDDING))
+            assembly.run(
+                lambda at, blob=blob: (blob[at:] for _ in "1"), source, EMBEDDING, lambda size: None
+            )
             built = {path.name: digest_of(path.read_bytes()) for path in assembly.folder.iterdir()}
             assert built == case["files"]
             folders[release.digest] = assembly.folder
