@@ -80,7 +80,7 @@ def main():
 
         def by_practice(version, zipnn_dtype):
             _, names = sender.call("send", folder / "adapter", version, zipnn_dtype)
-            settle()
+            settle(folder / "adapter")
             began = time.monotonic()
             return fetcher.call("receive", version, names, zipnn_dtype)[0] - began
 
@@ -88,7 +88,7 @@ def main():
         runs = []
         for number in range(JOINS):
             stepper.call("publish", 1)
-            settle()
+            settle(folder / "adapter")
             ours = joiner.call("join", folder / "store")
             runs.append(
                 (by_practice(f"p{number}", None), by_practice(f"z{number}", "bfloat16"), *ours)

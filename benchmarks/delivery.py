@@ -108,11 +108,11 @@ def epaup_pair(folder, wire, far_publisher=False):
             yield trainer, server
 
 
-def settle():
+def settle(adapter):
     """So that no run pays for the last one's writes, or for memory that a hypervisor took back."""
     os.sync()
     time.sleep(0.2)
-    np.ones(1 << 30, np.uint8)
+    np.ones(min(1 << 30, 16 * (adapter / WEIGHTS).stat().st_size), np.uint8)
 
 
 def measure(folder, wire, versions, dtype, runs, far_publisher):
@@ -128,7 +128,7 @@ def measure(folder, wire, versions, dtype, runs, far_publisher):
         trainer, server = stack.enter_context(epaup_pair(folder / "epaup", wire, far_publisher))
 
         def by_practice(adapter, zipnn_dtype):
-            settle()
+            settle(adapter)
             version = str(time.monotonic_ns())
             began, names = sender.call("send", adapter, version, zipnn_dtype)
             ended, count = fetcher.call("receive", version, names, zipnn_dtype)
@@ -138,7 +138,7 @@ def measure(folder, wire, versions, dtype, runs, far_publisher):
 
         def run(adapter, name, version):
             (plain, count), (zipped, _) = by_practice(adapter, None), by_practice(adapter, dtype)
-            settle()
+            settle(adapter)
             before = wire.sent_bytes() if wire.bits_per_second else 0
             server.start("receive", name, version)
             began, size = trainer.call("publish", adapter, name)
@@ -158,7 +158,7 @@ def measure(folder, wire, versions, dtype, runs, far_publisher):
             }
 
         def roll_back(name):
-            settle()
+            settle(versions[0])
             server.start("receive_rollback", name, len(versions) - 1)
             began = trainer.call("rollback", name)
             return server.result()[0] - began

@@ -35,6 +35,9 @@ SERVER_OPTIONS = [
     ("grpc.keepalive_time_ms", 30000),
     ("grpc.keepalive_timeout_ms", 20000),
     ("grpc.http2.min_ping_interval_without_data_ms", 2000),
+    # Left to grow, an upload's window holds over 100 MB here whenever the disk is the slower.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 8 << 20),
     # A fleet reconnects all at once.
     ("grpc.server.max_pending_requests", 20000),
     ("grpc.server.max_pending_requests_hard_limit", 20000),

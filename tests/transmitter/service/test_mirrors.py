@@ -106,7 +106,7 @@ def test_a_read_resumes_at_a_mirror_that_ignores_ranges(served):
 
 def test_a_link_to_anything_but_the_blob_is_not_followed():
     with mirror_that(lambda write: write(OK)) as (url, seen), pytest.raises(mirror.BypassError):
-        list(mirror.Bypass(None).read(f"{url}/admin?/support/abc", "/support/abc", 0))
+        list(mirror.Bypass(None).read(f"{url}/admin?/support/abc", "support", "abc", 0))
     assert seen == []
 
 
