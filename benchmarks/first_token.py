@@ -88,7 +88,7 @@ def measure(folder: Path, wire, steps: list[Path], arguments) -> dict[str, float
         server = stack.enter_context(Actor(*ours, prefix=wire.far, env=far))
 
         def by_practice(step: Path, zipnn_dtype: str | None) -> tuple[float, float]:
-            settle()
+            settle(step)
             version = str(time.monotonic_ns())
             began, names = sender.call("send", step, version, zipnn_dtype)
             ended, logit = peer.call("answer", version, names, zipnn_dtype)
@@ -98,7 +98,7 @@ def measure(folder: Path, wire, steps: list[Path], arguments) -> dict[str, float
         for version, step in enumerate(steps, 1):
             (plain, expected), (zipped, _) = (by_practice(step, z) for z in (None, arguments.dtype))
             alone = peer.call("token_alone")
-            settle()
+            settle(step)
             server.start("answer", version)
             began, size = trainer.call("publish", step, "support")
             ended, logit = server.result()
