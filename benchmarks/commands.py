@@ -3,6 +3,7 @@
 import argparse
 import compileall
 import contextlib
+import functools
 import itertools
 import statistics
 import subprocess
@@ -25,15 +26,16 @@ from tests.fleet import BIN, Fleet
 from tests.synthetic import Training
 
 
-def median(work, runs, prepare=lambda: None):
-    """In milliseconds, after one run to warm up."""
-    times = []
+def medians(works, runs, prepare=lambda: None):
+    """In milliseconds, after one run to warm up. They take turns, so a slow spell hits all alike."""
+    times = [[] for _ in works]
     for _ in range(runs + 1):
-        prepare()
-        began = time.perf_counter()
-        work()
-        times.append(1000 * (time.perf_counter() - began))
-    return statistics.median(times[1:])
+        for work, taken in zip(works, times, strict=True):
+            prepare()
+            began = time.perf_counter()
+            work()
+            taken.append(1000 * (time.perf_counter() - began))
+    return [statistics.median(taken[1:]) for taken in times]
 
 
 def time_commands(fleet, adapter, step, runs):
@@ -77,14 +79,14 @@ def time_commands(fleet, adapter, step, runs):
         run(BIN / "epaup-rx", "pull", "a")
 
     with practice.web_server(folder, Link()) as address:
-        peer, ours = median(by_practice, runs, step), median(by_epaup, runs, step)
+        peer, ours = medians([by_practice, by_epaup], runs, step)
     yield (
         "publish, then pull",
         ours,
         f"model_signing and curl: {peer:.0f}",
         f"{peer / ours:.2f}x faster (target 2x)",
     )
-    floor = median(lambda: run(sys.executable, "-c", "import grpc, numpy"), runs)
+    imports = functools.partial(run, sys.executable, "-c", "import grpc, numpy")
     verbs = [
         "tx --help",
         "rx --help",
@@ -111,7 +113,8 @@ def time_commands(fleet, adapter, step, runs):
             if verb == "tx rollback a"
             else lambda: None
         )
-        took = median(lambda p=program, a=arguments: run(BIN / f"epaup-{p}", *a), runs, prepare)
+        command = functools.partial(run, BIN / f"epaup-{program}", *arguments)
+        floor, took = medians([imports, command], runs, prepare)
         target = " (target 1.5x)" if arguments[0] in ("--help", "status") else ""
         yield (
             f"epaup-{verb}".removesuffix(f" {adapter}"),
@@ -159,7 +162,7 @@ def time_calls(fleet, adapter, step, runs):
             "Admin.backup": (lambda: admin.backup(fleet.folder / f"backup-{next(numbers)}"),),
         }
         for name, (work, *prepare) in calls.items():
-            yield name, median(work, runs, *prepare), "-", "-"
+            yield name, *medians([work], runs, *prepare), "-", "-"
 
 
 def main():

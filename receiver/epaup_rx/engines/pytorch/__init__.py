@@ -1,11 +1,12 @@
 """The built-in engine: each version is a PEFT model of its own over the base's storage."""
 
+import functools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,9 @@ from epaup_rx.engines.pytorch.trees import Tree, Trees
 from epaup_rx.mapping import Mapped, map_tensors
 
 _GO_BACK = "the training has diverged; publish an earlier checkpoint"
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +50,18 @@ class LoadedModel:
     def detail(self) -> str:
         copies = f", {self.tree.copies} tensors cast or converted" if self.tree.copies else ""
         return f"PyTorch, {self.mapped.route}{copies}"
+
+
+def _on_passing_thread(work: Callable[P, R]) -> Callable[P, R]:
+    """OpenMP keeps a team for each thread that has used it, and slows down once they outnumber
+    the cores. A thread that ends takes its team with it, so the model keeps its speed."""
+
+    @functools.wraps(work)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(work, *args, **kwargs).result()
+
+    return run
 
 
 class PyTorchEngine:
@@ -82,6 +98,7 @@ class PyTorchEngine:
     def embedding(self) -> Embedding | None:
         return self._embedding
 
+    @_on_passing_thread
     def load(self, release: StoredRelease) -> LoadedModel:
         if not self._allow_base_mismatch and release.base != self._accepted_base:
             check_base(release.base, self._name, self._matrices)
@@ -100,6 +117,7 @@ class PyTorchEngine:
             tree = self._trees.take(config, mapped.tensors)
             return LoadedModel(release.label, tree.bind(mapped.tensors), mapped, tree, vocabulary)
 
+    @_on_passing_thread
     def probe(self, loaded: LoadedModel) -> None:
         """Read every value, and run the model if its structure is new or its values have jumped."""
         blueprint = loaded.tree.blueprint
