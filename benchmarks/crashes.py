@@ -35,7 +35,13 @@ PRELOAD = [
     "epaup_tx.publisher",
     "epaup_tx.pack",
 ]
-PRELOAD += ["epaup_tx.adapters", "epaup_rx.cli", "epaup_rx.receiver", "benchmarks.crashes"]
+PRELOAD += [
+    "epaup_tx.adapters",
+    "epaup_rx.cli",
+    "epaup_rx.receiver",
+    "tests.fleet",
+    "tests.synthetic",
+]
 
 
 @dataclass(frozen=True)

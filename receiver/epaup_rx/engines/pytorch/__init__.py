@@ -98,7 +98,6 @@ class PyTorchEngine:
     def embedding(self) -> Embedding | None:
         return self._embedding
 
-    @_on_passing_thread
     def load(self, release: StoredRelease) -> LoadedModel:
         if not self._allow_base_mismatch and release.base != self._accepted_base:
             check_base(release.base, self._name, self._matrices)
