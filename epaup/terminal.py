@@ -18,6 +18,8 @@ from epaup.errors import EpaupError, explain
 from epaup.progress import Progress, silent
 from epaup.progress import format_bytes as format_bytes
 
+_USUAL_THRESHOLDS = gc.get_threshold()
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 InviteOption = Annotated[
     Path | None,
@@ -132,8 +134,9 @@ def progress_bar() -> Iterator[Progress]:
         yield show
 
 
-def log_to_stderr(as_json: bool = False) -> None:
-    """A daemon's log: one line an event."""
+def become_daemon(as_json: bool = False) -> None:
+    """Log one line an event, and collect garbage as often as a long life needs."""
+    gc.set_threshold(*_USUAL_THRESHOLDS)
     handler = logging.StreamHandler()
     handler.setFormatter(
         _JsonLine() if as_json else _TextLine("%(asctime)s %(levelname)s %(message)s")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from epaup.terminal import InviteOption, LogJsonOption, MirrorOption, log_to_stderr, wait_for_stop
+from epaup.terminal import InviteOption, LogJsonOption, MirrorOption, become_daemon, wait_for_stop
 from epaup_rx.defaults import GRACE_SECONDS, MAX_LOADED
 
 log = logging.getLogger("epaup.receiver")
@@ -106,7 +106,7 @@ def serve(
     from epaup_rx.beside import daemon_store
     from epaup_rx.receiver import Receiver
 
-    log_to_stderr(log_json)
+    become_daemon(log_json)
     api_key = os.environ.get("EPAUP_API_KEY")
     if listen:
         from epaup_rx.front import bind_front, serve_front

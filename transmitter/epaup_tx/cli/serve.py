@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from epaup.terminal import LogJsonOption, log_to_stderr
+from epaup.terminal import LogJsonOption, become_daemon
 from epaup_tx.cli.options import Keep
 from epaup_tx.defaults import KEEP_VERSIONS, LISTEN
 
@@ -74,6 +74,6 @@ def serve(
     from epaup_tx.home import Home
     from epaup_tx.service import server
 
-    log_to_stderr(log_json)
+    become_daemon(log_json)
     options = server.Options(listen, metrics, mirror_listen, presign, keep, replica)
     server.serve(Home(find_home()).using(catalog, blobs), options)
