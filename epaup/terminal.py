@@ -1,77 +1,17 @@
-"""What the two commands share: options, output, progress and the handling of errors."""
+"""What the commands print: text, tables, JSON and progress."""
 
 import contextlib
 import dataclasses
-import gc
+import itertools
 import json
-import logging
-import os
-import signal
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from epaup.errors import EpaupError, explain
 from epaup.progress import Progress, silent
-from epaup.progress import format_bytes as format_bytes
-
-_USUAL_THRESHOLDS = gc.get_threshold()
-
-JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-InviteOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--invite",
-        envvar="EPAUP_INVITE_FILE",
-        metavar="FILE",
-        help="A file with the string from `epaup-tx invite`. EPAUP_INVITE may hold the string.",
-    ),
-]
-MirrorOption = Annotated[
-    str | None,
-    typer.Option(
-        envvar="EPAUP_MIRROR",
-        metavar="URL",
-        help="An HTTP cache or CDN to read blobs from. It is not trusted, and never sees the token.",
-    ),
-]
-LogJsonOption = Annotated[
-    bool, typer.Option("--log-json", envvar="EPAUP_LOG_JSON", help="Log one JSON object a line.")
-]
-
-
-def new_app(summary: str) -> typer.Typer:
-    # Plain help: rich takes longer to import than the rest of `--help` takes to run.
-    return typer.Typer(
-        help=summary,
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
-    )
-
-
-def run(app: typer.Typer) -> None:
-    """Run a command line, turning our errors into a message and an exit code."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say what went wrong, once.
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `finally` blocks run.
-    gc.set_threshold(50_000)  # Imports make many objects, and no garbage.
-    try:
-        app()
-    except (EpaupError, OSError) as failure:
-        error = explain(failure)
-        print(f"error: {printable(error.message)}", file=sys.stderr)
-        if error.hint:
-            print(f"  {printable(error.hint)}", file=sys.stderr)
-        sys.exit(error.exit_code)
-    finally:
-        gc.freeze()  # Spares the exit a last walk over all of them.
 
 
 def printable(text: str) -> str:
@@ -96,11 +36,30 @@ def report(value: Any, text: str, as_json: bool) -> None:
         print(printable(text))
 
 
-def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
-    """Aligned columns that are never cut or wrapped, so that they can be piped."""
+def table_lines(
+    header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = ""
+) -> list[str]:
+    """Aligned columns. In a pipe they are never wrapped, and on a terminal only if they must be."""
     cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    lines = [indent + "  ".join(map(str.ljust, row, widths)) for row in cells]
+    lines = [line.rstrip() for line in lines]
+    if max(map(len, lines)) <= room:
+        return lines
+    # The columns that fit stay aligned, and the others follow each row on lines of their own.
+    ends = itertools.accumulate((width + 2 for width in widths), initial=len(indent) - 2)
+    fitting = max(1, sum(end <= room for end in ends) - 1)
+    lines = [indent + "  ".join(map(str.ljust, row[:fitting], widths)).rstrip() for row in cells]
+    folded, margin = lines[:1], indent + "    "
+    for line, row in zip(lines[1:], cells[1:], strict=True):
+        rest = zip(header[fitting:], row[fitting:], strict=True)
+        text = "; ".join(f"{title.lower()}: {cell}" for title, cell in rest if cell.strip("-"))
+        folded += [
+            line,
+            *textwrap.wrap(text, room, initial_indent=margin, subsequent_indent=margin),
+        ]
+    return folded
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -132,35 +91,3 @@ def progress_bar() -> Iterator[Progress]:
             bar.update(line, description=task, completed=done, total=total, visible=True)
 
         yield show
-
-
-def become_daemon(as_json: bool = False) -> None:
-    """Log one line an event, and collect garbage as often as a long life needs."""
-    gc.set_threshold(*_USUAL_THRESHOLDS)
-    handler = logging.StreamHandler()
-    handler.setFormatter(
-        _JsonLine() if as_json else _TextLine("%(asctime)s %(levelname)s %(message)s")
-    )
-    logger = logging.getLogger("epaup")
-    logger.handlers = [handler]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
-
-
-def wait_for_stop() -> None:
-    """Sleep until SIGTERM or Ctrl-C."""
-    with contextlib.suppress(KeyboardInterrupt):
-        while True:
-            signal.pause()
-
-
-class _TextLine(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record).replace("\n  ", "; "))
-
-
-class _JsonLine(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        event = {"time": record.created, "level": record.levelname.lower(), "logger": record.name}
-        trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
-        return json.dumps({**event, "message": record.getMessage(), **trace})

@@ -1,11 +1,19 @@
 """The verbs that look at a store without owning it."""
 
+from pathlib import Path
+
+from click import command
+
+from epaup.command import json_option
 from epaup.errors import CorruptError
-from epaup.terminal import JsonOption, print_json, print_table, printable
-from epaup_rx.cli.serve import StoreOption
+from epaup.terminal import print_json, print_table, printable
+from epaup_rx.cli.serve import store_option
 
 
-def status(store: StoreOption = None, as_json: JsonOption = False) -> None:
+@command()
+@store_option
+@json_option
+def status(store: Path | None, as_json: bool) -> None:
     """Show what this machine's receiver runs, and why it does not."""
     from epaup_rx.beside import local_status
 
@@ -24,7 +32,10 @@ def status(store: StoreOption = None, as_json: JsonOption = False) -> None:
         )
 
 
-def verify(store: StoreOption = None, as_json: JsonOption = False) -> None:
+@command(short_help="Check the signature and bytes of each live release.")
+@store_option
+@json_option
+def verify(store: Path | None, as_json: bool) -> None:
     """Check each live release in a store, from its signature down to its bytes."""
     from epaup_rx.beside import verify_store
 

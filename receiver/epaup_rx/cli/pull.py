@@ -1,21 +1,24 @@
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+from click import argument, command, option
 
-from epaup.terminal import InviteOption, JsonOption, MirrorOption, print_json, progress_bar
+from epaup.command import PATH, invite_option, json_option, mirror_option
+from epaup.terminal import print_json, progress_bar
 
 
+@command()
+@argument("name")
+@option("--store", type=PATH, metavar="DIR", help="Where releases are kept. Default: in the home.")
+@invite_option
+@mirror_option
+@json_option
 def pull(
-    name: Annotated[str, Argument(metavar="NAME", help="An adapter's name, or name@version.")],
-    store: Annotated[
-        Path | None, Option(metavar="DIR", help="Where releases are kept. Default: in the home.")
-    ] = None,
-    invite: InviteOption = None,
-    mirror: MirrorOption = None,
-    as_json: JsonOption = False,
+    name: str, store: Path | None, invite: Path | None, mirror: str | None, as_json: bool
 ) -> None:
-    """Fetch and verify an adapter once, and print its folder."""
+    """Fetch and verify an adapter once, and print its folder.
+
+    NAME is an adapter's name, or name@version.
+    """
     from epaup.client import Client
 
     with Client(invite=invite, mirror=mirror) as client, progress_bar() as progress:

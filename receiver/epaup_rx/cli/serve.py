@@ -3,100 +3,74 @@ import gc
 import logging
 import os
 from pathlib import Path
-from typing import Annotated
 
-from typer import Option
+from click import command
 
-from epaup.terminal import InviteOption, LogJsonOption, MirrorOption, become_daemon, wait_for_stop
+from epaup.command import (
+    PATH,
+    become_daemon,
+    invite_option,
+    log_json_option,
+    mirror_option,
+    setting,
+    wait_for_stop,
+)
 from epaup_rx.defaults import GRACE_SECONDS, MAX_LOADED
 
 log = logging.getLogger("epaup.receiver")
 
-StoreOption = Annotated[
-    Path | None,
-    Option(
-        envvar="EPAUP_STORE", metavar="DIR", help="Where releases are kept. Default: in the home."
-    ),
-]
+store_option = setting(
+    "--store", type=PATH, metavar="DIR", help="Where releases are kept. Default: in the home."
+)
 
 
+@command(short_help="Follow adapters and keep them live.")
+@store_option
+@setting(
+    "--follow",
+    multiple=True,
+    metavar="PATTERN",
+    help="A name, or a prefix and '*'. Repeatable. Default: all.",
+)
+@setting("--model", metavar="M", help="A base model to run here: a Hub id or folder.")
+@setting("--device", metavar="D", help="Where --model runs: cpu, cuda or cuda:N.")
+@setting("--engine", metavar="KIND=WHERE", help="vllm=URL, sglang=URL or llama.cpp=BASE.gguf.")
+@setting("--engine-path-map", metavar="HERE=THERE", help="Where the engine sees the store.")
+@setting(
+    "--listen",
+    envvar="EPAUP_RX_LISTEN",
+    metavar="HOST:PORT",
+    help="Serve the OpenAI API, health and metrics.",
+)
+@setting("--allow-base-mismatch", is_flag=True, help="Run adapters of another base.")
+@setting(
+    "--max-loaded", default=MAX_LOADED, metavar="N", help="The most releases in the engine at once."
+)
+@setting(
+    "--grace",
+    type=float,
+    metavar="SECONDS",
+    help=f"How long a replaced version stays loaded. Default: {GRACE_SECONDS} with --engine.",
+)
+@setting("--label", metavar="TEXT", help="What status calls it. Default: the host's name.")
+@invite_option
+@mirror_option
+@log_json_option
 def serve(
-    store: StoreOption = None,
-    follow: Annotated[
-        list[str] | None,
-        Option(
-            envvar="EPAUP_FOLLOW",
-            metavar="PATTERN",
-            help="A name, or a prefix and '*'. Repeatable. Default: all.",
-        ),
-    ] = None,
-    model: Annotated[
-        str | None,
-        Option(
-            envvar="EPAUP_MODEL", metavar="M", help="A base model to run here: a Hub id or folder."
-        ),
-    ] = None,
-    device: Annotated[
-        str | None,
-        Option(envvar="EPAUP_DEVICE", metavar="D", help="Where --model runs: cpu, cuda or cuda:N."),
-    ] = None,
-    engine: Annotated[
-        str | None,
-        Option(
-            envvar="EPAUP_ENGINE",
-            metavar="KIND=WHERE",
-            help="vllm=URL, sglang=URL or llama.cpp=BASE.gguf.",
-        ),
-    ] = None,
-    engine_path_map: Annotated[
-        str | None,
-        Option(
-            envvar="EPAUP_ENGINE_PATH_MAP",
-            metavar="HERE=THERE",
-            help="Where the engine sees the store.",
-        ),
-    ] = None,
-    listen: Annotated[
-        str | None,
-        Option(
-            envvar="EPAUP_RX_LISTEN",
-            metavar="HOST:PORT",
-            help="Serve the OpenAI API, health and metrics.",
-        ),
-    ] = None,
-    allow_base_mismatch: Annotated[
-        bool,
-        Option(
-            "--allow-base-mismatch",
-            envvar="EPAUP_ALLOW_BASE_MISMATCH",
-            help="Run adapters of another base.",
-        ),
-    ] = False,
-    max_loaded: Annotated[
-        int,
-        Option(
-            envvar="EPAUP_MAX_LOADED", metavar="N", help="The most releases in the engine at once."
-        ),
-    ] = MAX_LOADED,
-    grace: Annotated[
-        float | None,
-        Option(
-            envvar="EPAUP_GRACE",
-            metavar="SECONDS",
-            help=f"How long a replaced version stays loaded. Default: {GRACE_SECONDS} with --engine.",
-        ),
-    ] = None,
-    label: Annotated[
-        str | None,
-        Option(
-            envvar="EPAUP_LABEL",
-            metavar="TEXT",
-            help="What status calls it. Default: the host's name.",
-        ),
-    ] = None,
-    invite: InviteOption = None,
-    mirror: MirrorOption = None,
-    log_json: LogJsonOption = False,
+    store: Path | None,
+    follow: tuple[str, ...],
+    model: str | None,
+    device: str | None,
+    engine: str | None,
+    engine_path_map: str | None,
+    listen: str | None,
+    allow_base_mismatch: bool,
+    max_loaded: int,
+    grace: float | None,
+    label: str | None,
+    invite: Path | None,
+    mirror: str | None,
+    log_json: bool,
 ) -> None:
     """Follow adapters and keep them live: in a model, in an engine, or as folders.
 

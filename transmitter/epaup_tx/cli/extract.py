@@ -1,37 +1,38 @@
-"""`epaup-tx extract`."""
-
 from pathlib import Path
-from typing import Annotated
 
-import typer
+from click import command, option
 
+from epaup.command import PATH, json_option
 from epaup.progress import format_bytes
-from epaup.terminal import JsonOption, print_json, printable, progress_bar
+from epaup.terminal import print_json, printable, progress_bar
 
 
+@command()
+@option("--base", required=True, metavar="MODEL", help="The base: a folder or Hub id.")
+@option("--tuned", required=True, metavar="MODEL", help="The model tuned from it.")
+@option("--out", type=PATH, required=True, metavar="DIR", help="A new folder for the adapter.")
+@option(
+    "--rank", type=int, metavar="R", help="The highest rank. Default: 64, or what a budget needs."
+)
+@option("--max-error", type=float, metavar="E", help="The relative error allowed: 0.1.")
+@option("--max-size", metavar="SIZE", help="Bytes on the wire: 20MB.")
+@option("--dtype", metavar="TYPE", help="bfloat16, float16 or float32. Default: the tuned model's.")
+@option(
+    "--low-rank-only",
+    is_flag=True,
+    help="Leave out changed norms and biases, which most engines refuse.",
+)
+@json_option
 def extract(
-    base: Annotated[str, typer.Option(metavar="MODEL", help="The base: a folder or Hub id.")],
-    tuned: Annotated[str, typer.Option(metavar="MODEL", help="The model tuned from it.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the adapter.")],
-    rank: Annotated[
-        int | None, typer.Option(help="The highest rank. [default: 64, or what a budget needs]")
-    ] = None,
-    max_error: Annotated[
-        float | None, typer.Option(help="The relative error allowed, as in 0.1.")
-    ] = None,
-    max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Bytes on the wire, as in 20MB.")
-    ] = None,
-    dtype: Annotated[
-        str | None, typer.Option(help="bfloat16, float16 or float32. [default: the tuned model's]")
-    ] = None,
-    low_rank_only: Annotated[
-        bool,
-        typer.Option(
-            "--low-rank-only", help="Leave out changed norms and biases, which most engines refuse."
-        ),
-    ] = False,
-    as_json: JsonOption = False,
+    base: str,
+    tuned: str,
+    out: Path,
+    rank: int | None,
+    max_error: float | None,
+    max_size: str | None,
+    dtype: str | None,
+    low_rank_only: bool,
+    as_json: bool,
 ) -> None:
     """Turn a full fine-tune into an adapter."""
     from epaup_tx import extract as extraction

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from typer import Argument, Option
+from click import IntRange, argument, command, option
 
-from epaup.terminal import InviteOption, JsonOption, count, print_json, print_table
-from epaup_tx.cli.options import Key, Name, Timeout, Wait
+from epaup.command import invite_option, json_option
+from epaup.terminal import count, print_json, print_table
+from epaup_tx.cli.options import key_option, timeout_option, wait_option
 
 if TYPE_CHECKING:
     from epaup.status import HeadInfo, NameStatus
 
 
-def list_(
-    pattern: Annotated[
-        str, Argument(metavar="[PATTERN]", help="A name, or a prefix and '*'.")
-    ] = "*",
-    invite: InviteOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """List the published names."""
+@command("list")
+@argument("pattern", default="*")
+@invite_option
+@json_option
+def list_(pattern: str, invite: Path | None, as_json: bool) -> None:
+    """List the published names.
+
+    PATTERN is a name, or a prefix and '*'.
+    """
     from epaup_tx.signer import Signer
 
     with Signer(invite=invite) as client:
@@ -28,14 +31,14 @@ def list_(
     _print_heads("NAME", [head.name for head in heads], heads, as_json)
 
 
-def history(
-    name: Name,
-    limit: Annotated[
-        int, Option(metavar="N", min=1, max=100_000, help="How many heads to show.")
-    ] = 50,
-    invite: InviteOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@command()
+@argument("name")
+@option(
+    "--limit", type=IntRange(1, 100_000), default=50, metavar="N", help="How many heads to show."
+)
+@invite_option
+@json_option
+def history(name: str, limit: int, invite: Path | None, as_json: bool) -> None:
     """Show who signed what for a name, and when."""
     from epaup_tx.signer import Signer
 
@@ -44,17 +47,22 @@ def history(
     _print_heads("HEAD", [head.sequence or "-" for head in heads], heads, as_json)
 
 
+@command()
+@argument("name")
+@option("--to", type=int, metavar="VERSION", help="Default: the version before, or end the canary.")
+@wait_option
+@timeout_option
+@key_option
+@invite_option
+@json_option
 def rollback(
-    name: Name,
-    to: Annotated[
-        int | None,
-        Option(metavar="VERSION", help="Default: the version before, or end the canary."),
-    ] = None,
-    wait: Wait = False,
-    timeout: Timeout = 60,
-    key: Key = None,
-    invite: InviteOption = None,
-    as_json: JsonOption = False,
+    name: str,
+    to: int | None,
+    wait: bool,
+    timeout: float,
+    key: Path | None,
+    invite: Path | None,
+    as_json: bool,
 ) -> None:
     """Go back to an earlier version."""
     from epaup_tx.publisher import Publisher
@@ -63,13 +71,15 @@ def rollback(
         _print_moved(publisher.rollback(name, to, wait=wait, timeout=timeout), as_json)
 
 
+@command()
+@argument("name")
+@wait_option
+@timeout_option
+@key_option
+@invite_option
+@json_option
 def promote(
-    name: Name,
-    wait: Wait = False,
-    timeout: Timeout = 60,
-    key: Key = None,
-    invite: InviteOption = None,
-    as_json: JsonOption = False,
+    name: str, wait: bool, timeout: float, key: Path | None, invite: Path | None, as_json: bool
 ) -> None:
     """Give a name's canary to the whole fleet."""
     from epaup_tx.publisher import Publisher
@@ -78,13 +88,15 @@ def promote(
         _print_moved(publisher.promote(name, wait=wait, timeout=timeout), as_json)
 
 
+@command()
+@argument("name")
+@wait_option
+@timeout_option
+@key_option
+@invite_option
+@json_option
 def retire(
-    name: Name,
-    wait: Wait = False,
-    timeout: Timeout = 60,
-    key: Key = None,
-    invite: InviteOption = None,
-    as_json: JsonOption = False,
+    name: str, wait: bool, timeout: float, key: Path | None, invite: Path | None, as_json: bool
 ) -> None:
     """Take a name out of service everywhere."""
     from epaup_tx.publisher import Publisher

@@ -1,35 +1,23 @@
-"""`epaup-tx inspect`."""
+from pathlib import Path
 
-import shutil
-import sys
-from typing import Annotated
+from click import argument, command
 
-import typer
-
+from epaup.command import invite_option, json_option
 from epaup.progress import format_bytes
-from epaup.terminal import (
-    InviteOption,
-    JsonOption,
-    print_json,
-    printable,
-    progress_bar,
-    table_lines,
-)
-
-_SPECTRUM, _VALUE_WIDTH = "SPECTRUM", len("1.00 ")
+from epaup.terminal import print_json, print_table, printable, progress_bar
+from epaup_tx.cli.options import base_option
 
 
-def inspect(
-    adapter: Annotated[
-        str, typer.Argument(help="A folder, a file, a Hub id, or a published NAME[@VERSION].")
-    ],
-    base: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="The base, if not the one that it names.")
-    ] = None,
-    invite: InviteOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Show an adapter's form, spectra, size against error, and the engines that serve it."""
+@command(short_help="Show what an adapter holds, and how small it could be.")
+@argument("adapter")
+@base_option
+@invite_option
+@json_option
+def inspect(adapter: str, base: str | None, invite: Path | None, as_json: bool) -> None:
+    """Show an adapter's form, spectra, size against error, and the engines that serve it.
+
+    ADAPTER is a folder, a file, a Hub id, or a published NAME[@VERSION].
+    """
     from epaup_tx import inspection
 
     with progress_bar() as progress:
@@ -72,20 +60,10 @@ def inspect(
         for option in found.options
     ]
     for header, rows in (
-        (("LAYERS", "COUNT", "RANK", "ENERGY", "RANK FOR 90%", _SPECTRUM), layers),
+        (("LAYERS", "COUNT", "RANK", "ENERGY", "RANK FOR 90%", "SPECTRUM"), layers),
         (("PUBLISH WITH", "ERROR", "ON THE WIRE", "SMALLER"), options),
         (("ENGINE", "VERDICT"), list(found.engines.items())),
     ):
         if rows:
             print()
-            print("\n".join(_fitted(table_lines(header, rows), header[-1])))
-
-
-def _fitted(lines: list[str], last: str) -> list[str]:
-    """On a narrow terminal, the smaller singular values give way so that rows stay whole."""
-    if last != _SPECTRUM or not sys.stdout.isatty():
-        return lines
-    start = lines[0].index(last)
-    room = shutil.get_terminal_size().columns - start
-    end = start + ((room + 1) // _VALUE_WIDTH * _VALUE_WIDTH - 1 if room > len(last) else 0)
-    return [line[:end].rstrip() for line in lines]
+            print_table(header, rows)

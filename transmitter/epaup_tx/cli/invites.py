@@ -1,26 +1,29 @@
 import sys
-from typing import Annotated
 
-from typer import Argument, Option
+from click import argument, command, option
 
-from epaup.terminal import JsonOption, print_json, print_table
-from epaup_tx.cli.options import Label
+from epaup.command import json_option
+from epaup.terminal import print_json, print_table
+from epaup_tx.cli.options import label_option
 
 
+@command(short_help="Print the secret with which another machine joins.")
+@option("--role", default="receive", metavar="ROLE", help="receive or publish.")
+@option(
+    "--names",
+    multiple=True,
+    metavar="PATTERN",
+    help="A name, or a prefix and '*'. Repeatable. Default: all.",
+)
+@option(
+    "--address",
+    metavar="HOST:PORT",
+    help="Where the other machine finds this one. Default: --listen.",
+)
+@label_option
+@json_option
 def invite(
-    role: Annotated[str, Option("--role", metavar="ROLE", help="receive or publish.")] = "receive",
-    names: Annotated[
-        list[str] | None,
-        Option(metavar="PATTERN", help="A name, or a prefix and '*'. Repeatable. Default: all."),
-    ] = None,
-    address: Annotated[
-        str | None,
-        Option(
-            metavar="HOST:PORT", help="Where the other machine finds this one. Default: --listen."
-        ),
-    ] = None,
-    label: Label = "",
-    as_json: JsonOption = False,
+    role: str, names: tuple[str, ...], address: str | None, label: str, as_json: bool
 ) -> None:
     """Print the secret string with which another machine joins, as EPAUP_INVITE or --invite FILE."""
     from epaup_tx.admin import Admin
@@ -39,7 +42,9 @@ def invite(
         )
 
 
-def invites(as_json: JsonOption = False) -> None:
+@command()
+@json_option
+def invites(as_json: bool) -> None:
     """List the invites that have been made."""
     from epaup_tx.admin import Admin
 
@@ -55,11 +60,14 @@ def invites(as_json: JsonOption = False) -> None:
     print_table(["ID", "ROLE", "NAMES", "MADE", "LABEL"], rows)
 
 
-def uninvite(
-    id: Annotated[str, Argument(metavar="ID", help="The invite's id or label.")],
-    as_json: JsonOption = False,
-) -> None:
-    """Revoke an invite, and end its open streams."""
+@command()
+@argument("id")
+@json_option
+def uninvite(id: str, as_json: bool) -> None:
+    """Revoke an invite, and end its open streams.
+
+    ID is the invite's id or label.
+    """
     from epaup_tx.admin import Admin
 
     with Admin() as admin:

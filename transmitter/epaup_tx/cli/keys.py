@@ -1,18 +1,20 @@
 import sys
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option, confirm
+from click import argument, confirm, option
 
+from epaup.command import PATH, Verbs, json_option
 from epaup.errors import InputError
-from epaup.terminal import JsonOption, new_app, print_json, print_table, report
-from epaup_tx.cli.options import Key, Label, RootKey
+from epaup.terminal import print_json, print_table, report
+from epaup_tx.cli.options import key_option, label_option, root_key_option
 
-app = new_app("Make, enrol and revoke keys, and renew the TLS certificate.")
+keys = Verbs("keys", help="Make, enrol and revoke keys, and renew the TLS certificate.")
 
 
-@app.command()
-def make(key: Key = None, as_json: JsonOption = False) -> None:
+@keys.command(short_help="Make this machine's publisher key.")
+@key_option
+@json_option
+def make(key: Path | None, as_json: bool) -> None:
     """Make this machine's publisher key, if it has none, and name the public half to enrol."""
     from epaup_tx.keys import make_publisher_key
 
@@ -21,17 +23,25 @@ def make(key: Key = None, as_json: JsonOption = False) -> None:
     report({"id": id, "public_key": public}, text, as_json)
 
 
-@app.command()
+@keys.command()
+@argument("public_key", type=PATH, metavar="FILE")
+@option(
+    "--names",
+    multiple=True,
+    required=True,
+    metavar="PATTERN",
+    help="A name, or a prefix and '*'. Repeatable.",
+)
+@label_option
+@root_key_option
+@json_option
 def enrol(
-    public_key: Annotated[Path, Argument(metavar="FILE", help="The .pub file from `keys make`.")],
-    names: Annotated[
-        list[str], Option(metavar="PATTERN", help="A name, or a prefix and '*'. Repeatable.")
-    ],
-    label: Label = "",
-    root_key: RootKey = None,
-    as_json: JsonOption = False,
+    public_key: Path, names: tuple[str, ...], label: str, root_key: Path | None, as_json: bool
 ) -> None:
-    """Let a publisher's key sign some names."""
+    """Let a publisher's key sign some names.
+
+    FILE is the .pub file from `keys make`.
+    """
     from epaup_tx.admin import Admin
 
     with Admin(root_key=root_key) as admin:
@@ -39,34 +49,38 @@ def enrol(
     report(key, f"key {key.id[:12]} ({key.label}) may sign {', '.join(key.names)}", as_json)
 
 
-@app.command("list")
-def list_keys(as_json: JsonOption = False) -> None:
+@keys.command("list")
+@json_option
+def list_keys(as_json: bool) -> None:
     """List the root key and the publishers' keys."""
     from epaup_tx.admin import Admin
 
     with Admin() as admin:
-        keys = admin.keys()
+        found = admin.keys()
     if as_json:
-        print_json(keys)
+        print_json(found)
     else:
         print_table(
             ["ID", "ROLE", "NAMES", "LABEL"],
-            [(k.id[:12], k.role, " ".join(k.names), k.label) for k in keys],
+            [(k.id[:12], k.role, " ".join(k.names), k.label) for k in found],
         )
 
 
-@app.command()
+@keys.command()
+@argument("id")
+@option(
+    "--resign/--no-resign", default=None, help="Sign its names anew, or stop them. Default: ask."
+)
+@key_option
+@root_key_option
+@json_option
 def revoke(
-    id: Annotated[str, Argument(metavar="ID", help="The key's id or label.")],
-    resign: Annotated[
-        bool | None,
-        Option("--resign/--no-resign", help="Sign its names anew, or stop them. Default: ask."),
-    ] = None,
-    key: Key = None,
-    root_key: RootKey = None,
-    as_json: JsonOption = False,
+    id: str, resign: bool | None, key: Path | None, root_key: Path | None, as_json: bool
 ) -> None:
-    """Revoke a publisher's key. What it signed stops serving, unless it is signed anew."""
+    """Revoke a publisher's key. What it signed stops serving, unless it is signed anew.
+
+    ID is the key's id or label.
+    """
     from epaup_tx.admin import Admin
 
     with Admin(key=key, root_key=root_key) as admin:
@@ -82,8 +96,10 @@ def revoke(
     report({"names": names, "resigned": bool(resign)}, f"the key is revoked{fate}", as_json)
 
 
-@app.command()
-def rotate_root(root_key: RootKey = None, as_json: JsonOption = False) -> None:
+@keys.command()
+@root_key_option
+@json_option
+def rotate_root(root_key: Path | None, as_json: bool) -> None:
     """Replace the root key. Receivers and invites carry on."""
     from epaup_tx.admin import Admin
 
@@ -92,17 +108,12 @@ def rotate_root(root_key: RootKey = None, as_json: JsonOption = False) -> None:
     report(key, f"the root key is now {key.id[:12]}; back it up", as_json)
 
 
-@app.command()
-def renew_tls(
-    cert: Annotated[
-        Path | None, Option(metavar="FILE", help="Your own certificate chain, in PEM.")
-    ] = None,
-    cert_key: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
-    ca: Annotated[
-        Path | None, Option(metavar="FILE", help="Its CA. A different CA needs new invites.")
-    ] = None,
-    as_json: JsonOption = False,
-) -> None:
+@keys.command(short_help="Serve a new TLS certificate.")
+@option("--cert", type=PATH, metavar="FILE", help="Your own certificate chain, in PEM.")
+@option("--cert-key", type=PATH, metavar="FILE", help="Its private key.")
+@option("--ca", type=PATH, metavar="FILE", help="Its CA. A different CA needs new invites.")
+@json_option
+def renew_tls(cert: Path | None, cert_key: Path | None, ca: Path | None, as_json: bool) -> None:
     """Serve a new TLS certificate, with no restart and no new invites."""
     from epaup_tx.admin import Admin
 

@@ -1,24 +1,39 @@
-"""Arguments and options that several verbs share."""
+"""Options that several verbs share."""
 
-from pathlib import Path
-from typing import Annotated
+from click import FloatRange, option
 
-from typer import Argument, Option
+from epaup.command import PATH, setting
+from epaup_tx.defaults import KEEP_VERSIONS
 
-Name = Annotated[str, Argument(metavar="NAME", help="The adapter's name.")]
-Wait = Annotated[
-    bool, Option("--wait", help="Return once every receiver that follows the name has acted on it.")
-]
-Timeout = Annotated[float, Option(metavar="SECONDS", min=0, help="How long --wait waits.")]
-Key = Annotated[
-    Path | None,
-    Option(envvar="EPAUP_KEY", metavar="FILE", help="The publisher's key. Default: the home's."),
-]
-RootKey = Annotated[
-    Path | None,
-    Option(envvar="EPAUP_ROOT_KEY", metavar="FILE", help="The root key. Default: the home's."),
-]
-Keep = Annotated[
-    int, Option(envvar="EPAUP_KEEP", metavar="N", help="Versions of each name to keep.")
-]
-Label = Annotated[str, Option(metavar="TEXT", help="What lists call it.")]
+wait_option = option(
+    "--wait", is_flag=True, help="Return once every receiver that follows the name has acted on it."
+)
+timeout_option = option(
+    "--timeout", type=FloatRange(0), default=60, metavar="SECONDS", help="How long --wait waits."
+)
+key_option = setting(
+    "--key", type=PATH, metavar="FILE", help="The publisher's key. Default: the home's."
+)
+root_key_option = setting(
+    "--root-key", type=PATH, metavar="FILE", help="The root key. Default: the home's."
+)
+keep_option = setting(
+    "--keep", default=KEEP_VERSIONS, metavar="N", help="Versions of each name to keep."
+)
+catalog_option = setting(
+    "--catalog",
+    metavar="URL",
+    help="postgresql://USER@HOST/DATABASE, with any password in PGPASSWORD. Default: the home's.",
+)
+blobs_option = setting(
+    "--blobs",
+    metavar="URL",
+    help="s3://BUCKET/PREFIX, with credentials in AWS_*, or a folder. Default: the home's.",
+)
+label_option = option("--label", default="", metavar="TEXT", help="What lists call it.")
+name_option = option(
+    "--name", metavar="NAME", help="To publish as. Default: made from the folder's."
+)
+base_option = option(
+    "--base", metavar="MODEL", help="The base model, if the adapter's config has it wrong."
+)

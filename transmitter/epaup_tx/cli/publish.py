@@ -1,66 +1,72 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-from typer import Argument, Option
+from click import argument, command, option
 
+from epaup.command import PATH, invite_option, json_option
 from epaup.progress import format_bytes
-from epaup.terminal import InviteOption, JsonOption, count, print_json, printable, progress_bar
-from epaup_tx.cli.options import Key, Timeout, Wait
+from epaup.terminal import count, print_json, printable, progress_bar
+from epaup_tx.cli.options import base_option, key_option, name_option, timeout_option, wait_option
 
 if TYPE_CHECKING:
     from epaup_tx.publisher import Published
 
 
+@command(short_help="Sign an adapter and send it to the fleet.")
+@argument("adapter")
+@name_option
+@base_option
+@wait_option
+@timeout_option
+@option("--canary", metavar="SHARE", help="Give it only to a share of the fleet: 10%.")
+@option("--expires", metavar="TIME", help="How long receivers may accept it: 12h.")
+@option("--dtype", metavar="TYPE", help="Cast to bfloat16, float16 or float32.")
+@option("--rank", type=int, metavar="R", help="Cut every layer to this rank at most.")
+@option("--max-error", type=float, metavar="E", help="Shrink it within this relative error: 0.01.")
+@option("--max-size", metavar="SIZE", help="Shrink it to this size on the wire: 2MB.")
+@option(
+    "--project", type=int, metavar="K", help="Project it onto the embedding's top K directions."
+)
+@option(
+    "--check",
+    type=PATH,
+    metavar="FILE",
+    help="Prompts on which to compare the reduced adapter with the original.",
+)
+@option(
+    "--max-kl",
+    type=float,
+    metavar="KL",
+    help="The divergence above which --check stops. Default: 0.01.",
+)
+@key_option
+@invite_option
+@json_option
 def publish(
-    source: Annotated[str, Argument(metavar="ADAPTER", help="A folder, a LoRA file, or a Hub id.")],
-    name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="Default: made from the folder's.")
-    ] = None,
-    base: Annotated[
-        str | None,
-        Option(metavar="MODEL", help="The base model, if the adapter's config has it wrong."),
-    ] = None,
-    wait: Wait = False,
-    timeout: Timeout = 60,
-    canary: Annotated[
-        str | None, Option(metavar="SHARE", help="Give it only to a share of the fleet: 10%.")
-    ] = None,
-    expires: Annotated[
-        str | None, Option(metavar="TIME", help="How long receivers may accept it: 12h.")
-    ] = None,
-    dtype: Annotated[
-        str | None, Option(metavar="TYPE", help="Cast to bfloat16, float16 or float32.")
-    ] = None,
-    rank: Annotated[
-        int | None, Option(metavar="R", help="Cut every layer to this rank at most.")
-    ] = None,
-    max_error: Annotated[
-        float | None, Option(metavar="E", help="Shrink it within this relative error: 0.01.")
-    ] = None,
-    max_size: Annotated[
-        str | None, Option(metavar="SIZE", help="Shrink it to this size on the wire: 2MB.")
-    ] = None,
-    project: Annotated[
-        int | None, Option(metavar="K", help="Project it onto the embedding's top K directions.")
-    ] = None,
-    check: Annotated[
-        Path | None,
-        Option(
-            metavar="FILE",
-            help="Prompts on which to compare the reduced adapter with the original.",
-        ),
-    ] = None,
-    max_kl: Annotated[
-        float | None,
-        Option(metavar="KL", help="The divergence above which --check stops. Default: 0.01."),
-    ] = None,
-    key: Key = None,
-    invite: InviteOption = None,
-    as_json: JsonOption = False,
+    adapter: str,
+    name: str | None,
+    base: str | None,
+    wait: bool,
+    timeout: float,
+    canary: str | None,
+    expires: str | None,
+    dtype: str | None,
+    rank: int | None,
+    max_error: float | None,
+    max_size: str | None,
+    project: int | None,
+    check: Path | None,
+    max_kl: float | None,
+    key: Path | None,
+    invite: Path | None,
+    as_json: bool,
 ) -> None:
-    """Sign an adapter and send it to the fleet, byte for byte unless asked to shrink it."""
+    """Sign an adapter and send it to the fleet, byte for byte unless asked to shrink it.
+
+    ADAPTER is a folder, a LoRA file, or a Hub id.
+    """
     from epaup_tx.factor import Budget
     from epaup_tx.publisher import Publisher
 
@@ -72,7 +78,7 @@ def publish(
         comparison = Check(check) if max_kl is None else Check(check, max_kl)
     with Publisher(invite=invite, key=key) as publisher, progress_bar() as progress:
         published = publisher.publish(
-            source,
+            adapter,
             name,
             base=base,
             budget=budget,

@@ -1,73 +1,53 @@
-from typing import Annotated
+from click import command
 
-from typer import Option
-
-from epaup.terminal import LogJsonOption, become_daemon
-from epaup_tx.cli.options import Keep
-from epaup_tx.defaults import KEEP_VERSIONS, LISTEN
-
-Catalog = Annotated[
-    str | None,
-    Option(
-        envvar="EPAUP_CATALOG",
-        metavar="URL",
-        help="postgresql://USER@HOST/DATABASE, with any password in PGPASSWORD. Default: the home's.",
-    ),
-]
-Blobs = Annotated[
-    str | None,
-    Option(
-        envvar="EPAUP_BLOBS",
-        metavar="URL",
-        help="s3://BUCKET/PREFIX, with credentials in AWS_*, or a folder. Default: the home's.",
-    ),
-]
+from epaup.command import become_daemon, log_json_option, setting
+from epaup_tx.cli.options import blobs_option, catalog_option, keep_option
+from epaup_tx.defaults import LISTEN
 
 
+@command()
+@setting(
+    "--listen",
+    envvar="EPAUP_TX_LISTEN",
+    default=LISTEN,
+    metavar="HOST:PORT",
+    help="0.0.0.0:7443 lets other machines in.",
+)
+@setting(
+    "--metrics",
+    envvar="EPAUP_TX_METRICS",
+    metavar="HOST:PORT",
+    help="Serve /metrics, /healthz and /readyz.",
+)
+@catalog_option
+@blobs_option
+@setting(
+    "--replica",
+    is_flag=True,
+    help="Only serve a fleet that --catalog already holds, and keep nothing in the home.",
+)
+@setting(
+    "--presign/--no-presign",
+    default=None,
+    help="Send receivers straight to the bucket. Default: if it uses HTTPS.",
+)
+@setting(
+    "--mirror-listen",
+    metavar="HOST:PORT",
+    help="With no bucket: where a mirror fills its cache, by signed links over plain HTTP.",
+)
+@keep_option
+@log_json_option
 def serve(
-    listen: Annotated[
-        str,
-        Option(
-            envvar="EPAUP_TX_LISTEN",
-            metavar="HOST:PORT",
-            help="0.0.0.0:7443 lets other machines in.",
-        ),
-    ] = LISTEN,
-    metrics: Annotated[
-        str | None,
-        Option(
-            envvar="EPAUP_TX_METRICS",
-            metavar="HOST:PORT",
-            help="Serve /metrics, /healthz and /readyz.",
-        ),
-    ] = None,
-    catalog: Catalog = None,
-    blobs: Blobs = None,
-    replica: Annotated[
-        bool,
-        Option(
-            "--replica",
-            envvar="EPAUP_REPLICA",
-            help="Only serve a fleet that --catalog already holds, and keep nothing in the home.",
-        ),
-    ] = False,
-    presign: Annotated[
-        bool | None,
-        Option(
-            envvar="EPAUP_PRESIGN",
-            help="Send receivers straight to the bucket. Default: if it uses HTTPS.",
-        ),
-    ] = None,
-    mirror_listen: Annotated[
-        str | None,
-        Option(
-            envvar="EPAUP_MIRROR_LISTEN",
-            metavar="HOST:PORT",
-            help="With no bucket: where a mirror fills its cache, by signed links over plain HTTP.",
-        ),
-    ] = None,
-    keep: Keep = KEEP_VERSIONS,
-    log_json: LogJsonOption = False,
+    listen: str,
+    metrics: str | None,
+    catalog: str | None,
+    blobs: str | None,
+    replica: bool,
+    presign: bool | None,
+    mirror_listen: str | None,
+    keep: int,
+    log_json: bool,
 ) -> None:
     """Serve adapters to receivers. The first run makes keys and a catalog in EPAUP_HOME."""
     from epaup.home import find_home

@@ -4,12 +4,14 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from typer import Argument, Option
+from click import argument, command, option
 
+from epaup.command import invite_option, json_option
 from epaup.errors import UnavailableError
-from epaup.terminal import InviteOption, JsonOption, print_json, printable, table_lines
+from epaup.terminal import print_json, printable, table_lines
 from epaup_tx.cli.heads import describe
 
 if TYPE_CHECKING:
@@ -17,14 +19,12 @@ if TYPE_CHECKING:
     from epaup.status import NameStatus, ReceiverInfo
 
 
-def status(
-    name: Annotated[str | None, Argument(metavar="[NAME]", help="Default: every name.")] = None,
-    watch: Annotated[
-        bool, Option("--watch", help="Keep the table up to date until Ctrl-C.")
-    ] = False,
-    invite: InviteOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@command(short_help="Show which receivers run what.")
+@argument("name", required=False)
+@option("--watch", is_flag=True, help="Keep the table up to date until Ctrl-C.")
+@invite_option
+@json_option
+def status(name: str | None, watch: bool, invite: Path | None, as_json: bool) -> None:
     """Show which receivers run what, and which lag, refused or went silent."""
     from epaup_tx.signer import Signer
 
@@ -91,10 +91,7 @@ def _render(names: list[NameStatus], *, ages: bool = True) -> str:
             for r in receivers
         ]
         if rows:
-            lines += [
-                "  " + line
-                for line in table_lines(["RECEIVER", "ID", "RUNS", "STATE", "SAID", "NOTE"], rows)
-            ]
+            lines += table_lines(["RECEIVER", "ID", "RUNS", "STATE", "SAID", "NOTE"], rows, "  ")
     return "\n".join(lines) or "nothing is published yet"
 
 

@@ -1,63 +1,96 @@
+import contextlib
 from pathlib import Path
-from typing import Annotated, Any
 
-from typer import Option
+from click import command, option
 
-from epaup.terminal import InviteOption, JsonOption, count, print_json, printable, progress_bar
-from epaup_tx.cli.options import Key, Timeout, Wait
+from epaup.command import PATH, collect_garbage_as_usual, invite_option, json_option
+from epaup.errors import InputError
+from epaup.terminal import count, print_json, printable, progress_bar
+from epaup_tx.cli.options import key_option, name_option, timeout_option, wait_option
 from epaup_tx.cli.publish import print_published
 
 
-def _option(metavar: str, text: str) -> Any:
-    return Option(metavar=metavar, help=text)
-
-
+@command()
+@option(
+    "--base", required=True, metavar="MODEL", help="A causal language model: a folder or a Hub id."
+)
+@option(
+    "--data",
+    type=PATH,
+    required=True,
+    metavar="FILE",
+    help="JSON Lines, JSON, CSV, TSV or plain text.",
+)
+@option("--out", type=PATH, required=True, metavar="DIR", help="The folder for the adapter.")
+@option(
+    "--columns",
+    default="",
+    metavar="A,B",
+    help="Columns or fields: the last is learned, the others are its prompt.",
+)
+@option("--form", default="attention", metavar="KIND", help="attention, vocab or both.")
+@option("--rank", default=8, metavar="R", help="The rank of each update.")
+@option(
+    "--k", type=int, metavar="N", help="The embedding's directions to write in. Default: a quarter."
+)
+@option(
+    "--targets", default="", metavar="A,B", help="The layers to adapt. Default: all linear ones."
+)
+@option("--guard", default=64, metavar="N", help="Directions of ordinary text to leave alone.")
+@option("--rcra", default=0.0, metavar="ALPHA", help="The weight of the coordinate loss.")
+@option("--steps", type=int, metavar="N", help="Default: one epoch, and at least 50.")
+@option("--epochs", type=float, metavar="N", help="Passes over the data, in place of steps.")
+@option("--batch-size", default=8, metavar="N", help="Examples in a step.")
+@option("--lr", default=1e-3, metavar="RATE", help="The peak learning rate.")
+@option("--max-length", default=1024, metavar="N", help="Tokens in an example at most.")
+@option("--held-out", default=0.1, metavar="SHARE", help="Kept out of training, to measure loss.")
+@option("--device", metavar="NAME", help="Default: cuda if there is one.")
+@option("--seed", default=0, metavar="N", help="For the first values and the order of examples.")
+@option("--resume", is_flag=True, help="Train on from the adapter in DIR.")
+@option("--overwrite", is_flag=True, help="Replace the adapter in DIR.")
+@option("--publish", is_flag=True, help="Publish it once it is saved.")
+@name_option
+@wait_option
+@timeout_option
+@key_option
+@invite_option
+@json_option
 def train(
-    base: Annotated[str, _option("MODEL", "A causal language model: a folder or a Hub id.")],
-    data: Annotated[Path, _option("FILE", "JSON Lines, JSON, CSV, TSV or plain text.")],
-    out: Annotated[Path, _option("DIR", "The folder for the adapter.")],
-    columns: Annotated[
-        str, _option("A,B", "Columns or fields: the last is learned, the others are its prompt.")
-    ] = "",
-    form: Annotated[str, _option("KIND", "attention, vocab or both.")] = "attention",
-    rank: Annotated[int, _option("R", "The rank of each update.")] = 8,
-    k: Annotated[
-        int | None, _option("N", "The embedding's directions to write in. Default: a quarter.")
-    ] = None,
-    targets: Annotated[str, _option("A,B", "The layers to adapt. Default: all linear ones.")] = "",
-    guard: Annotated[int, _option("N", "Directions of ordinary text to leave alone.")] = 64,
-    rcra: Annotated[float, _option("ALPHA", "The weight of the coordinate loss.")] = 0.0,
-    steps: Annotated[int | None, _option("N", "Default: one epoch, and at least 50.")] = None,
-    epochs: Annotated[
-        float | None, _option("N", "Passes over the data, in place of steps.")
-    ] = None,
-    batch_size: Annotated[int, _option("N", "Examples in a step.")] = 8,
-    lr: Annotated[float, _option("RATE", "The peak learning rate.")] = 1e-3,
-    max_length: Annotated[int, _option("N", "Tokens in an example at most.")] = 1024,
-    held_out: Annotated[float, _option("SHARE", "Kept out of training, to measure loss.")] = 0.1,
-    device: Annotated[str | None, _option("NAME", "Default: cuda if there is one.")] = None,
-    seed: Annotated[int, _option("N", "For the first values and the order of examples.")] = 0,
-    resume: Annotated[bool, Option("--resume", help="Train on from the adapter in DIR.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the adapter in DIR.")] = False,
-    publish: Annotated[bool, Option("--publish", help="Publish it once it is saved.")] = False,
-    name: Annotated[
-        str | None, Option("--name", metavar="NAME", help="To publish as. Default: the folder's.")
-    ] = None,
-    wait: Wait = False,
-    timeout: Timeout = 60,
-    key: Key = None,
-    invite: InviteOption = None,
-    as_json: JsonOption = False,
+    base: str,
+    data: Path,
+    out: Path,
+    columns: str,
+    form: str,
+    rank: int,
+    k: int | None,
+    targets: str,
+    guard: int,
+    rcra: float,
+    steps: int | None,
+    epochs: float | None,
+    batch_size: int,
+    lr: float,
+    max_length: int,
+    held_out: float,
+    device: str | None,
+    seed: int,
+    resume: bool,
+    overwrite: bool,
+    publish: bool,
+    name: str | None,
+    wait: bool,
+    timeout: float,
+    key: Path | None,
+    invite: Path | None,
+    as_json: bool,
 ) -> None:
     """Train an E-PAUP adapter on a file of examples."""
-    import contextlib
-
-    from epaup.errors import InputError
     from epaup.names import check_name
     from epaup_tx.method.job import Job
     from epaup_tx.method.settings import Settings
     from epaup_tx.publisher import Publisher
 
+    collect_garbage_as_usual()
     if (name or wait) and not publish:
         raise InputError("--name and --wait are about publishing", "add --publish")
     name = name if name is None else check_name(name)

@@ -1,24 +1,27 @@
 """The verbs that look after a transmitter's home."""
 
 from pathlib import Path
-from typing import Annotated
 
-from typer import Argument, Option
+from click import argument, command, option
 
+from epaup.command import PATH, json_option
 from epaup.progress import format_bytes
-from epaup.terminal import JsonOption, count, print_json, print_table, progress_bar, report
-from epaup_tx.cli.options import Keep, Key
-from epaup_tx.cli.serve import Blobs, Catalog
-from epaup_tx.defaults import KEEP_VERSIONS, UPLOAD_GRACE_SECONDS
+from epaup.terminal import count, print_json, print_table, progress_bar, report
+from epaup_tx.cli.options import blobs_option, catalog_option, keep_option, key_option
+from epaup_tx.defaults import UPLOAD_GRACE_SECONDS
 
 
-def gc(
-    keep: Keep = KEEP_VERSIONS,
-    grace: Annotated[
-        float, Option(metavar="SECONDS", help="How long a blob may wait for its head.")
-    ] = UPLOAD_GRACE_SECONDS,
-    as_json: JsonOption = False,
-) -> None:
+@command()
+@keep_option
+@option(
+    "--grace",
+    type=float,
+    default=UPLOAD_GRACE_SECONDS,
+    metavar="SECONDS",
+    help="How long a blob may wait for its head.",
+)
+@json_option
+def gc(keep: int, grace: float, as_json: bool) -> None:
     """Delete old versions now. A running server does this by itself."""
     from epaup_tx.admin import Admin
 
@@ -31,11 +34,14 @@ def gc(
     )
 
 
-def backup(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
-    as_json: JsonOption = False,
-) -> None:
-    """Copy the catalog, blobs and keys, while serving. To restore, use the copy as EPAUP_HOME."""
+@command()
+@argument("folder", type=PATH, metavar="DIR")
+@json_option
+def backup(folder: Path, as_json: bool) -> None:
+    """Copy the catalog, blobs and keys, while serving. To restore, use the copy as EPAUP_HOME.
+
+    DIR is a new folder.
+    """
     from epaup_tx.admin import Admin
 
     with Admin() as admin:
@@ -45,7 +51,11 @@ def backup(
     )
 
 
-def move(catalog: Catalog = None, blobs: Blobs = None, as_json: JsonOption = False) -> None:
+@command()
+@catalog_option
+@blobs_option
+@json_option
+def move(catalog: str | None, blobs: str | None, as_json: bool) -> None:
     """Take this home's catalog and blobs to PostgreSQL and S3. Invites and keys stay valid."""
     from epaup_tx.admin import Admin
 
@@ -56,7 +66,10 @@ def move(catalog: Catalog = None, blobs: Blobs = None, as_json: JsonOption = Fal
     report(moved, f"{text}; this home uses them from now on", as_json)
 
 
-def recover(key: Key = None, as_json: JsonOption = False) -> None:
+@command(short_help="After a restore, sign above what receivers have seen.")
+@key_option
+@json_option
+def recover(key: Path | None, as_json: bool) -> None:
     """After a restore, once receivers have reconnected: sign above what they have seen."""
     from epaup_tx.admin import Admin
 
