@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import shutil
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from epaup import disk
 from epaup.codec.frames import decode_frame, read_spans
-from epaup.errors import CorruptError
+from epaup.errors import CorruptError, UnavailableError
 from epaup.origin import FrameCutter
 from epaup.release import PlacedFrame, blob_id, place_frames
 from epaup.route import Step
@@ -39,6 +40,8 @@ class Assembly:
         self.folder = staging / self.blob / "files"
         # Its length is the number of frames written. If a crash makes it lie, the digests tell.
         self._tally = staging / self.blob / "tally"
+        self.began_mid_frame = False
+        """The last run used bytes that an earlier one left unchecked, and they may be at fault."""
 
     def frames_done(self) -> int:
         return len(disk.read_file(self._tally) or b"") if self.folder.exists() else 0
@@ -61,7 +64,8 @@ class Assembly:
         placed = list(place_frames(self.step.release, self.step.recipe))
         done = self.frames_done()
         if not done:
-            self.discard()
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self._tally.unlink(missing_ok=True)
         hashes = {file.name: hashlib.sha256() for file in files}
         with contextlib.ExitStack() as stack:
             outputs = {
@@ -92,27 +96,39 @@ class Assembly:
                 tally.write(b".")
                 count(item.frame.coded_size)
 
-            offset = sum(item.frame.coded_size for item in placed[:done])
-            with contextlib.closing(_payloads(read, offset, placed[done:])) as payloads:
+            with contextlib.closing(self._payloads(read, done)) as payloads:
                 in_order(write, zip(placed[done:], payloads, strict=True), finish)
         for file in files:
             if hashes[file.name].hexdigest() != file.sha256:
                 raise CorruptError(f"{file.name} did not come out as it was signed")
 
+    def _payloads(self, read: Reader, done: int) -> Generator[bytes | memoryview, None, None]:
+        """The frames after the first `done`. A link may drop more often than a frame can cross it."""
+        frames = self.step.recipe.frames
+        cutter, kept = FrameCutter(frames[done:]), disk.read_file(self._start_of(done)) or b""
+        if kept:
+            self._start_of(done).unlink()
+        self.began_mid_frame = bool(kept)
+        offset = sum(frame.coded_size for frame in frames[:done]) + len(kept)
+        try:
+            with contextlib.closing(read(offset)) as chunks:
+                for chunk in itertools.chain([kept], chunks):
+                    for payload in _cut(cutter, chunk):
+                        done += 1
+                        yield payload
+                    if cutter.done:
+                        return
+        except UnavailableError:
+            self._start_of(done).write_bytes(cutter.unfinished)
+            raise
+        raise BadBlobError("a blob is shorter than its signed recipe says")
 
-def _payloads(
-    read: Reader, offset: int, placed: Sequence[PlacedFrame]
-) -> Generator[bytes | memoryview, None, None]:
-    cutter = FrameCutter(item.frame for item in placed)
-    yield from cutter.feed(b"")
-    if cutter.done:
-        return
-    with contextlib.closing(read(offset)) as chunks:
-        for chunk in chunks:
-            try:
-                yield from cutter.feed(chunk)
-            except CorruptError as error:
-                raise BadBlobError(error.message) from None
-            if cutter.done:
-                return
-    raise BadBlobError("a blob is shorter than its signed recipe says")
+    def _start_of(self, frame: int) -> Path:
+        return self.folder.with_name(f"frame-{frame}")
+
+
+def _cut(cutter: FrameCutter, chunk: bytes) -> Iterator[bytes | memoryview]:
+    try:
+        yield from cutter.feed(chunk)
+    except CorruptError as error:
+        raise BadBlobError(error.message) from None

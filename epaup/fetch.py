@@ -113,9 +113,9 @@ class Fetch:
                 count,
             )
         except (BadBlobError, NotFoundError):
-            if not (
-                isinstance(self.origin, Connection) and self.origin.bypass.take_blame(self.name)
-            ):
+            origin = self.origin
+            was_bypassed = isinstance(origin, Connection) and origin.bypass.take_blame(self.name)
+            if not (was_bypassed or assembly.began_mid_frame):
                 self._bad_blobs.add(assembly.blob)
                 self.damaged_records.add(release.pointer.record)
             raise

@@ -13,7 +13,7 @@ LONGEST_WAIT = 1e8
 class Limits:
     release_bytes: int = 64 << 30
     files: int = 256
-    tensors: int = 100_000
+    tensors: int = 400_000
     header_bytes: int = 64 * MIB
     config_bytes: int = 16 * MIB
     frame_bytes: int = 512 * MIB

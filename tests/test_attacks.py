@@ -10,7 +10,7 @@ import pytest
 import zstandard
 
 from epaup import Client, connection
-from epaup.errors import NotFoundError, TrustError
+from epaup.errors import NotFoundError, TrustError, UnavailableError
 from epaup.limits import LIMITS
 from epaup.release import blob_id
 from epaup.signing import KEYRING_TYPE, new_key, sign
@@ -333,3 +333,14 @@ def test_a_cut_at_nine_tenths_fetches_little_more_than_the_rest(scene, tmp_path)
     scene.restart()
     assert weights_of(scene.receiver.wait(NAME, 2).path) == weights_of(large)
     assert size / 10 <= scene.tx.sent_bytes <= size / 10 + (1 << 20)
+
+
+def test_wrong_bytes_left_by_a_cut_do_not_condemn_the_blob(scene, tmp_path):
+    scene.receiver.close()
+    scene.tx.offer(scene.tx.head(2, scene.second(delta=False)))
+    with Client(invite=scene.tx.invite) as client:
+        scene.tx.chunks = lambda blob, offset: [blob[:5000], b"wrong", None]
+        with pytest.raises(UnavailableError):
+            client.fetch(NAME, tmp_path / "pulled")
+        scene.tx.chunks = honest_chunks
+        assert weights_of(client.fetch(NAME, tmp_path / "pulled")) == weights_of(scene.folders[1])

@@ -2,7 +2,11 @@
 
 import contextlib
 import os
+import select
+import socket
+import socketserver
 import subprocess
+import threading
 import time
 
 import pytest
@@ -10,7 +14,7 @@ import pytest
 from benchmarks import crashes, links
 from epaup.errors import NotFoundError, UnavailableError, WaitError
 from epaup_rx import Receiver, follow
-from epaup_tx import Publisher
+from epaup_tx import Admin, Publisher
 from tests.fleet import Fleet, eventually
 from tests.synthetic import WEIGHTS, Training, square, weights_of
 
@@ -27,6 +31,29 @@ def small_disk(folder):
         yield folder / "filler"
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@contextlib.contextmanager
+def brittle_link(address, lasts):
+    """A way to `address` on which each connection breaks after this many bytes."""
+    host, port = address.split(":")
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection((host, port)) as server, contextlib.suppress(OSError):
+                other, left = {server: self.request, self.request: server}, lasts
+                while left:
+                    ready = select.select(list(other), [], [])[0][0]
+                    if not (data := ready.recv(min(left, 1 << 14))):
+                        return
+                    other[ready].sendall(data)
+                    left -= len(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
+        relay.daemon_threads = True
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{relay.server_address[1]}"
+        relay.shutdown()
 
 
 def fill(filler):
@@ -243,6 +270,17 @@ def test_a_silent_partition(versions, tmp_path):
         time.sleep(1)
         wire.set_silent(False)
         receiver.wait_for("a@2 is live")
+
+
+def test_a_link_that_never_lasts_for_a_whole_frame(fleet, publisher, tmp_path):
+    adapter = Training(square(16, 2048)).save(tmp_path / "a")
+    assert publisher.publish(adapter, "a").wire_bytes > 600_000
+    with (
+        brittle_link(fleet.address, 350_000) as address,
+        Admin() as admin,
+        Receiver(invite=admin.invite(address=address).invite) as receiver,
+    ):
+        assert weights_of(receiver.wait("a").path) == weights_of(adapter)
 
 
 def test_kills_at_random_moments_lose_nothing(tmp_path):

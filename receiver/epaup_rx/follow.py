@@ -57,6 +57,7 @@ class Follower:
         self.scene = Scene(
             id, store, self._connection, engine, board, self.reporter.say, store.keyring()
         )
+        self._saved_keyring = self.scene.keyring
         self._agenda = Agenda()
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -151,6 +152,7 @@ class Follower:
         """A full disk must not delay a revocation, so a failure is left for the next check."""
         with contextlib.suppress(OSError):
             self.scene.store.accept_keyring(keyring, keyring.line.keyrings)
+            self._saved_keyring = keyring
 
     def _withdraw_revoked(self, keyring: TrustedKeyring) -> None:
         """At once, whatever the workers are busy with. A release signed anew has no gap."""
@@ -207,7 +209,7 @@ class Follower:
             ticks += 1
             if ticks % (_FILE_CHECK_SECONDS // _ENGINE_CHECK_SECONDS) == 0:
                 self._revisit(self.scene.board.live())
-            if keyring := self.scene.keyring:
+            if (keyring := self.scene.keyring) and keyring is not self._saved_keyring:
                 with contextlib.suppress(EpaupError):  # A newer one has just been saved.
                     self._save_keyring(keyring)
             # A check unloads what the last run left in the engine, so what is live is adopted first.

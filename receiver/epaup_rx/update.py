@@ -19,11 +19,12 @@ from epaup.trust import (
     accept_head,
     claimed_sequence,
     highest,
+    parse,
     verify_head,
 )
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer
-from epaup_proto.v1.trust_pb2 import Envelope
+from epaup_proto.v1.trust_pb2 import Envelope, Head
 from epaup_rx.engines import Engine, StoredRelease
 from epaup_rx.switchboard import Slot, Switchboard
 
@@ -169,6 +170,8 @@ class Updater:
         self, keyring: TrustedKeyring, envelope: Envelope, floors: Iterable[Envelope]
     ) -> bool:
         try:
+            if parse(Head, envelope.payload).HasField("stable"):
+                return False
             return accept_head(keyring, self.name, envelope, floors, time.time()).stable is None
         except TrustError:
             return False

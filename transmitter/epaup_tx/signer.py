@@ -82,13 +82,12 @@ class Signer(Client):
             yield store
 
     def _tip(self, store: Store, name: str) -> Tip:
-        anchor = anchor_of(self._invite())
-        try:
+        def read() -> Tip:
             return read_tip(self._origin(), store, anchor, name)
-        except UnavailableError:
-            if self._given:
-                raise
-            return self._persist(lambda: read_tip(self._origin(), store, anchor, name))
+
+        anchor = anchor_of(self._invite())
+        # An address that has never answered is more likely wrong than restarting.
+        return read() if self._given and not store.keyring() else self._persist(read)
 
     def _upload(self, name: str, recipe: Recipe, blob: Path) -> None:
         if self._given:

@@ -11,6 +11,7 @@ from epaup.limits import LIMITS, check_limit
 from epaup.names import check_digest, digest_of
 from epaup.origin import FrameCutter
 from epaup.release import blob_id, open_release, route_recipe
+from epaup.status import HeadInfo, describe_head
 from epaup.trust import TrustedHead, accept_head, raise_floor
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer, Recipe, Record
@@ -85,8 +86,8 @@ class Repository:
         self.write_head(request)
         return roll.followers(self.database, request.name)
 
-    def write_head(self, request: pb.CommitRequest) -> int | None:
-        """Gives the head's sequence, unless it was current already."""
+    def write_head(self, request: pb.CommitRequest) -> HeadInfo | None:
+        """Gives the head, unless it was current already."""
         name = request.name
         with writing(self.database) as catalog:
             current = next((named.head.payload for named in catalog.current([name])), None)
@@ -96,9 +97,9 @@ class Repository:
                     f"{name!r} changed while this was being signed",
                     f"see `epaup-tx history {name}`, and try again if it is still wanted",
                 )
-            floors = catalog.floors(name)
+            keyring, floors = catalog.keyring(), catalog.floors(name)
             now = None if repeated else time.time()
-            head = accept_head(catalog.keyring(), name, request.head, floors, now)
+            head = accept_head(keyring, name, request.head, floors, now)
             if request.record:
                 self._add_record(catalog, head, request.record)
             # What a head only carries over may be damaged, and must not block its replacement.
@@ -111,7 +112,7 @@ class Repository:
             if repeated:
                 return None
             catalog.set_head(head, raise_floor(floors, head))
-            return head.body.sequence
+            return describe_head(keyring, head)
 
     def examine(self, name: str, digest: str) -> bool:
         """Check a record's route after a complaint. If it is damaged, no publish builds on it."""

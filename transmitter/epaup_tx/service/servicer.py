@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from epaup.channel import HINT_KEY, grpc
+from epaup.channel import CHUNK_BYTES, HINT_KEY, grpc
 from epaup.errors import EpaupError, InputError, NotFoundError, ScopeError, explain
 from epaup.limits import LIMITS, check_limit
 from epaup.names import check_digest, check_name, digest_of, matches
@@ -27,6 +27,7 @@ log = logging.getLogger("epaup.transmitter")
 
 Context = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
+_FIRST_CHUNK_BYTES = 96 << 10  # Under a second at 1 Mbit/s.
 _STATUS_POLL_SECONDS = 0.25  # For what no write announces, such as a replica that has died.
 # Threads of their own, so that a slow blob store holds up no head and no report.
 _blob_threads = ThreadPoolExecutor(32, "epaup-blobs")
@@ -79,7 +80,8 @@ class Servicer(TransmitterServicer):
             ):
                 yield pb.Chunk(link=link)
                 return
-            async for chunk in _read_ahead(self._repository.read(name, blob, request.offset)):
+            chunks = _read_ahead(self._repository.read(name, blob, request.offset))
+            async for chunk in _small_at_first(chunks):
                 self._feed.grant(grant.hash)
                 self._metrics.sent_bytes.inc(len(chunk))
                 yield pb.Chunk(data=chunk)
@@ -128,9 +130,14 @@ class Servicer(TransmitterServicer):
     async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
         async with self._call(context, "Commit", "publish") as grant:
             name = grant.check(request.name)
-            if sequence := await asyncio.to_thread(self._repository.write_head, request):
-                sender = grant.label or grant.id
-                log.info("committed head %d of %s, sent by %s", sequence, name, sender)
+            if head := await asyncio.to_thread(self._repository.write_head, request):
+                log.info(
+                    "committed head %d of %s, signed by %s, sent with invite %s",
+                    head.sequence,
+                    name,
+                    head.signed_by,
+                    grant.id,
+                )
             await self._feed.refresh()
             followers = await asyncio.to_thread(roll.followers, self._repository.database, name)
             return pb.CommitResponse(followers=followers)
@@ -191,6 +198,15 @@ class Servicer(TransmitterServicer):
 
 def _on_blob_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
     return asyncio.get_running_loop().run_in_executor(_blob_threads, work, *arguments)
+
+
+async def _small_at_first(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """A message that is cut off is lost whole, so none is much larger than what went before it."""
+    size = _FIRST_CHUNK_BYTES
+    async for chunk in chunks:
+        while chunk:
+            yield chunk[:size]
+            chunk, size = chunk[size:], min(2 * size, CHUNK_BYTES)
 
 
 async def _read_ahead(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
