@@ -1,19 +1,20 @@
 """A receiver that holds nothing joins a name after many training steps, beside today's practice."""
 
-import argparse
 import contextlib
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks import practice
 from benchmarks.actors import Actor
-from benchmarks.delivery import ADAPTERS, settle
-from benchmarks.links import RATES, link
+from benchmarks.delivery import settle
+from benchmarks.inputs import ADAPTERS
+from benchmarks.links import link
+from benchmarks.rows import Row, on_the_wire
 from epaup.progress import format_bytes
-from epaup.terminal import print_table
 from tests.fleet import Fleet
 from tests.synthetic import WEIGHTS, Training
 
@@ -52,16 +53,11 @@ class Joiner:
         return seconds, pulled.fetched_bytes
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--adapter", choices=ADAPTERS, default="10MB")
-    parser.add_argument("--link", choices=RATES, default="1gbit")
-    parser.add_argument("--steps", type=int, default=1000)
-    args = parser.parse_args()
+def rows(adapter, steps):
     with contextlib.ExitStack() as stack:
         folder, wire = (
             Path(stack.enter_context(tempfile.TemporaryDirectory())),
-            stack.enter_context(link(args.link)),
+            stack.enter_context(link("1gbit")),
         )
         fleet, peer = stack.enter_context(Fleet(folder, serve=False)), folder / "practice"
         fleet.spawn("epaup-tx", "serve", "--listen", f"{wire.host}:0", prefix=wire.near).wait_for(
@@ -71,7 +67,7 @@ def main():
         stepper, sender, joiner, fetcher = (
             stack.enter_context(Actor(*actor, prefix=side, env=fleet.env))
             for side, *actor in [
-                (wire.near, "benchmarks.cold:Stepper", args.adapter, folder / "adapter"),
+                (wire.near, "benchmarks.cold:Stepper", adapter, folder / "adapter"),
                 (wire.near, "benchmarks.practice:Sender", peer),
                 (wire.far, "benchmarks.cold:Joiner"),
                 (wire.far, "benchmarks.practice:Fetcher", peer, address),
@@ -84,7 +80,7 @@ def main():
             began = time.monotonic()
             return fetcher.call("receive", version, names, zipnn_dtype)[0] - began
 
-        stepper.call("publish", args.steps)
+        stepper.call("publish", steps)
         runs = []
         for number in range(JOINS):
             stepper.call("publish", 1)
@@ -95,20 +91,9 @@ def main():
             )
         fleet.json("epaup-tx", "gc")
         stored = sum(blob.stat().st_size for blob in fleet.home.glob("transmitter/blobs/a/*"))
-    rows = []
-    for name, pick in (("best", min), ("median", statistics.median), ("worst", max)):
-        *seconds, fetched = map(pick, zip(*runs, strict=True))
-        rows.append(
-            [
-                name,
-                *(f"{s:.3f}" for s in seconds),
-                f"{min(seconds[:2]) / seconds[2]:.2f}x",
-                format_bytes(fetched),
-            ]
-        )
-    print_table(["JOIN", "PRACTICE", "WITH ZIPNN", "EPAUP", "FASTER", "FETCHED"], rows)
-    print(f"the transmitter keeps {format_bytes(stored)} of blobs after {args.steps + JOINS} steps")
-
-
-if __name__ == "__main__":
-    main()
+    label = f"cold join, {adapter} after {steps:,} steps"
+    peer = min(statistics.median(run[side] for run in runs) for side in (0, 1))
+    ordered = sorted(run[2:] for run in runs)
+    for place, (seconds, fetched) in (("median", ordered[JOINS // 2]), ("worst", ordered[-1])):
+        yield Row(f"{label}: {place}", seconds, peer, *on_the_wire(fetched))
+    print(f"{label}: the transmitter keeps {format_bytes(stored)} of blobs", file=sys.stderr)

@@ -1,194 +1,154 @@
-"""Whole commands, start-up included, and the SDK's calls, on a small adapter."""
+"""Whole commands, start-up included, beside the commands that they replace or their imports."""
 
-import argparse
 import compileall
 import contextlib
 import functools
 import itertools
-import statistics
+import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from pathlib import Path
 
 import epaup
 import epaup_proto
 import epaup_rx
 import epaup_tx
 from benchmarks import practice
-from benchmarks.delivery import ADAPTERS
+from benchmarks.delivery import settle
+from benchmarks.inputs import ADAPTERS
 from benchmarks.links import Link
-from epaup.terminal import print_table
-from epaup_rx import Receiver
-from epaup_tx import Admin, Publisher
+from benchmarks.rows import Row, medians
 from tests.fleet import BIN, Fleet
 from tests.synthetic import Training
 
 
-def medians(works, runs, prepare=lambda: None):
-    """In milliseconds, after one run to warm up. They take turns, so a slow spell hits all alike."""
-    times = [[] for _ in works]
-    for _ in range(runs + 1):
-        for work, taken in zip(works, times, strict=True):
-            prepare()
-            began = time.perf_counter()
-            work()
-            taken.append(1000 * (time.perf_counter() - began))
-    return [statistics.median(taken[1:]) for taken in times]
+class Shell:
+    """A transmitter, a receiver that follows "served", and an adapter that takes steps."""
 
+    def __init__(self, fleet, adapter):
+        for package in (epaup, epaup_proto, epaup_rx, epaup_tx):  # As pip leaves them.
+            compileall.compile_dir(package.__path__[0], quiet=1)
+        self.fleet, self.adapter = fleet, fleet.folder / "adapter"
+        self._training, self._numbers = Training(*ADAPTERS[adapter], seed=7), itertools.count()
+        fleet.spawn("epaup-rx", "serve", "--follow", "served").wait_for("connected to")
+        self.tx("publish", self.step(), "--name", "served", "--wait")
 
-def time_commands(fleet, adapter, step, runs):
-    folder, numbers = fleet.folder / "practice", itertools.count()
+    def step(self):
+        return self._training.step().save(self.adapter)
 
-    def run(*command):
-        subprocess.run(list(map(str, command)), env=fleet.env, check=True, capture_output=True)
+    def fresh(self, kind):
+        return f"{kind}-{next(self._numbers)}"
 
-    def by_practice():
-        version = str(next(numbers))
-        bucket, received = folder / "bucket" / version, folder / "received" / version
-        run("cp", "-r", adapter, bucket)
-        run(
-            BIN / "model_signing",
-            "sign",
-            "key",
-            bucket,
-            "--private_key",
-            folder / "signing.pem",
-            "--signature",
-            bucket / "model.sig",
-        )
-        run(
-            *practice.curl_command(
-                folder, address, version, [file.name for file in bucket.iterdir()], received
-            )
-        )
-        run(
-            BIN / "model_signing",
-            "verify",
-            "key",
-            received,
-            "--public_key",
-            folder / "signing.pub",
-            "--signature",
-            received / "model.sig",
+    def run(self, *command):
+        command = list(map(str, command))
+        return subprocess.run(command, env=self.fleet.env, check=True, capture_output=True).stdout
+
+    def tx(self, *arguments):
+        return self.run(BIN / "epaup-tx", *arguments)
+
+    def rx(self, *arguments):
+        return self.run(BIN / "epaup-rx", *arguments)
+
+    def signing(self, verb, folder, *key):
+        self.run(
+            BIN / "model_signing", verb, "key", folder, *key, "--signature", folder / "model.sig"
         )
 
-    def by_epaup():
-        run(BIN / "epaup-tx", "publish", adapter, "--name", "a")
-        run(BIN / "epaup-rx", "pull", "a")
+    def imports(self):
+        self.run(sys.executable, "-c", "import grpc, numpy")
 
-    with practice.web_server(folder, Link()) as address:
-        peer, ours = medians([by_practice, by_epaup], runs, step)
-    yield (
-        "publish, then pull",
-        ours,
-        f"model_signing and curl: {peer:.0f}",
-        f"{peer / ours:.2f}x faster (target 2x)",
-    )
-    imports = functools.partial(run, sys.executable, "-c", "import grpc, numpy")
-    verbs = [
-        "tx --help",
-        "rx --help",
-        "tx status",
-        "tx list",
-        "tx history a",
-        "tx rollback a --to 1",
-        "tx retire a",
-    ]
-    verbs += [
-        "tx rollback a",
-        "rx status",
-        "rx verify",
-        f"tx inspect {adapter}",
-        "tx invite",
-        "tx invites",
-        "tx keys list",
-    ]
-    verbs += ["tx keys renew-tls", "tx keys rotate-root", "tx gc", "tx recover"]
-    for verb in verbs:
-        program, *arguments = verb.split()
-        prepare = (
-            (lambda: run(BIN / "epaup-tx", "retire", "a"))
-            if verb == "tx rollback a"
-            else lambda: None
+
+@contextlib.contextmanager
+def open_shell(adapter):
+    with tempfile.TemporaryDirectory() as folder, Fleet(folder) as fleet:
+        yield Shell(fleet, adapter)
+
+
+def moving_rows(adapter, runs):
+    """The verbs whose work grows with the adapter."""
+    with open_shell(adapter) as shell, contextlib.ExitStack() as stack:
+        home, site = shell.fleet.home, shell.fleet.folder / "practice"
+        address = stack.enter_context(practice.web_server(site, Link()))
+
+        def by_practice():
+            version = shell.fresh("v")
+            bucket, received = site / "bucket" / version, site / "received" / version
+            shell.run("cp", "-r", shell.adapter, bucket)
+            shell.signing("sign", bucket, "--private_key", site / "signing.pem")
+            names = [file.name for file in bucket.iterdir()]
+            shell.run(*practice.curl_command(site, address, version, names, received))
+            shell.signing("verify", received, "--public_key", site / "signing.pub")
+
+        def by_epaup():
+            shell.tx("publish", shell.adapter, "--name", "a")
+            shell.rx("pull", "a")
+
+        def prepare():
+            for old in [*site.glob("*/v-*"), *shell.fleet.folder.glob("copy-*")]:
+                shutil.rmtree(old)
+            settle(shell.adapter)
+
+        times = medians([by_epaup, by_practice], runs, lambda: (shell.step(), prepare()))
+        yield Row(f"`publish`, then `pull`, {adapter}", *times)
+
+        live = next(home.glob("*/adapters/served/current")).resolve()
+        key = "--public_key", home / "keys/publisher.pub"
+        works = [lambda: shell.rx("verify"), lambda: shell.signing("verify", live, *key)]
+        yield Row(f"`verify`, {adapter}", *medians(works, runs))
+
+        def copy():
+            target = shell.fleet.folder / shell.fresh("copy")
+            shell.imports()
+            shell.run("cp", "-r", home / "transmitter", target)
+            shell.run("sync", "--file-system", target)
+
+        works = [lambda: shell.tx("backup", shell.fleet.folder / shell.fresh("copy")), copy]
+        ours, limit = medians(works, runs, prepare)
+        yield Row(f"`backup`, {adapter}", ours, None, limit, "imports, `cp` and `sync`")
+        ours, limit = medians(
+            [lambda: shell.tx("inspect", shell.adapter), shell.imports], min(runs, 3)
         )
-        command = functools.partial(run, BIN / f"epaup-{program}", *arguments)
-        floor, took = medians([imports, command], runs, prepare)
-        target = " (target 1.5x)" if arguments[0] in ("--help", "status") else ""
-        yield (
-            f"epaup-{verb}".removesuffix(f" {adapter}"),
-            took,
-            f"import grpc, numpy: {floor:.0f}",
-            f"{took / floor:.2f}x of it{target}",
-        )
+        yield Row(f"`inspect`, {adapter}", ours, None, limit, "imports")
 
 
-def time_calls(fleet, adapter, step, runs):
-    with (
-        Publisher(fleet.home) as publisher,
-        Admin(fleet.home) as admin,
-        Receiver(home=fleet.home) as receiver,
-    ):
+def other_rows(runs):
+    """The verbs that touch no weights."""
+    with open_shell("1MB") as shell:
+        tx, key = shell.tx, shell.fleet.folder / "other.pem"
 
-        def use():
-            with receiver.use("b"):
-                pass
+        def publish(*options):
+            return lambda: tx("publish", shell.step(), "--name", "a", *options)
 
-        numbers = itertools.count()
-        calls = {
-            "Publisher.publish(wait=True)": (
-                lambda: publisher.publish(adapter, "b", wait=True),
-                step,
-            ),
-            "Publisher.promote": (
-                lambda: publisher.promote("b"),
-                lambda: publisher.publish(step(), "b", canary="50%"),
-            ),
-            "Publisher.rollback": (
-                lambda: publisher.rollback("b"),
-                lambda: publisher.publish(step(), "b"),
-            ),
-            "Client.fetch": (
-                lambda: publisher.fetch("b"),
-                lambda: publisher.publish(step(), "b", wait=True),
-            ),
-            "Client.list": (publisher.list,),
-            "Client.status": (publisher.status,),
-            "Client.history": (lambda: publisher.history("b"),),
-            "Receiver.use": (use,),
-            "Admin.invite": (admin.invite,),
-            "Admin.gc": (admin.gc,),
-            "Admin.backup": (lambda: admin.backup(fleet.folder / f"backup-{next(numbers)}"),),
+        def enrol():
+            tx("keys", "enrol", key.with_suffix(".pub"), "--names", "b", "--label", "other")
+
+        publish()()
+        tx("invite", "--label", "guest")
+        verbs = {
+            "tx --help": None,
+            "rx --help": None,
+            "tx status": None,
+            "rx status": None,
+            "tx list": None,
+            "tx history a": None,
+            "tx promote a": publish("--canary", "50%"),
+            "tx rollback a": publish(),
+            "tx retire a": publish(),
+            f"tx keys make --key {key}": lambda: key.unlink(missing_ok=True),
+            f"tx keys enrol {key.with_suffix('.pub')} --names b": None,
+            "tx keys list": None,
+            "tx keys revoke other": enrol,
+            "tx keys rotate-root": None,
+            "tx keys renew-tls": None,
+            "tx invite": None,
+            "tx invites": None,
+            "tx uninvite guest": None,
+            "tx gc": None,
+            "tx recover": None,
         }
-        for name, (work, *prepare) in calls.items():
-            yield name, *medians([work], runs, *prepare), "-", "-"
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--adapter", choices=ADAPTERS, default="1MB")
-    parser.add_argument("--runs", type=int, default=7)
-    args = parser.parse_args()
-    for package in (epaup, epaup_proto, epaup_rx, epaup_tx):  # As pip leaves them, and the peer.
-        compileall.compile_dir(package.__path__[0], quiet=1)
-    training = Training(*ADAPTERS[args.adapter])
-    with contextlib.ExitStack() as stack:
-        fleet = stack.enter_context(Fleet(stack.enter_context(tempfile.TemporaryDirectory())))
-        fleet.spawn("epaup-rx", "serve", "--follow", "b").wait_for("connected to")
-        adapter = Path(fleet.folder, "adapter")
-
-        def step():
-            return training.step().save(adapter)
-
-        rows = [
-            *time_commands(fleet, adapter, step, args.runs),
-            *time_calls(fleet, adapter, step, args.runs),
-        ]
-    print_table(
-        ["", "MS", "BESIDE", "RATIO"], [(name, f"{took:.4g}", *rest) for name, took, *rest in rows]
-    )
-
-
-if __name__ == "__main__":
-    main()
+        for verb, prepare in verbs.items():
+            program, *arguments = verb.split()
+            work = functools.partial(getattr(shell, program), *arguments)
+            ours, limit = medians([work, shell.imports], runs, prepare or (lambda: None))
+            name = " ".join(arguments[: 1 + (arguments[0] == "keys")])
+            yield Row(f"`epaup-{program} {name}`", ours, None, limit, "imports")

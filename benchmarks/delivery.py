@@ -8,30 +8,20 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks import practice
 from benchmarks.actors import Actor
+from benchmarks.inputs import ADAPTERS, DTYPES, save_steps
 from benchmarks.links import RATES, link
 from epaup.progress import format_bytes
+from epaup.tensorfile import read_layout
 from epaup.terminal import print_table
 from tests.fleet import Fleet
-from tests.synthetic import WEIGHTS, Training, llama, square
+from tests.synthetic import WEIGHTS
 
-EXPERTS = {
-    f"model.layers.{n // 128}.mlp.experts.{n % 128}.up_proj": (256, 96) for n in range(15_000)
-}
-ADAPTERS = {
-    "100KB": (square(6, 512), 8),
-    "1MB": (square(30, 1024), 8),
-    "10MB": (llama(4), 16),
-    "84MB": (llama(), 16),
-    "840MB": (llama(), 160),
-    "2GB": (llama(), 384),
-    "moe": (EXPERTS, 8),
-}
-DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 TARGETS = {
     ("loopback", "first"): "1x",
     ("1gbit", "first"): "1.5x",
@@ -40,6 +30,20 @@ TARGETS = {
     ("1gbit", "step"): "3x",
     ("100mbit", "step"): "6x",
 }
+
+
+class Delivery(NamedTuple):
+    """Each contender's seconds, then what epaup sent and the share of the link that it filled."""
+
+    plain: float
+    zipnn: float
+    epaup: float
+    sent: float
+    full: float
+
+    @property
+    def peer(self):
+        return min(self.plain, self.zipnn)
 
 
 class Trainer:
@@ -115,96 +119,56 @@ def settle(adapter):
     np.ones(min(1 << 30, 16 * (adapter / WEIGHTS).stat().st_size), np.uint8)
 
 
-def measure(folder, wire, versions, dtype, runs, far_publisher):
-    """The median seconds of each contender, for a first delivery and for a next step."""
+def measure(link_name, adapter, dtype, runs, seed=0, rate=1e-5, far_publisher=False):
+    """The median first delivery and next step, and the seconds of a rollback."""
     with contextlib.ExitStack() as stack:
-        address = stack.enter_context(practice.web_server(folder / "practice", wire))
-        sender = stack.enter_context(
-            Actor("benchmarks.practice:Sender", folder / "practice", prefix=wire.near)
-        )
-        fetcher = stack.enter_context(
-            Actor("benchmarks.practice:Fetcher", folder / "practice", address, prefix=wire.far)
-        )
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        wire, site = stack.enter_context(link(link_name)), folder / "practice"
+        versions = [folder / f"v{number}" for number in range(runs + 1)]
+        save_steps(versions, adapter, dtype, seed, rate)
+        [small] = save_steps([folder / "small"], "10MB", dtype)
+        address = stack.enter_context(practice.web_server(site, wire))
+        sender = stack.enter_context(Actor("benchmarks.practice:Sender", site, prefix=wire.near))
+        fetcher = Actor("benchmarks.practice:Fetcher", site, address, prefix=wire.far)
+        stack.enter_context(fetcher)
         trainer, server = stack.enter_context(epaup_pair(folder / "epaup", wire, far_publisher))
 
-        def by_practice(adapter, zipnn_dtype):
-            settle(adapter)
+        def by_practice(source, zipnn_dtype):
+            settle(source)
             version = str(time.monotonic_ns())
-            began, names = sender.call("send", adapter, version, zipnn_dtype)
+            began, names = sender.call("send", source, version, zipnn_dtype)
             ended, count = fetcher.call("receive", version, names, zipnn_dtype)
+            assert count == len(read_layout(source / WEIGHTS).tensors)
             for place in ("bucket", "received"):
-                shutil.rmtree(folder / "practice" / place / version)
-            return ended - began, count
+                shutil.rmtree(site / place / version)
+            return ended - began
 
-        def run(adapter, name, version):
-            (plain, count), (zipped, _) = by_practice(adapter, None), by_practice(adapter, dtype)
-            settle(adapter)
+        def by_epaup(source, name, version):
+            settle(source)
             before = wire.sent_bytes() if wire.bits_per_second else 0
             server.start("receive", name, version)
-            began, size = trainer.call("publish", adapter, name)
-            ended, mapped = server.result()
-            assert mapped == count, "the receivers hold different tensors"
-            full = (
-                8 * (wire.sent_bytes() - before) / wire.bits_per_second / (ended - began)
-                if wire.bits_per_second
-                else 0
-            )
-            return {
-                "plain": plain,
-                "zipnn": zipped,
-                "epaup": ended - began,
-                "bytes": size,
-                "full": full,
-            }
+            began, size = trainer.call("publish", source, name)
+            ended, count = server.result()
+            assert count == len(read_layout(source / WEIGHTS).tensors)
+            seconds, bits = ended - began, wire.bits_per_second
+            return seconds, size, 8 * (wire.sent_bytes() - before) / bits / seconds if bits else 0
 
-        def roll_back(name):
-            settle(versions[0])
-            server.start("receive_rollback", name, len(versions) - 1)
-            began = trainer.call("rollback", name)
-            return server.result()[0] - began
-
-        run(versions[-1], "warm-up", 1)
-        first = [run(versions[0], f"run-{n}", 1) for n in range(runs)]
-        step = [run(adapter, "run-0", number) for number, adapter in enumerate(versions[1:], 2)]
-        return {"first": _medians(first), "step": _medians(step)}, roll_back("run-0")
+        by_practice(small, None), by_practice(small, dtype), by_epaup(small, "warm-up", 1)
+        first, step = [], []
+        for run in range(runs):
+            # Practice sends the whole file, whether or not an earlier one has been sent.
+            peers = by_practice(versions[run], None), by_practice(versions[run], dtype)
+            first.append((*peers, *by_epaup(versions[run], f"run-{run}", 1)))
+            shutil.rmtree(versions[run])
+            step.append((*peers, *by_epaup(versions[run + 1], "run-0", run + 2)))
+        settle(small)
+        server.start("receive_rollback", "run-0", runs)
+        began = trainer.call("rollback", "run-0")
+        return {"first": _medians(first), "step": _medians(step)}, server.result()[0] - began
 
 
 def _medians(rows):
-    return {key: statistics.median(row[key] for row in rows) for key in rows[0]}
-
-
-def draw(results, title, path):
-    """A bar for each contender, on each link."""
-    from matplotlib.figure import Figure
-
-    figure = Figure((9, 2.6), layout="constrained")
-    for axes, (name, kinds) in zip(
-        figure.subplots(1, len(results), sharey=True, squeeze=False)[0],
-        results.items(),
-        strict=True,
-    ):
-        peer = [min(got["plain"], got["zipnn"]) for got in kinds.values()]
-        ours = [got["epaup"] for got in kinds.values()]
-        for shift, seconds, colour, label in (
-            (-0.2, peer, "#9aa4af", "sign, nginx, curl, verify (with ZipNN where that is faster)"),
-            (0.2, ours, "#1f6feb", "epaup"),
-        ):
-            axes.bar_label(
-                axes.barh([shift, 1 + shift], seconds, 0.38, color=colour, label=label),
-                fmt=" %.2f s",
-            )
-        axes.set(
-            title=name.replace("gbit", " Gbit/s").replace("mbit", " Mbit/s"),
-            xticks=[],
-            xlim=(0, 1.35 * max(peer + ours)),
-        )
-        axes.set(yticks=[0, 1], yticklabels=["first delivery", "next step"], ylim=(1.5, -0.5))
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(title)
-    figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
-    )
-    figure.savefig(path, dpi=130)
+    return Delivery(*map(statistics.median, zip(*rows, strict=True)))
 
 
 def main():
@@ -217,51 +181,30 @@ def main():
     parser.add_argument("--rate", type=float, default=1e-5, help="the size of a training step")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--far-publisher", action="store_true", help="upload across the link")
     parser.add_argument("--chart", type=Path, help="a PNG to draw the results in")
     args = parser.parse_args()
+    is_headline = (args.adapter, args.dtype) == ("84MB", "bfloat16")
     rows, rollbacks, by_link = [], [], {}
-    with tempfile.TemporaryDirectory() as scratch:
-        training = Training(*ADAPTERS[args.adapter], DTYPES[args.dtype], args.seed)
-        versions = [
-            training.step(args.rate).save(Path(scratch, f"v{n}")) for n in range(args.runs + 1)
-        ]
-        del training
-        size = format_bytes((versions[0] / WEIGHTS).stat().st_size)
-        for name in args.links:
-            with link(name) as wire, tempfile.TemporaryDirectory() as folder:
-                results, rollback = measure(
-                    Path(folder), wire, versions, args.dtype, args.runs, args.far_publisher
-                )
-            by_link[name] = results
-            rollbacks.append(f"{name} {rollback:.3f} s")
-            for kind, got in results.items():
-                is_headline = (args.adapter, args.dtype) == ("84MB", "bfloat16")
-                target = TARGETS.get((name, kind), "-") if is_headline else "-"
-                seconds = [f"{got[key]:.3f}" for key in ("plain", "zipnn", "epaup")]
-                faster = f"{min(got['plain'], got['zipnn']) / got['epaup']:.2f}x"
-                full = f"{got['full']:.0%}" if got["full"] and not args.far_publisher else "-"
-                rows.append(
-                    [name, kind, *seconds, faster, format_bytes(got["bytes"]), full, target]
-                )
-    print(f"{size} in {args.dtype}, seconds, median of {args.runs}")
-    print_table(
-        [
-            "LINK",
-            "DELIVERY",
-            "PRACTICE",
-            "WITH ZIPNN",
-            "EPAUP",
-            "FASTER",
-            "SENT",
-            "LINK FULL",
-            "TARGET",
-        ],
-        rows,
-    )
-    if args.chart:
-        draw(by_link, f"From publish to mapped tensors, {size} in {args.dtype}", args.chart)
+    for name in args.links:
+        by_link[name], rollback = measure(
+            name, args.adapter, args.dtype, args.runs, args.seed, args.rate
+        )
+        rollbacks.append(f"{name} {rollback:.3f} s")
+        for kind, got in by_link[name].items():
+            seconds = [f"{taken:.3f}" for taken in (got.plain, got.zipnn, got.epaup)]
+            full = f"{got.full:.0%}" if got.full else "-"
+            target = TARGETS.get((name, kind), "-") if is_headline else "-"
+            faster = f"{got.peer / got.epaup:.2f}x"
+            rows.append([name, kind, *seconds, faster, format_bytes(got.sent), full, target])
+    title = f"{args.adapter.replace('MB', ' MB')} in {args.dtype}"
+    print(f"{title}, seconds, median of {args.runs}")
+    header = "LINK, DELIVERY, PRACTICE, WITH ZIPNN, EPAUP, FASTER, SENT, LINK FULL, TARGET"
+    print_table(header.split(", "), rows)
     print(f"one rollback: {', '.join(rollbacks)}")
+    if args.chart:
+        from benchmarks.chart import draw
+
+        draw(by_link, f"From publish to mapped tensors, {title}", args.chart)
 
 
 if __name__ == "__main__":

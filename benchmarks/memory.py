@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.delivery import ADAPTERS
+from benchmarks.inputs import ADAPTERS
 from epaup.progress import format_bytes
 from epaup.terminal import print_table
 from tests.fleet import Fleet

@@ -19,6 +19,7 @@ from epaup_tx.keys import ensure_key
 from tests.fleet import eventually
 from tests.synthetic import WEIGHTS
 
+_ZIPNN_BYTES = 256 << 20  # At a time, so that a file of any size fits in memory.
 _NGINX = """
 daemon off; user root; worker_processes 1; pid {0}/nginx.pid; error_log stderr error; events {{}}
 http {{
@@ -85,6 +86,19 @@ def _zipnn(dtype):
     return ZipNN(input_format="byte", bytearray_dtype=dtype, threads=os.cpu_count())
 
 
+def _compress(source, target, dtype):
+    with source.open("rb") as plain, target.open("wb") as packed:
+        while piece := plain.read(_ZIPNN_BYTES):
+            piece = _zipnn(dtype).compress(piece)
+            packed.writelines([len(piece).to_bytes(8, "little"), piece])
+
+
+def _decompress(source, target, dtype):
+    with source.open("rb") as packed, target.open("wb") as plain:
+        while size := int.from_bytes(packed.read(8), "little"):
+            plain.write(_zipnn(dtype).decompress(packed.read(size)))
+
+
 class Sender:
     def __init__(self, folder):
         import model_signing
@@ -103,9 +117,7 @@ class Sender:
         self._signing.sign(adapter, target / "model.sig")
         for file in Path(adapter).iterdir():
             if zipnn_dtype and file.name == WEIGHTS:
-                (target / f"{WEIGHTS}.znn").write_bytes(
-                    _zipnn(zipnn_dtype).compress(file.read_bytes())
-                )
+                _compress(file, target / f"{WEIGHTS}.znn", zipnn_dtype)
             else:
                 shutil.copyfile(file, target / file.name)
         for path in [*target.iterdir(), target]:
@@ -132,7 +144,7 @@ class Fetcher:
         )
         if zipnn_dtype:
             packed = target / f"{WEIGHTS}.znn"
-            (target / WEIGHTS).write_bytes(_zipnn(zipnn_dtype).decompress(packed.read_bytes()))
+            _decompress(packed, target / WEIGHTS, zipnn_dtype)
             packed.unlink()
         signature = (target / "model.sig").rename(target.with_name(f"{version}.sig"))
         self._verifying.verify(target, signature)

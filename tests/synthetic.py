@@ -8,6 +8,7 @@ import numpy as np
 from epaup.tensorfile import DTYPES, write_tensors
 
 WEIGHTS = "adapter_model.safetensors"
+BASE = "example/base"
 
 
 class Training:
@@ -18,11 +19,10 @@ class Training:
         self.modules = modules or square(4, 256)
         self.rank, self.dtype = rank, DTYPES[dtype]
         self._random = np.random.default_rng(seed)
-        self._weights = {}
-        for name, (inputs, outputs) in self.modules.items():
-            for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
-                values = self._random.standard_normal(shape, np.float32) * np.float32(0.02)
-                self._weights[f"base_model.model.{name}.lora_{factor}.weight"] = values
+        self._weights = {
+            name: self._random.standard_normal(shape, np.float32) * np.float32(0.02)
+            for name, shape in factor_shapes(self.modules, rank).items()
+        }
 
     def step(self, rate=1e-5):
         """Move every weight by about the full rate, as Adam's first step does. Later ones move less."""
@@ -31,21 +31,34 @@ class Training:
             values += (drawn + np.copysign(np.float32(0.5), drawn)) * np.float32(rate)
         return self
 
-    def save(self, folder, base="example/base"):
-        folder = Path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        tensors = {name: values.astype(self.dtype) for name, values in self._weights.items()}
-        (folder / WEIGHTS).write_bytes(write_tensors(tensors))
-        config = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base,
-            "r": self.rank,
-            "lora_alpha": 2 * self.rank,
-            "target_modules": sorted({name.rpartition(".")[2] for name in self.modules}),
-        }
-        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+    def tensors(self):
+        return {name: values.astype(self.dtype) for name, values in self._weights.items()}
+
+    def save(self, folder, base=BASE):
+        save_config(folder := Path(folder), self.modules, self.rank, base)
+        (folder / WEIGHTS).write_bytes(write_tensors(self.tensors()))
         return folder
+
+
+def factor_shapes(modules, rank):
+    return {
+        f"base_model.model.{name}.lora_{factor}.weight": shape
+        for name, (inputs, outputs) in modules.items()
+        for factor, shape in (("A", (rank, inputs)), ("B", (outputs, rank)))
+    }
+
+
+def save_config(folder, modules, rank, base=BASE):
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": 2 * rank,
+        "target_modules": sorted({name.rpartition(".")[2] for name in modules}),
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
 
 
 def square(layers, width):
