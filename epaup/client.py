@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -156,10 +156,10 @@ def newest(history: pb.State, name: str) -> Envelope:
     return history.heads[0].head
 
 
-def verified_heads(keyring: TrustedKeyring, history: pb.State, name: str) -> list[TrustedHead]:
-    """Those of a name's heads that a key still authorised has signed."""
+def verified_heads(keyring: TrustedKeyring, history: pb.State, name: str) -> Iterator[TrustedHead]:
+    """Those of a name's heads that a key still authorised has signed, checked as they are taken."""
     heads = (inspect_head(keyring, named)[0] for named in history.heads if named.name == name)
-    return [head for head in heads if head]
+    return filter(None, heads)
 
 
 def find_version(

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from epaup.client import HISTORY_DEPTH, verified_heads
@@ -112,17 +113,20 @@ def aim_at(tip: Tip, pointer: Pointer, canary_share: float | None, lifetime: flo
     return Aim(stable, pointer, canary_share, lifetime)
 
 
-def rollback_target(tip: Tip, history: list[TrustedHead]) -> Pointer:
+def rollback_target(tip: Tip, history: Iterable[TrustedHead]) -> Pointer:
     """The stable release under a canary, or else what was stable before this one first was."""
     now = tip.aim
     if now.canary is not None and now.stable is not None:
         return now.stable
-    stables = [head.stable for head in history if head.stable is not None]  # Newest first.
-    places = [place for place, stable in enumerate(stables) if stable == now.stable]
-    earlier = stables[max(places, default=-1) + 1 :]
-    if not earlier:
+    earlier = None
+    for head in history:  # Newest first.
+        if head.stable is not None:
+            earlier = None if head.stable == now.stable else earlier or head.stable
+        if earlier and (now.stable is None or head.body.sequence <= now.stable.version):
+            break  # No older head can name the current release.
+    if earlier is None:
         raise NotFoundError(
             f"{tip.name!r} has no earlier version to roll back to",
             "name one with --to, or retire it",
         )
-    return earlier[0]
+    return earlier

@@ -30,6 +30,33 @@ from epaup_tx.tokens import Grant
 CHANGED = "catalog"
 """The topic that each write announces."""
 
+# What each publish runs is built once: that takes SQLAlchemy longer than running it does.
+_NAME, _DIGEST = sql.bindparam("name", type_=sql.Text), sql.bindparam("digest", type_=sql.Text)
+_COUNTERS = sql.select(meta.c.change, meta.c.access_change)
+_RAISE_CHANGE = meta.update().values(change=meta.c.change + 1).returning(meta.c.change)
+_NEWEST = sql.select(sql.func.max(keyrings.c.version)).scalar_subquery()
+_KEYRINGS = (
+    sql.select(keyrings.c.envelope)
+    .where(keyrings.c.new_root | (keyrings.c.version == _NEWEST))
+    .order_by(keyrings.c.version)
+)
+_CHANGED = sql.select(names.c.name, names.c.head).where(names.c.change > sql.bindparam("since"))
+_NAMED = _CHANGED.where(names.c.name.in_(sql.bindparam("names", expanding=True)))
+_FLOORS = sql.select(names.c.floors).where(names.c.name == _NAME)
+_HISTORY = (
+    sql.select(heads.c.head)
+    .where(heads.c.name == _NAME)
+    .order_by(heads.c.change.desc())
+    .limit(sql.bindparam("limit"))
+)
+_ADD_HEAD = heads.insert()
+_RECORD = sql.select(records.c.data).where(records.c.name == _NAME, records.c.digest == _DIGEST)
+_LINKS = sql.select(records.c.digest, records.c.source, records.c.damaged).where(
+    records.c.name == _NAME
+)
+_LAST_LINK = _LINKS.where(records.c.digest == _DIGEST).cte(recursive=True)
+_ROUTE = _LAST_LINK.union(_LINKS.where(records.c.digest == _LAST_LINK.c.source)).select()
+
 
 @dataclass(frozen=True)
 class Link:
@@ -48,7 +75,7 @@ class Catalog:
 
     def counters(self) -> tuple[int, int]:
         """The number of the last write, and of the last to keyrings, tokens or settings."""
-        row = self.connection.execute(sql.select(meta.c.change, meta.c.access_change)).one()
+        row = self.connection.execute(_COUNTERS).one()
         return row.change, row.access_change
 
     def tls(self) -> Tls:
@@ -61,13 +88,7 @@ class Catalog:
 
     def keyrings(self) -> list[Envelope]:
         """Each keyring that changed the root, then the newest."""
-        newest = sql.select(sql.func.max(keyrings.c.version)).scalar_subquery()
-        query = (
-            sql.select(keyrings.c.envelope)
-            .where(keyrings.c.new_root | (keyrings.c.version == newest))
-            .order_by(keyrings.c.version)
-        )
-        return [Envelope.FromString(data) for data in self.connection.scalars(query)]
+        return [Envelope.FromString(data) for data in self.connection.scalars(_KEYRINGS)]
 
     def keyring(self) -> TrustedKeyring:
         if not (stored := self.keyrings()):
@@ -96,14 +117,11 @@ class Catalog:
 
     def current(self, patterns: Sequence[str], since: int = -1) -> list[NamedHead]:
         """The heads of the names that match, of those written after `since`."""
-        query, wanted = sql.select(names.c.name, names.c.head), Patterns(patterns)
-        if not wanted.prefixes:
-            query = query.where(names.c.name.in_(patterns))
-        if since >= 0:
-            query = query.where(names.c.change > since)
+        wanted = Patterns(patterns)
+        query, values = _CHANGED if wanted.prefixes else _NAMED, {"since": since, "names": patterns}
         return [
             NamedHead(name=name, head=Envelope.FromString(head))
-            for name, head in sorted(self.connection.execute(query).all())
+            for name, head in sorted(self.connection.execute(query, values).all())
             if name in wanted
         ]
 
@@ -111,12 +129,11 @@ class Catalog:
         return self.connection.scalar(sql.select(sql.func.count()).select_from(names)) or 0
 
     def floors(self, name: str) -> Sequence[Envelope]:
-        stored = self.connection.scalar(sql.select(names.c.floors).where(names.c.name == name))
+        stored = self.connection.scalar(_FLOORS, {"name": name})
         return Ledger.FromString(stored or b"").floors
 
     def history(self, name: str, limit: int) -> list[NamedHead]:
-        query = sql.select(heads.c.head).where(heads.c.name == name).order_by(heads.c.change.desc())
-        found = self.connection.scalars(query.limit(limit))
+        found = self.connection.scalars(_HISTORY, {"name": name, "limit": limit})
         return [NamedHead(name=name, head=Envelope.FromString(head)) for head in found]
 
     def set_head(self, head: TrustedHead, floors: Sequence[Envelope]) -> None:
@@ -128,7 +145,7 @@ class Catalog:
         upsert(
             self.connection, names, [{**row, "floors": Ledger(floors=floors).SerializeToString()}]
         )
-        self.connection.execute(heads.insert(), {**row, "stable": head.body.stable.record})
+        self.connection.execute(_ADD_HEAD, {**row, "stable": head.body.stable.record})
 
     def trim_history(self, name: str, keep: int) -> None:
         newest = (
@@ -154,8 +171,7 @@ class Catalog:
         return list(self.connection.scalars(query))
 
     def record(self, name: str, digest: str) -> bytes | None:
-        query = sql.select(records.c.data).where(records.c.name == name, records.c.digest == digest)
-        data: bytes | None = self.connection.scalar(query)
+        data: bytes | None = self.connection.scalar(_RECORD, {"name": name, "digest": digest})
         return data
 
     def records(self, name: str) -> dict[str, bytes]:
@@ -168,13 +184,8 @@ class Catalog:
 
     def route(self, name: str, digest: str) -> dict[str, Link]:
         """A record, and those that its route from nothing passes, as far as they are stored."""
-        columns = records.c.digest, records.c.source, records.c.damaged
-        of_name = sql.select(*columns).where(records.c.name == name)
-        route = of_name.where(records.c.digest == digest).cte(recursive=True)
-        route = route.union(of_name.where(records.c.digest == route.c.source))
-        return {
-            r.digest: Link(r.source, r.damaged) for r in self.connection.execute(route.select())
-        }
+        rows = self.connection.execute(_ROUTE, {"name": name, "digest": digest})
+        return {row.digest: Link(row.source, row.damaged) for row in rows}
 
     def add_record(self, release: Release) -> None:
         row = {
@@ -213,8 +224,7 @@ def reading(database: Database) -> Iterator[Catalog]:
 def writing(database: Database) -> Iterator[Catalog]:
     """A transaction during which no other writer, in any process, can change the catalog."""
     with database.writing() as connection:
-        raise_change = meta.update().values(change=meta.c.change + 1).returning(meta.c.change)
-        if (change := connection.execute(raise_change).scalar_one()) < 0:
+        if (change := connection.execute(_RAISE_CHANGE).scalar_one()) < 0:
             raise InputError(
                 f"the catalog {database.label} has been moved",
                 "start this again; from another home, give the new --catalog and --blobs",

@@ -48,7 +48,7 @@ class Postgres(Database):
         host = ":".join(filter(None, [options.get("host"), options.get("port")]))
         super().__init__(engine, f"postgresql://{host}/{options.get('dbname', '')}")
 
-    def now(self) -> Any:
+    def now(self) -> sql.ColumnElement[float]:
         return sql.cast(sql.extract("epoch", sql.func.now()), sql.Double)
 
     @contextlib.contextmanager

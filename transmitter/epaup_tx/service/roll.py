@@ -28,6 +28,10 @@ HEARTBEAT_SECONDS = 5
 _FORGET_SECONDS = 7 * 86400
 _TEXT_LIMIT = 2000
 
+_SAID = sql.select(reports.c.name, reports.c.receiver, reports.c.at, reports.c.report)
+_SAID_OF = _SAID.where(reports.c.name.in_(sql.bindparam("names", expanding=True)))
+_NEWER_KEYRINGS = newer_keyrings.select()
+
 
 @dataclass
 class Batch:
@@ -120,22 +124,17 @@ def forget_absent(database: Database) -> None:
 
 
 def followers(database: Database, name: str) -> list[str]:
-    query = sql.select(receivers.c.id, receivers.c.patterns).where(_connected(database))
     # A fleet has many receivers, and few different sets of patterns.
     follows = functools.cache(lambda patterns: matches(patterns.split(), name))
     with database.reading() as connection:
-        return [id for id, patterns in connection.execute(query).all() if follows(patterns)]
+        listed = connection.execute(_listing(database)).all()
+    return [id for id, _, patterns, connected in listed if connected and follows(patterns)]
 
 
 def statuses(database: Database, within: Sequence[str]) -> list[pb.ReceiverStatus]:
     """The receivers that follow any of these names, with their reports on them."""
     found: dict[str, tuple[pb.ReceiverStatus, Patterns]] = {}
-    listed = sql.select(
-        receivers.c.id, receivers.c.label, receivers.c.patterns, _connected(database)
-    ).order_by(receivers.c.label, receivers.c.id)
-    said = sql.select(reports.c.name, reports.c.receiver, reports.c.at, reports.c.report)
-    if not Patterns(within).prefixes:
-        said = said.where(reports.c.name.in_(within))
+    said = _SAID if Patterns(within).prefixes else _SAID_OF
 
     @functools.cache
     def narrow(patterns: str) -> tuple[tuple[str, ...], Patterns]:
@@ -143,20 +142,26 @@ def statuses(database: Database, within: Sequence[str]) -> list[pb.ReceiverStatu
         return shared, Patterns(shared)
 
     with database.reading() as connection:
-        for id, label, patterns, connected in connection.execute(listed).all():
+        for id, label, patterns, connected in connection.execute(_listing(database)).all():
             shared, wanted = narrow(patterns)
             if shared:
                 status = pb.ReceiverStatus(id=id, label=label, connected=connected, patterns=shared)
                 found[id] = status, wanted
         now = time.time()
-        for name, id, at, report in connection.execute(said).all():
+        for name, id, at, report in connection.execute(said, {"names": within}).all():
             if id in found and name in found[id][1]:
                 aged = found[id][0].reports.add(age_seconds=max(0, now - at))
                 aged.report.ParseFromString(report)
-        for id, envelope in connection.execute(newer_keyrings.select()):
+        for id, envelope in connection.execute(_NEWER_KEYRINGS):
             if id in found:
                 found[id][0].keyring.ParseFromString(envelope)
     return [status for status, _ in found.values()]
+
+
+@functools.lru_cache(maxsize=1)
+def _listing(database: Database) -> sql.Executable:
+    columns = receivers.c.id, receivers.c.label, receivers.c.patterns, _connected(database)
+    return sql.select(*columns).order_by(receivers.c.label, receivers.c.id)
 
 
 def _connected(database: Database) -> sql.ColumnElement[bool]:

@@ -91,8 +91,8 @@ class Database(abc.ABC):
         """Reads that all see one moment, and hold up no writer."""
 
     @abc.abstractmethod
-    def now(self) -> Any:
-        """Seconds since 1970, for a query, by a clock that all servers share."""
+    def now(self) -> sql.ColumnElement[float]:
+        """Seconds since 1970, by the database's clock, which all servers share."""
 
     def announce(self, connection: sql.Connection, topic: str) -> None:  # noqa: B027
         """Tell other servers of this transaction, if there can be any."""
@@ -131,8 +131,8 @@ class Sqlite(Database):
             connection.exec_driver_sql("BEGIN")
             yield connection
 
-    def now(self) -> Any:
-        return time.time()
+    def now(self) -> sql.ColumnElement[float]:
+        return sql.bindparam("now", callable_=time.time, type_=Double)
 
     def _has_tables(self, connection: sql.Connection) -> bool:
         return sql.inspect(connection).has_table(meta.name)
