@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from epaup.errors import InputError, RefusedError
 from epaup.tensorfile import DTYPES, TensorEntry, read_layout
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _SAMPLED_TENSORS, _SAMPLED_VALUES = 4, 16
+_SHARDS = "model*.safetensors"
 
 
 class Matrix(Protocol):
@@ -40,10 +41,8 @@ class StoredTensor:
         return self.entry.shape
 
     def rows(self, start: int, stop: int) -> NDArray[np.float32]:
-        stop, row_bytes = (
-            min(stop, self.shape[0]),
-            (self.entry.end - self.entry.start) // self.shape[0],
-        )
+        stop = min(stop, self.shape[0])
+        row_bytes = (self.entry.end - self.entry.start) // self.shape[0]
         offset = self.entry.start + start * row_bytes
         raw = np.fromfile(self.path, np.uint8, (stop - start) * row_bytes, offset=offset)
         if self.entry.dtype == "BF16":  # The top half of a float32.
@@ -83,30 +82,33 @@ def find_base(name: str) -> Path | None:
 
 def download_base(name: str) -> Path:
     """The folder of a model with its safetensors weights, fetched from the Hub if need be."""
-    if (folder := find_base(name)) and _shards(folder):
+    if (folder := find_base(name)) and shards(folder):
         return folder
     from huggingface_hub import snapshot_download
 
     try:
-        folder = Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
-    except (
-        Exception
-    ) as error:  # The Hub's client raises its HTTP library's errors as well as its own.
+        folder = Path(snapshot_download(name, allow_patterns=["*.json", _SHARDS]))
+    except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         raise InputError(
             f"the base model {name!r} is neither a folder of safetensors weights nor on the Hub "
             f"({type(error).__name__})",
             "give its folder or Hub id, and log in with `hf auth login` if it is gated",
         ) from error
-    if not _shards(folder):
+    if not shards(folder):
         raise InputError(f"{name!r} has no safetensors weights", "save it with save_pretrained()")
     return folder
+
+
+def shards(folder: Path) -> list[Path]:
+    """The files of a saved model's weights."""
+    return sorted(folder.glob(_SHARDS))
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of a saved model, by its name in the files. Only headers are read."""
     return {
         name: StoredTensor(shard, entry)
-        for shard in _shards(folder)
+        for shard in shards(folder)
         for name, entry in read_layout(shard).tensors.items()
     }
 
@@ -148,6 +150,12 @@ def check_base(expected: Base, name: str, weights: Mapping[str, Matrix]) -> None
         raise RefusedError(problem, hint)
 
 
+def within_rounding(found: ArrayLike, expected: ArrayLike) -> bool:
+    """Whether these are the same weights, though either may have been rounded to 16 bits."""
+    # bfloat16 keeps 8 bits, and float16's smallest step is 2⁻²⁴.
+    return bool(np.allclose(found, expected, rtol=2**-7, atol=2**-24))
+
+
 def _comparable(base: Base, weights: Mapping[str, Matrix]) -> Iterator[tuple[WeightSample, Matrix]]:
     for sample in base.samples:
         # A file may lack the prefix that the loaded model adds, such as GPT-2's "transformer.".
@@ -160,12 +168,7 @@ def _agrees(sample: WeightSample, matrix: Matrix) -> bool:
     if matrix.shape[1] != sample.columns or matrix.shape[0] <= sample.row:
         return False
     found = matrix.rows(sample.row, sample.row + 1)[0, : len(sample.values)]
-    # Either end may have rounded: to bfloat16's 8 bits, or to float16's smallest step.
-    return bool(np.allclose(found, sample.values, rtol=2**-7, atol=2**-24))
-
-
-def _shards(folder: Path) -> list[Path]:
-    return sorted(folder.glob("model*.safetensors"))
+    return within_rounding(found, sample.values)
 
 
 def _portable(name: str) -> str:

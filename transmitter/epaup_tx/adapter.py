@@ -30,3 +30,9 @@ class Adapter:
     """Tensors of WEIGHTS that are integer codes times step sizes, and travel as such."""
     expansions: Mapping[str, Expansion] = field(default_factory=dict)
     """Tensors of WEIGHTS that a receiver can compute from its base's embedding."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each file."""
+        files = self.files.items()
+        return {name: len(f) if isinstance(f, bytes) else f.stat().st_size for name, f in files}

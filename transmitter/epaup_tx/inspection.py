@@ -116,7 +116,7 @@ def inspect(
         lora.features(config, tensors) if lora.is_lora(config) else [],
         dtypes,
         len(tensors),
-        {n: len(f) if isinstance(f, bytes) else f.stat().st_size for n, f in adapter.files.items()},
+        adapter.sizes,
         adapter.changes,
         adapter.left_behind,
         options,

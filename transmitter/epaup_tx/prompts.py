@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from epaup.errors import InputError
-from epaup.limits import LIMITS, check_limit
+from epaup.limits import LIMITS
+from epaup_tx.method.data import read_text
 
 _FIELDS = ("messages", "prompt", "instruction", "question", "input", "text")
 _EXAMPLE = 'write each line as {"prompt": "..."}, or {"messages": [{"role": ..., "content": ...}]}'
@@ -25,13 +26,7 @@ def read_prompts(path: Path) -> list[Prompt]:
         raise InputError(f"there is no file {path}", "give --check a file of prompts")
     if suffix not in (".txt", ".jsonl", ".ndjson"):
         raise InputError(f"{path} is not a .txt or .jsonl file", "put one prompt on each line")
-    check_limit(f"bytes in {path}", path.stat().st_size, LIMITS.config_bytes)
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8: see byte {error.start:,}", "save it so") from None
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text", "save it as UTF-8")
+    text = read_text(path, LIMITS.config_bytes)
     prompts = [
         Prompt(place, content if suffix == ".txt" else _content(place, content))
         for number, line in enumerate(text.split("\n"), 1)

@@ -3,15 +3,16 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from epaup.errors import InputError
 from epaup.lora import CONFIG, PREFIX, Config, Tensors, plain_config, read_config
 from epaup_tx.adapters.base_model import SavedModel
 
-Arrays = dict[str, NDArray[Any]]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Arrays = dict[str, "NDArray[Any]"]
 Converted = tuple[dict[str, Any], Arrays, str]
 """PEFT's config and tensors, and what was done, in words."""
 

@@ -14,7 +14,7 @@ from epaup.errors import InputError
 from epaup.limits import LIMITS, check_limit
 from epaup.lora import PREFIX
 from epaup.progress import Progress
-from epaup.tensorfile import DTYPES, write_tensors
+from epaup.tensorfile import CODES, DTYPES, write_tensors
 from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.base_model import SavedModel
 from epaup_tx.adapters.files import config_bytes, snapshot
@@ -24,7 +24,6 @@ from epaup_tx.adapters.stock import stock_adapter
 _NAMED = re.compile(r"(\.lora_[AB])\.\w+(\.(?:weight|bias))$|(\.lora_embedding_[AB])\.\w+$")
 _WRAPPED = ("module", "_orig_mod")
 _OWN_WEIGHT = ("weight", "base_layer.weight")
-_DTYPES = {dtype.name: dtype for dtype in DTYPES.values()}
 
 
 def read_live(source: Any, base: str | None, progress: Progress) -> Adapter:
@@ -33,10 +32,10 @@ def read_live(source: Any, base: str | None, progress: Progress) -> Adapter:
         tensors, config = source
     else:
         model = _unwrap(source)
-        from epaup_tx.method.release import from_model, is_attached
+        from epaup_tx.method.release import capture, is_attached
 
         if is_attached(model):
-            return from_model(model, base)
+            return capture(model, base)()
         tensors, config = _state(model)
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):
@@ -106,10 +105,8 @@ def _vocabulary_changed(model: Any, base: str) -> bool:
     saved = SavedModel.visible(base)
     size = saved.text_config.get("vocab_size") if saved else None
     now = model.config.get_text_config() if hasattr(model, "config") else None
-    return any(p.requires_grad for p in weights) or size not in (
-        None,
-        getattr(now, "vocab_size", size),
-    )
+    resized = size not in (None, getattr(now, "vocab_size", size))
+    return resized or any(p.requires_grad for p in weights)
 
 
 def _arrays(tensors: Mapping[Any, Any]) -> dict[str, NDArray[Any]]:
@@ -117,7 +114,7 @@ def _arrays(tensors: Mapping[Any, Any]) -> dict[str, NDArray[Any]]:
     for key, tensor in tensors.items():
         dtype = str(getattr(tensor, "dtype", "")).removeprefix("torch.")
         dense = str(getattr(tensor, "layout", "torch.strided")) == "torch.strided"
-        if not isinstance(key, str) or dtype not in _DTYPES or not dense:
+        if not isinstance(key, str) or dtype not in CODES or not dense:
             raise InputError(f"{key!r:.100} is not a plain tensor", "save only the adapter's")
         if getattr(tensor, "is_meta", False):
             raise InputError(f"{key} is on the meta device, with no values", "load or gather it")
@@ -134,5 +131,5 @@ def _array(tensor: Any) -> NDArray[Any]:
 
     # Through bytes, since numpy has no bfloat16 of its own.
     raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-    dtype = _DTYPES[str(tensor.dtype).removeprefix("torch.")]
+    dtype = DTYPES[CODES[str(tensor.dtype).removeprefix("torch.")]]
     return np.asarray(raw).view(dtype).reshape(tensor.shape)

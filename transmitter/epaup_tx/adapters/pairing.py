@@ -52,9 +52,8 @@ class Parameter:
 def pair_up(base: SavedModel, tuned: SavedModel) -> Iterator[Parameter]:
     if base.is_quantised or tuned.is_quantised:
         raise InputError("a quantised model cannot be subtracted", "give the unquantised weights")
-    if (model := tuned.skeleton) is None or base.config.get(
-        "model_type"
-    ) != model.config.model_type:
+    model = tuned.skeleton
+    if model is None or base.config.get("model_type") != model.config.model_type:
         kinds = f"{base.config.get('model_type')!r} and {tuned.config.get('model_type')!r}"
         raise InputError(
             f"the models must be of one architecture that transformers knows, not {kinds}",

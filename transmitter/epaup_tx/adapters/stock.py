@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from epaup import lora
-from epaup.codec.grid import Grid, find_grid
 from epaup.errors import InputError
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, Config, Tensors
 from epaup.progress import Progress
@@ -14,7 +14,9 @@ from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.base_model import HEADS, VOCABULARY, check_fit
 from epaup_tx.adapters.files import BUDGET_KEY, config_bytes, snapshot
 from epaup_tx.adapters.foreign import converter
-from epaup_tx.adapters.initialised import undo_initialisation
+
+if TYPE_CHECKING:
+    from epaup.codec.grid import Grid
 
 _SAME_SAVE = "the config and the weights must come from the same save; save the adapter again"
 # PEFT saves these heads for a task whether or not the config lists them.
@@ -63,6 +65,8 @@ def stock_adapter(
     base = base or config.get("base_model_name_or_path") or ""
     check_fit(base, config, modules, tensors)
     if lora.is_lora(config) and (method := lora.rewrites_base(config)):
+        from epaup_tx.adapters.initialised import undo_initialisation
+
         config, arrays = undo_initialisation(config, snapshot(weights), base, progress)
         weights = write_tensors(arrays)
         changes.append(f"converted {method} exactly to a plain LoRA of twice the rank")
@@ -73,7 +77,9 @@ def stock_adapter(
     return Adapter({CONFIG: text, WEIGHTS: weights}, base, changes=tuple(changes), grids=grids)
 
 
-def _grids(modules: list[lora.Module], weights: bytes) -> dict[str, Grid]:
+def _grids(modules: list[lora.Module], weights: bytes) -> "dict[str, Grid]":
+    from epaup.codec.grid import find_grid
+
     arrays = read_tensors(weights)
     axes = {key: axis for module in modules for axis, key in enumerate((module.a, module.b))}
     return {key: found[0] for key, axis in axes.items() if (found := find_grid(arrays[key], axis))}

@@ -148,8 +148,7 @@ def _last_resort(source: Source) -> Adapter:
 
 def wire_size(adapter: Adapter) -> int:
     """No less than a receiver that holds nothing fetches: the `full` blob, and its record."""
-    sizes = (len(f) if isinstance(f, bytes) else f.stat().st_size for f in adapter.files.values())
-    listed = sum(_FILE_BYTES + _FRAME_BYTES * (size >> 20) for size in sizes)
+    listed = sum(_FILE_BYTES + _FRAME_BYTES * (size >> 20) for size in adapter.sizes.values())
     return full_size(adapter) + _RECORD_BYTES + sum(map(len, adapter.changes)) + listed
 
 

@@ -1,4 +1,8 @@
-"""The SVD of a low-rank product, from its thin factors."""
+"""The SVD of a low-rank product, from its thin factors.
+
+This is the method's route, accurate down to the smallest singular value. Budgets discard those
+values, so they take the cheaper one in `updates.spectrum`, which needs no torch.
+"""
 
 from typing import NamedTuple
 

@@ -53,7 +53,16 @@ def read_examples(path: Path, columns: Sequence[str] = ()) -> list[Example]:
             f"the format of {path} cannot be told from its name",
             "use a .jsonl, .json, .csv, .tsv or .txt file",
         )
-    check_limit(f"bytes in {path}", path.stat().st_size, LIMITS.training_bytes)
+    text = read_text(path, LIMITS.training_bytes)
+    layouts = (tuple(map(_key, columns)),) if columns else _LAYOUTS
+    if not text.strip() or not (examples := list(reader(text, str(path), layouts))):
+        raise InputError(f"{path} holds no examples", "give a file with some text to learn")
+    return examples
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A user's file of at most `limit` bytes, which must be UTF-8."""
+    check_limit(f"bytes in {path}", path.stat().st_size, limit)
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -62,10 +71,7 @@ def read_examples(path: Path, columns: Sequence[str] = ()) -> list[Example]:
         ) from None
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text", "save it as UTF-8")
-    layouts = (tuple(map(_key, columns)),) if columns else _LAYOUTS
-    if not text.strip() or not (examples := list(reader(text, str(path), layouts))):
-        raise InputError(f"{path} holds no examples", "give a file with some text to learn")
-    return examples
+    return text
 
 
 def _plain(text: str, label: str, layouts: Sequence[Columns]) -> Iterator[Example]:

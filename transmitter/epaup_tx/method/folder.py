@@ -1,8 +1,7 @@
 """An E-PAUP folder: P's factors and settings, beside the stock LoRA that they amount to."""
 
+import hashlib
 from pathlib import Path
-
-import xxhash
 
 from epaup.lora import WEIGHTS
 from epaup.tensorfile import read_layout
@@ -20,8 +19,7 @@ def is_epaup(folder: Path) -> bool:
 
 
 def fingerprint(path: Path) -> str:
-    digest = xxhash.xxh3_128()
+    import xxhash
+
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from epaup.errors import InputError
-from epaup.lora import PREFIX, endings
+from epaup.lora import PREFIX
+from epaup.lora.patterns import endings
 from epaup.progress import Progress, silent
 from epaup_tx.method.basis import directions, loaded_embedding
 from epaup_tx.method.folder import FACTORS, is_epaup

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from epaup.base import find_base
+from epaup.base import find_base, shards, within_rounding
 from epaup.codec.expand import Embedding, Expansion, Floats, exact_product
 from epaup.errors import InputError
-from epaup.lora import PREFIX
+from epaup.lora import PREFIX, plain_config
 from epaup.progress import Progress, silent
 from epaup.tensorfile import write_tensors
 from epaup_tx.adapter import Adapter
@@ -29,7 +29,7 @@ def from_folder(folder: Path, base: str | None = None, progress: Progress = sile
     state = read_state(folder)
     name, embedding = base or state.base, None
     saved = find_base(name) if name else None
-    if state.settings.form != "attention" or (saved and any(saved.glob("model*.safetensors"))):
+    if state.settings.form != "attention" or (saved and shards(saved)):
         if not name:
             raise InputError(f"{folder} does not name its base model", "give it with --base")
         embedding = stored_embedding(name, state.table.module)
@@ -39,10 +39,6 @@ def from_folder(folder: Path, base: str | None = None, progress: Progress = sile
 
 def is_attached(model: Any) -> bool:
     return hasattr(model, "epaup_state")
-
-
-def from_model(model: Any, base: str | None = None) -> Adapter:
-    return capture(model, base)()
 
 
 def capture(model: Any, base: str | None = None) -> Callable[[], Adapter]:
@@ -78,17 +74,15 @@ def to_lora(state: State, embedding: Embedding | None, progress: Progress = sile
         else:
             raise InputError(f"{module} needs the base's embedding", "save the adapter again")
         tensors[a], tensors[b] = v.T, u
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": state.base or None,
-        "r": rank,
-        "lora_alpha": rank,
-        "target_modules": sorted(state.targets),
-        "fan_in_fan_out": state.transposed,
-        "bias": "none",
-        "inference_mode": True,
-    }
+    config = plain_config(
+        rank,
+        rank,
+        state.targets,
+        base_model_name_or_path=state.base or None,
+        fan_in_fan_out=state.transposed,
+        bias="none",
+        inference_mode=True,
+    )
     change = f"projected the E-PAUP adapter ({state.settings.form}) and factored it at rank {rank}"
     adapter = stock_adapter(config_bytes(config), write_tensors(tensors), None, progress, [change])
     return dataclasses.replace(adapter, expansions=expansions)
@@ -105,9 +99,7 @@ def check_table(state: State, embedding: Embedding, base: str) -> None:
     table, (rows, width) = state.table, embedding.matrix.shape
     if (rows, width) != (table.rows, len(table.middle_row)):
         problem = f"is {rows:,} x {width:,}, not {table.rows:,} x {len(table.middle_row):,}"
-    elif not np.allclose(
-        embedding.matrix.rows(rows // 2, rows // 2 + 1)[0], table.middle_row, 2**-7, 2**-24
-    ):
+    elif not within_rounding(embedding.matrix.rows(rows // 2, rows // 2 + 1)[0], table.middle_row):
         problem = "has other values"
     else:
         return
