@@ -10,7 +10,7 @@ The payload is little-endian: d, r and c as uint32, then A (d x r) and R (r x c)
 
 import hashlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +18,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from epaup.base import Matrix
+from epaup.blas import one_blas_thread
 from epaup.errors import CorruptError
 from epaup.limits import LIMITS
+from epaup.workers import in_order
 
 Floats = NDArray[np.float32]
 
@@ -39,33 +41,38 @@ class Embedding:
     def digest(self) -> str:
         """Names E by its shape and values, whatever dtype holds them."""
         if not self._digest:
-            for _ in self.blocks():
-                pass
+            self._scan(lambda rows, block: None)
         return self._digest
-
-    def blocks(self) -> Iterator[tuple[slice, Floats]]:
-        """Each run of rows in turn. One whole pass also yields the digest, for almost nothing."""
-        count, width = self.matrix.shape
-        # The digest only chooses a route, and the file's SHA-256 judges the result.
-        # So a hash that is ten times as fast is enough for the values.
-        values = xxhash.xxh3_128()
-        step = max(1, _BLOCK_VALUES // width)
-        for start in range(0, count, step):
-            rows = slice(start, min(start + step, count))
-            block = np.ascontiguousarray(self.matrix.rows(rows.start, rows.stop), "<f4")
-            values.update(block.data)
-            yield rows, block
-        self._digest = hashlib.sha256(
-            struct.pack("<2Q", count, width) + values.digest()
-        ).hexdigest()
 
     def times(self, coefficients: Floats) -> Floats:
         """E @ coefficients, (V, d) by (d, r)."""
         right = _FixedPoint(coefficients)
         product = np.empty((self.matrix.shape[0], coefficients.shape[1]), np.float32)
-        for rows, block in self.blocks():
+
+        def multiply(rows: slice, block: Floats) -> None:
             product[rows] = right.after(block)
+
+        with one_blas_thread():
+            self._scan(multiply)
         return product
+
+    def _scan(self, visit: Callable[[slice, Floats], None]) -> None:
+        """Visit each run of rows, several at once. The pass gives the digest for almost nothing."""
+        count, width = self.matrix.shape
+        step = max(1, _BLOCK_VALUES // width)
+
+        def read(start: int) -> memoryview:
+            rows = slice(start, min(start + step, count))
+            block = np.ascontiguousarray(self.matrix.rows(rows.start, rows.stop), "<f4")
+            visit(rows, block)
+            return block.data
+
+        # The digest only chooses a route, and the file's SHA-256 judges the result.
+        # So a hash that is ten times as fast is enough for the values.
+        values = xxhash.xxh3_128()
+        in_order(read, range(0, count, step), values.update)
+        shape = struct.pack("<2Q", count, width)
+        self._digest = hashlib.sha256(shape + values.digest()).hexdigest()
 
 
 @dataclass(frozen=True, eq=False)

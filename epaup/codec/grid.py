@@ -7,7 +7,7 @@ are coded together, which brings zstd's Huffman codes close to each component's 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from epaup.codec.entropy import Bytes, Streams, pack_streams
 from epaup.errors import CorruptError
 from epaup.limits import LIMITS
-from epaup.tensorfile import DTYPES, TensorEntry
+from epaup.tensorfile import CODES, DTYPES, TensorEntry
 
 GRID_DTYPES = ("F32", "BF16", "F16")
 MAX_CODE = (1 << 15) - 1
@@ -49,9 +49,20 @@ def steps(exponents: NDArray[Any]) -> NDArray[np.float32]:
     return np.asarray(np.ldexp(np.float32(1), exponents.astype(np.int32))[:, None], np.float32)
 
 
+def widen(
+    tensor: NDArray[Any], dtype: Any = np.float32, order: Literal["C", "K"] = "K"
+) -> NDArray[Any]:
+    """Floats as `dtype`. It is the tensor itself if that needs no change."""
+    if _is_bfloat16(tensor):
+        # The top half of a float32. Several times faster than ml_dtypes' cast.
+        bits = tensor.view(np.uint16).astype(np.uint32, order=order)
+        tensor = np.left_shift(bits, 16, out=bits).view(np.float32)
+    return tensor.astype(dtype, order=order, copy=False)
+
+
 def put_exact(place: NDArray[Any], values: NDArray[Any]) -> None:
     """Store floats that `place`'s dtype holds exactly."""
-    if place.dtype == DTYPES["BF16"] and values.dtype == np.float32:
+    if _is_bfloat16(place) and values.dtype == np.float32:
         # Several times faster than a cast, which has to round.
         place.view(np.uint16)[:] = (values.view(np.uint32) >> 16).astype(np.uint16)
     else:
@@ -60,9 +71,9 @@ def put_exact(place: NDArray[Any], values: NDArray[Any]) -> None:
 
 def find_grid(tensor: NDArray[Any], axis: int) -> tuple[Grid, NDArray[np.int16]] | None:
     """The coarsest grid that holds a tensor exactly, and its codes, if the codec can carry it."""
-    if tensor.dtype not in [DTYPES[name] for name in GRID_DTYPES] or not tensor.size:
+    if CODES.get(tensor.dtype.name) not in GRID_DTYPES or not tensor.size:
         return None
-    values = components(tensor, axis).astype(np.float32, order="C")
+    values = widen(components(tensor, axis), order="C")
     largest = np.maximum(values.max(axis=1), -values.min(axis=1))
     if not np.isfinite(largest).all():
         return None
@@ -83,7 +94,7 @@ def encode(
     for entry, grid in tensors:
         span, dtype = slice(start, start + entry.end - entry.start), DTYPES[entry.dtype]
         tensor, start = data[span].view(dtype).reshape(entry.shape[0], -1), span.stop
-        values = components(tensor, grid.axis).astype(np.float32, order="C")
+        values = widen(components(tensor, grid.axis), order="C")
         if (codes := _exact_codes(values, grid.exponents)) is None:
             raise ValueError(f"{entry.name} does not lie on its grid")
         words = _zigzag(codes)
@@ -141,6 +152,11 @@ def decode(payload: bytes | memoryview, size: int, reference: Bytes | None = Non
     return data
 
 
+def _is_bfloat16(tensor: NDArray[Any]) -> bool:
+    """By name, so that other dtypes never wait for ml_dtypes to be imported."""
+    return tensor.dtype.type.__name__ == "bfloat16"
+
+
 def _read_table(streams: Streams, size: int, reference: Bytes | None) -> list[list[int]]:
     """For each tensor: its dtype, its axis, whether its codes are changes, its rows and columns."""
     count = int(streams.take(4).view("<u4")[0])
@@ -170,8 +186,7 @@ def _exact_codes(values: NDArray[np.float32], exponents: NDArray[Any]) -> NDArra
 def _nearest_codes(tensor: NDArray[Any], grid: Grid) -> NDArray[np.int16]:
     """An earlier tensor on this grid, whichever grid it had itself."""
     with np.errstate(invalid="ignore", over="ignore"):
-        values = components(tensor, grid.axis).astype(np.float32, order="C")
-        values *= 1 / steps(grid.exponents)
+        values = widen(components(tensor, grid.axis), order="C") * (1 / steps(grid.exponents))
         if not -MAX_CODE <= values.min() <= values.max() <= MAX_CODE:
             values = np.clip(np.nan_to_num(values), -MAX_CODE, MAX_CODE)
     return np.asarray(np.rint(values, out=values).astype(np.int16))
@@ -182,7 +197,7 @@ def _zigzag(codes: NDArray[np.int16]) -> Words:
 
 
 def _means(words: Words) -> NDArray[Any]:
-    return np.asarray(words.sum(axis=1, dtype=np.float32) / words.shape[1])
+    return np.asarray(np.einsum("ij->i", words.astype(np.float32)) / words.shape[1])
 
 
 def _classes(means: NDArray[Any]) -> Bytes:

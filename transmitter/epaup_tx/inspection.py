@@ -83,34 +83,19 @@ def inspect(
     progress: Progress = silent,
 ) -> Inspection:
     """Describe whatever `publish` takes, or a published NAME[@VERSION]. Every size is measured."""
-    if (
-        isinstance(source, str)
-        and is_name(source.partition("@")[0])
-        and not os.path.lexists(source)
-    ):
-        from epaup_tx.publisher import Publisher
-
-        with Publisher(invite=invite) as publisher:
-            adapter, name = read_adapter(publisher.fetch(source), base, progress), source
-        adapter = replace(adapter, left_behind=())  # All that a release holds was shipped.
-    else:
-        adapter = read_adapter(source, base, progress)
-        name = adapter.label
+    adapter = _read(source, base, invite, progress)
     tensors = read_layout(adapter.files.get(WEIGHTS) or next(iter(adapter.files.values()))).tensors
     config = lora.read_config(adapter.files[CONFIG]) if CONFIG in adapter.files else {}
     why = why_not_factored(config, tensors) if config else "it is not a PEFT adapter"
     dtypes = sorted({tensor.dtype for tensor in tensors.values()})
     layers = [] if why else _layers(adapter, progress)
-    options = [Option("", adapter.error, full_size(adapter))]
-    budgets = {f"--max-error {error}": Budget(max_error=error) for error in _ERRORS}
-    if "F32" in dtypes:
-        budgets = {"--dtype bfloat16": Budget(dtype="bfloat16"), **budgets}
-    for flags, budget in () if why else budgets.items():
-        if (budget.max_error or 1) > adapter.error:
-            reduced = factor(adapter, budget, None, progress)
-            options.append(Option(flags, reduced.error, full_size(reduced)))
+    budgets = {"": EXACT} if why else _budgets(adapter, dtypes)
+    options = []
+    for flags, budget in budgets.items():
+        reduced = factor(adapter, budget, None, progress)
+        options.append(Option(flags, reduced.error, full_size(reduced)))
     return Inspection(
-        name,
+        adapter.label,
         adapter.base,
         config.get("peft_type", "diffusers or kohya LoRA"),
         lora.features(config, tensors) if lora.is_lora(config) else [],
@@ -125,6 +110,28 @@ def inspect(
         _kinds(layers),
         layers,
     )
+
+
+def _read(source: Source, base: str | None, invite: Path | None, progress: Progress) -> Adapter:
+    if not (isinstance(source, str) and is_name(source.partition("@")[0])) or os.path.lexists(
+        source
+    ):
+        return read_adapter(source, base, progress)
+    from epaup_tx.publisher import Publisher
+
+    with Publisher(invite=invite) as publisher:
+        adapter = read_adapter(publisher.fetch(source), base, progress)
+    return replace(adapter, label=source, left_behind=())  # All that a release holds was shipped.
+
+
+def _budgets(adapter: Adapter, dtypes: list[str]) -> dict[str, Budget]:
+    """Those worth comparing, by their flags."""
+    budgets = {"": EXACT}
+    if adapter.default_max_error:
+        budgets["--dtype float32"] = Budget(dtype="float32")
+    elif "F32" in dtypes:
+        budgets["--dtype bfloat16"] = Budget(dtype="bfloat16")
+    return budgets | {f"--max-error {e}": Budget(max_error=e) for e in _ERRORS if e > adapter.error}
 
 
 def _layers(adapter: Adapter, progress: Progress) -> list[Layer]:

@@ -68,8 +68,8 @@ def trained(kind="llama", form="both", **settings):
     return stepped(attached(kind, form, **settings))
 
 
-def stepped(model, steps=3):
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2)
+def stepped(model, steps=3, rate=1e-2):
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate)
     for _ in range(steps):
         model(input_ids=IDS, labels=IDS).loss.backward()
         optimizer.step()

@@ -17,6 +17,8 @@ def factor(
 ) -> Adapter:
     """Meet a budget. Given the last release's folder, stay near its codes if that is cheaper."""
     if budget == EXACT:
+        budget = Budget(max_error=adapter.default_max_error)
+    if budget == EXACT:
         return adapter
     from epaup_tx.factor.reduce import reduce
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from epaup_tx.factor.updates import Array, one_blas_thread
+from epaup.blas import one_blas_thread
+from epaup_tx.factor.updates import Array
 
 _OVERSAMPLING = 16
 _BLOCK_ROWS = 1024

@@ -14,7 +14,7 @@ from epaup.codec.grid import GRID_DTYPES, MAX_CODE, MAX_EXPONENT, Grid, put_exac
 from epaup.errors import InputError, require_extra
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.progress import Progress
-from epaup.tensorfile import DTYPES, read_layout, read_tensors, write_tensors
+from epaup.tensorfile import CODES, DTYPES, read_layout, read_tensors, write_tensors
 from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.files import BUDGET_KEY, config_bytes, snapshot
 from epaup_tx.factor.budget import Budget
@@ -32,7 +32,6 @@ from epaup_tx.factor.updates import (
 )
 
 SOURCE_KEY = "epaup.source"
-_STORED = {DTYPES[name].name: DTYPES[name] for name in GRID_DTYPES}
 # float32 halves the work. It is used where that matters and its rounding is far under the bound.
 _FAST_VALUES, _FAST_SHARE = 1 << 22, 0.03
 _ROUNDING = 8  # Of a sum of Gram products, in units of the dtype's epsilon.
@@ -115,7 +114,9 @@ class Source:
         return float(_ROUNDING * np.finfo(self.work).eps * gross / self.energy)
 
     def dtype(self, update: Update) -> np.dtype[Any]:
-        return _STORED.get(self.budget.dtype or update.a.dtype.name, DTYPES["F32"])
+        asked = self.budget.dtype
+        code = CODES[asked] if asked else self.layout.tensors[update.module.a].dtype
+        return DTYPES[code if code in GRID_DTYPES else "F32"]
 
     def finest_exponent(self, index: int) -> int:
         return -24 if self.dtype(self.originals[index]) == np.float16 else -MAX_EXPONENT
@@ -213,6 +214,7 @@ class Source:
             self.adapter,
             files={**self.adapter.files, CONFIG: config, WEIGHTS: weights},
             error=math.sqrt(draft.loss),
+            default_max_error=None,
             changes=(*self.adapter.changes, *changes, *self.notes),
             grids=draft.grids,
             expansions={k: e for k, e in self.adapter.expansions.items() if k in self.others},

@@ -4,21 +4,19 @@ Everything is computed from r x r Gram matrices, so no update is ever formed, ea
 read once a pass, and numpy is enough.
 """
 
-import contextlib
-import functools
 import math
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from epaup import lora
+from epaup.blas import one_blas_thread
+from epaup.codec.grid import widen
 from epaup.errors import InputError
 from epaup.lora import Config, Module, Tensors
 from epaup.progress import Progress
@@ -28,7 +26,6 @@ Result = TypeVar("Result")
 
 _INEXACT = frozenset(lora.VARIANTS) - {"use_dora", "alora_invocation_tokens"}
 _THREADED_VALUES = 1 << 22
-_BLAS_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class Update:
     scale: float
 
     def factors(self, dtype: Any) -> tuple[Array, Array]:
-        return self.a.astype(dtype, copy=False), self.b.astype(dtype, copy=False)
+        return widen(self.a, dtype), widen(self.b, dtype)
 
 
 @dataclass(frozen=True)
@@ -124,18 +121,6 @@ def squared_error(energy: float, old: tuple[Array, Array], new: Update, scale: f
 
 def gram(first: Array, second: Array) -> Array:
     return np.asarray(first @ second.T, np.float64)
-
-
-@contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """On small products OpenBLAS's threads only wait for each other: 20 times slower if busy."""
-    with _BLAS_LOCK, _openblas().limit(limits=1):
-        yield
-
-
-@functools.cache
-def _openblas() -> Any:
-    return ThreadpoolController().select(internal_api="openblas")
 
 
 def each(
