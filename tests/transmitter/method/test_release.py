@@ -15,9 +15,11 @@ from epaup.lora import WEIGHTS
 from epaup.tensorfile import read_layout, read_tensors
 from epaup_tx import Budget, Publisher
 from epaup_tx.adapters import read_adapter
+from epaup_tx.factor import factor
 from epaup_tx.inspection import inspect
 from epaup_tx.method import attach, basis
 from epaup_tx.method.folder import FACTORS
+from epaup_tx.pack import full_size
 from tests.forms import make_form
 from tests.loras import dense, distance
 from tests.transmitter.method import tiny
@@ -69,6 +71,14 @@ def test_on_a_16_bit_base_a_step_sends_a_fraction_of_its_exact_bytes(dtype):
         assert step.error == pytest.approx(distance(found, expected), rel=1e-3)
         assert 0 < step.error <= 0.002 and whole.error == 0
         assert publisher.publish(model, "a").unchanged
+
+
+@pytest.mark.parametrize("cut", [{"rank": 4}, {"project": 32}])
+def test_on_a_16_bit_base_what_a_cut_leaves_is_rounded_too(cut):
+    adapter = read_adapter(attention_on(torch.bfloat16))
+    rounded, plain = (factor(adapter, Budget(**cut, dtype=d)) for d in (None, "float32"))
+    assert full_size(rounded) < full_size(plain) / 2
+    assert distance(dense(rounded), dense(adapter)) ** 2 <= plain.error**2 + 0.002**2
 
 
 def test_on_a_float32_base_nothing_is_rounded():

@@ -16,9 +16,7 @@ def factor(
     progress: Progress = silent,
 ) -> Adapter:
     """Meet a budget. Given the last release's folder, stay near its codes if that is cheaper."""
-    if budget == EXACT:
-        budget = Budget(max_error=adapter.default_max_error)
-    if budget == EXACT:
+    if budget == EXACT and not adapter.tolerance:
         return adapter
     from epaup_tx.factor.reduce import reduce
 

@@ -90,8 +90,8 @@ def to_lora(state: State, embedding: Embedding | None, progress: Progress = sile
     change = f"projected the E-PAUP adapter ({state.settings.form}) and factored it at rank {rank}"
     adapter = stock_adapter(config_bytes(config), write_tensors(tensors), None, progress, [change])
     # Rounding would take U off what a receiver can expand, which is cheaper still.
-    error = _16_BIT_ERROR if state.table.is_16_bit and not expansions else None
-    return dataclasses.replace(adapter, expansions=expansions, default_max_error=error)
+    tolerance = _16_BIT_ERROR if state.table.is_16_bit and not expansions else 0.0
+    return dataclasses.replace(adapter, expansions=expansions, tolerance=tolerance)
 
 
 def describe_table(model: Any) -> Table:
