@@ -21,7 +21,8 @@ FUSED = {
 BASE_COPY = ".base_layer.weight"
 """PEFT saves the frozen matrix beside a LoRA on an embedding or a head."""
 
-# What the PyTorch engine runs. Of the others, X-LoRA and Shadow load further models by name.
+# What the PyTorch engine runs. Of the others, X-LoRA and Shadow load further models by name,
+# and AdaMSS rebuilds itself from a randomised SVD of the base.
 METHODS = frozenset(
     "ADALORA ADAPTION_PROMPT BEFT BOFT C3A CARTRIDGE CPT DEFT DELORA FOURIERFT FROD GLORA "  # noqa: SIM905
     "GRALORA HIRA HRA IA3 LILY LN_TUNING LOHA LOKR LORA MISS MULTITASK_PROMPT_TUNING OFT OSF PACA "

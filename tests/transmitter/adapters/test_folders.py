@@ -156,6 +156,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused(folder, monkeypatch):
         ({"target_modules": ["q_proj"]}, "v_proj, which the config leaves out"),
         ({"layers_to_transform": [0]}, "layers.1.* which the config leaves out"),
         ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "nothing for .*k_proj"),
+        ({"modules_to_save": ["self_attn"]}, "which modules_to_save replaces"),
         ({"use_dora": True}, "sets use_dora"),
         ({"megatron_config": {"a": 1}}, "imports a module"),
         ({"init_lora_weights": "pissa_niter_4"}, "cannot be repeated exactly"),

@@ -107,6 +107,10 @@ def _check_modules(config: Config, modules: list[lora.Module], tensors: Tensors)
             raise InputError(f"the factors of {name} are not floating-point numbers", _SAME_SAVE)
         if module.kind != "parameter" and not rules.targets(name):
             raise InputError(f"the weights adapt {name}, which the config leaves out", _SAME_SAVE)
+        if any(f".{saved}." in f".{name}." for saved in config.get("modules_to_save") or ()):
+            raise InputError(
+                f"the weights adapt {name}, which modules_to_save replaces", _SAME_SAVE
+            )
         for option, suffix in needed.items():
             if (key := PREFIX + name + suffix) not in tensors and f"{key}.weight" not in tensors:
                 raise InputError(f"the config sets {option}, but there is no {key}", _SAME_SAVE)
