@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import peft
@@ -18,6 +20,7 @@ from epaup_tx.factor.reduce import wire_size
 from epaup_tx.pack import full_size
 from tests.forms import FORMS, form
 from tests.loras import config_of, dense, distance, key, lora_of, random_factors, save
+from tests.synthetic import Training
 
 SEEDED = settings(max_examples=80, derandomize=True, deadline=None)
 LORAS = [name for name, f in FORMS.items() if isinstance(f.config, peft.LoraConfig)]
@@ -120,6 +123,17 @@ def test_a_cast_reports_its_error():
     cast = factor(adapter, Budget(dtype="bfloat16"))
     assert {t.dtype for t in read_layout(cast.files[WEIGHTS]).tensors.values()} == {"BF16"}
     assert 0 < cast.error == pytest.approx(distance(dense(cast), dense(adapter)), rel=1e-4)
+
+
+def test_quantising_float32_imports_neither_torch_nor_ml_dtypes(tmp_path):
+    code = (
+        "import sys; from epaup_tx import Budget, Publisher\n"
+        "for folder in sys.argv[1:]: Publisher().publish(folder, 'a', budget=Budget(max_error=0.1))\n"
+        "print({'torch', 'ml_dtypes'} & set(sys.modules))"
+    )
+    training = Training(dtype="F32")
+    folders = [training.step().save(tmp_path / name) for name in ("first", "next")]
+    assert subprocess.check_output([sys.executable, "-c", code, *folders], text=True) == "set()\n"
 
 
 def stock_updates(entry, folder):
