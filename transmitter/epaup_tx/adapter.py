@@ -24,9 +24,17 @@ class Adapter:
     """What the source was called. The default name is made from it."""
     error: float = 0.0
     """Relative Frobenius error of the update in `files`, against the source's."""
+    tolerance: float = 0.0
+    """The error that rounding may add, unless a budget sets the error, the size or the dtype."""
     changes: tuple[str, ...] = ()
     left_behind: tuple[str, ...] = ()
     grids: Mapping[str, Grid] = field(default_factory=dict)
     """Tensors of WEIGHTS that are integer codes times step sizes, and travel as such."""
     expansions: Mapping[str, Expansion] = field(default_factory=dict)
     """Tensors of WEIGHTS that a receiver can compute from its base's embedding."""
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each file."""
+        files = self.files.items()
+        return {name: len(f) if isinstance(f, bytes) else f.stat().st_size for name, f in files}
