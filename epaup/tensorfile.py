@@ -30,7 +30,7 @@ CODES = {name: code for code, name in NAMES.items()}
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
-    """Made when first asked for: importing ml_dtypes takes longer than a whole publish."""
+    """Made when first asked for: shipping bytes as they are needs no ml_dtypes."""
 
     def __getitem__(self, code: str) -> np.dtype[Any]:
         if code.startswith(("BF", "F8")):

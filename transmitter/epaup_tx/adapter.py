@@ -24,8 +24,6 @@ class Adapter:
     """What the source was called. The default name is made from it."""
     error: float = 0.0
     """Relative Frobenius error of the update in `files`, against the source's."""
-    tolerance: float = 0.0
-    """The error that rounding may add, unless a budget sets the error, the size or the dtype."""
     changes: tuple[str, ...] = ()
     left_behind: tuple[str, ...] = ()
     grids: Mapping[str, Grid] = field(default_factory=dict)

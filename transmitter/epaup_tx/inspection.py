@@ -127,9 +127,7 @@ def _read(source: Source, base: str | None, invite: Path | None, progress: Progr
 def _budgets(adapter: Adapter, dtypes: list[str]) -> dict[str, Budget]:
     """Those worth comparing, by their flags."""
     budgets = {"": EXACT}
-    if adapter.tolerance:
-        budgets["--dtype float32"] = Budget(dtype="float32")
-    elif "F32" in dtypes:
+    if "F32" in dtypes:
         budgets["--dtype bfloat16"] = Budget(dtype="bfloat16")
     return budgets | {f"--max-error {e}": Budget(max_error=e) for e in _ERRORS if e > adapter.error}
 

@@ -15,11 +15,8 @@ from epaup.lora import WEIGHTS
 from epaup.tensorfile import read_layout, read_tensors
 from epaup_tx import Budget, Publisher
 from epaup_tx.adapters import read_adapter
-from epaup_tx.factor import factor
-from epaup_tx.inspection import inspect
 from epaup_tx.method import attach, basis
 from epaup_tx.method.folder import FACTORS
-from epaup_tx.pack import full_size
 from tests.forms import make_form
 from tests.loras import dense, distance
 from tests.transmitter.method import tiny
@@ -52,51 +49,28 @@ def test_a_base_loaded_in_either_dtype_expands_to_the_released_bytes(dtype, tmp_
     assert found.tobytes() == released[HEAD.format("B")].tobytes()
 
 
-def attention_on(dtype):
-    base = tf.AutoModelForCausalLM.from_pretrained(tiny.saved(dtype=dtype), dtype=torch.float32)
-    return tiny.stepped(attach(base, sample=tiny.SAMPLE))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_on_a_16_bit_base_a_step_sends_a_fraction_of_its_exact_bytes(dtype):
-    model, exact = attention_on(dtype), Budget(dtype="float32")
+def test_under_a_small_budget_a_step_sends_a_fraction_of_its_exact_bytes():
+    model, budget = tiny.trained(form="attention"), Budget(max_error=0.002)
     with Publisher() as publisher:
-        first, whole = publisher.publish(model, "a"), publisher.publish(model, "b", budget=exact)
+        first, whole = publisher.publish(model, "a", budget=budget), publisher.publish(model, "b")
         assert first.recipes["full"] < whole.recipes["full"] / 2
         for _ in range(3):
             tiny.stepped(model, steps=1, rate=1e-5)
-            step, whole = publisher.publish(model, "a"), publisher.publish(model, "b", budget=exact)
+            step, whole = (
+                publisher.publish(model, "a", budget=budget),
+                publisher.publish(model, "b"),
+            )
             assert step.recipes["delta"] < whole.recipes["delta"] / 5
         found, expected = (dense(read_adapter(publisher.fetch(name))) for name in "ab")
         assert step.error == pytest.approx(distance(found, expected), rel=1e-3)
         assert 0 < step.error <= 0.002 and whole.error == 0
-        assert publisher.publish(model, "a").unchanged
+        assert publisher.publish(model, "a", budget=budget).unchanged
 
 
-@pytest.mark.parametrize("cut", [{"rank": 4}, {"project": 32}])
-def test_on_a_16_bit_base_what_a_cut_leaves_is_rounded_too(cut):
-    adapter = read_adapter(attention_on(torch.bfloat16))
-    rounded, plain = (factor(adapter, Budget(**cut, dtype=d)) for d in (None, "float32"))
-    assert full_size(rounded) < full_size(plain) / 2
-    assert distance(dense(rounded), dense(adapter)) ** 2 <= plain.error**2 + 0.002**2
-
-
-def test_on_a_float32_base_nothing_is_rounded():
+def test_an_untrained_adapter_publishes_under_a_budget():
     with Publisher() as publisher:
-        assert publisher.publish(attention_on(torch.float32), "a").error == 0
-
-
-def test_inspect_shows_what_the_default_and_the_exact_release_cost():
-    usual, exact, *_ = inspect(attention_on(torch.bfloat16)).options
-    assert (usual.flags, exact.flags, exact.error) == ("", "--dtype float32", 0)
-    assert usual.error > 0 and usual.wire_bytes < exact.wire_bytes
-
-
-def test_an_untrained_adapter_on_a_16_bit_base_publishes():
-    with Publisher() as publisher:
-        assert (
-            publisher.publish(tiny.attached(form="attention", dtype=torch.bfloat16), "a").error == 0
-        )
+        untrained = tiny.attached(form="attention")
+        assert publisher.publish(untrained, "a", budget=Budget(max_error=0.002)).error == 0
 
 
 def test_an_untrained_adapter_is_all_zeros():

@@ -16,7 +16,7 @@ def factor(
     progress: Progress = silent,
 ) -> Adapter:
     """Meet a budget. Given the last release's folder, stay near its codes if that is cheaper."""
-    if budget == EXACT and not adapter.tolerance:
+    if budget == EXACT:
         return adapter
     from epaup_tx.factor.reduce import reduce
 

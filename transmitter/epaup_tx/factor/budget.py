@@ -16,7 +16,7 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(?:([kmg])(i?))?b?", re.IGNOREC
 
 @dataclass(frozen=True)
 class Budget:
-    """With nothing set, the adapter ships as it is, or within its own `tolerance`."""
+    """With nothing set, the adapter ships as it is."""
 
     project: int | None = None
     """Project each update onto this many of the embedding's leading directions."""

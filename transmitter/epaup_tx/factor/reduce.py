@@ -28,13 +28,12 @@ _RECORD_BYTES, _FILE_BYTES, _FRAME_BYTES = 1800, 450, 120
 
 
 def reduce(adapter: Adapter, budget: Budget, previous: Path | None, progress: Progress) -> Adapter:
-    size_alone = budget.quantises and budget == Budget(max_size=budget.max_size)
+    size_alone = budget == Budget(max_size=budget.max_size)
     if size_alone and _fits(adapter, budget):
         return adapter
     source = Source(adapter, budget, progress)
     if not budget.quantises:
-        rounded = _quantised(source, previous) if adapter.tolerance and not budget.dtype else None
-        return rounded or _unquantised(source)
+        return _unquantised(source)
     _drop_copies_of_base(source)
     if budget.max_error is None and not size_alone and _fits(plain := _unquantised(source), budget):
         return plain
@@ -69,12 +68,12 @@ def _quantised(source: Source, previous: Path | None) -> Adapter | None:
             return None
         return adapter if _fits(adapter := finish(draft), budget) else None
 
-    bound = _loss_bound(source, planner)
+    bound = 1.0 if budget.max_error is None else budget.max_error**2 - source.doubt
     if not planner.least_loss <= bound:
         return None
     if tracker and tracker.same_source and (same := accepted(tracker.unchanged())):
         return same
-    if budget.max_error is not None or budget.max_size is None:
+    if budget.max_error is not None:
         floor = planner.least_loss
         plan = planner.within("loss", floor + _AIM * (bound - floor))
         if tracker and (followed := accepted(tracker.follow(bound, plan))):
@@ -90,14 +89,6 @@ def _quantised(source: Source, previous: Path | None) -> Adapter | None:
         return None
     allowed = min(_TRACKING_ALLOWANCE * found[0].loss, bound)
     return accepted(tracker.follow(allowed, found[1]) if tracker else None) or finish(found[0])
-
-
-def _loss_bound(source: Source, planner: Planner) -> float:
-    if source.budget.max_error is not None:
-        return source.budget.max_error**2 - source.doubt
-    if source.budget.max_size is not None:
-        return 1.0
-    return planner.least_loss + source.adapter.tolerance**2 - source.doubt
 
 
 def _search(

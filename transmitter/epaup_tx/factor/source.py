@@ -214,7 +214,6 @@ class Source:
             self.adapter,
             files={**self.adapter.files, CONFIG: config, WEIGHTS: weights},
             error=math.sqrt(draft.loss),
-            tolerance=0.0,
             changes=(*self.adapter.changes, *changes, *self.notes),
             grids=draft.grids,
             expansions={k: e for k, e in self.adapter.expansions.items() if k in self.others},

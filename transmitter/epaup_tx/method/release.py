@@ -23,10 +23,6 @@ from epaup_tx.method.basis import loaded_embedding, stored_embedding
 from epaup_tx.method.settings import SCALE
 from epaup_tx.method.state import EMBEDDING, State, Table, factor_of, read_state
 
-# As much as a rounding to bfloat16 loses. Finer bits are most of a float32's bytes, and change
-# at every training step.
-_16_BIT_ERROR = 0.002
-
 
 def from_folder(folder: Path, base: str | None = None, progress: Progress = silent) -> Adapter:
     """Of the base, only `vocab` needs anything: one pass over E."""
@@ -89,9 +85,7 @@ def to_lora(state: State, embedding: Embedding | None, progress: Progress = sile
     )
     change = f"projected the E-PAUP adapter ({state.settings.form}) and factored it at rank {rank}"
     adapter = stock_adapter(config_bytes(config), write_tensors(tensors), None, progress, [change])
-    # Rounding would take U off what a receiver can expand, which is cheaper still.
-    tolerance = _16_BIT_ERROR if state.table.is_16_bit and not expansions else 0.0
-    return dataclasses.replace(adapter, expansions=expansions, tolerance=tolerance)
+    return dataclasses.replace(adapter, expansions=expansions)
 
 
 def describe_table(model: Any) -> Table:

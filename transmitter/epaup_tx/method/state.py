@@ -39,12 +39,6 @@ class Table(NamedTuple):
     rows: int
     middle_row: Sequence[float]
 
-    @property
-    def is_16_bit(self) -> bool:
-        """Whether the base's weights are 16-bit floats, even if they were loaded as float32."""
-        row = torch.tensor(self.middle_row)
-        return any(row.to(half).to(row).equal(row) for half in (torch.bfloat16, torch.float16))
-
 
 @dataclass(frozen=True)
 class State:
