@@ -6,7 +6,6 @@ import itertools
 import json
 import shutil
 import sys
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -36,30 +35,65 @@ def report(value: Any, text: str, as_json: bool) -> None:
         print(printable(text))
 
 
+def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
+    """One line in a pipe. On a terminal, as many as it needs, broken at spaces."""
+    return _fill(printable(text).split(" "), indent, hanging)
+
+
 def table_lines(
     header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = ""
 ) -> list[str]:
     """Aligned columns. In a pipe they are never wrapped, and on a terminal only if they must be."""
     cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
-    lines = [indent + "  ".join(map(str.ljust, row, widths)) for row in cells]
-    lines = [line.rstrip() for line in lines]
-    if max(map(len, lines)) <= room:
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def aligned(row: list[str]) -> str:
+        return indent + "  ".join(map(_pad, row, widths)).rstrip()
+
+    lines, room = list(map(aligned, cells)), _room()
+    if max(map(_width, lines)) <= room:
         return lines
     # The columns that fit stay aligned, and the others follow each row on lines of their own.
     ends = itertools.accumulate((width + 2 for width in widths), initial=len(indent) - 2)
     fitting = max(1, sum(end <= room for end in ends) - 1)
-    lines = [indent + "  ".join(map(str.ljust, row[:fitting], widths)).rstrip() for row in cells]
-    folded, margin = lines[:1], indent + "    "
-    for line, row in zip(lines[1:], cells[1:], strict=True):
+    lines, margin = [aligned(cells[0][:fitting])], indent + "    "
+    for row in cells[1:]:
         rest = zip(header[fitting:], row[fitting:], strict=True)
-        text = "; ".join(f"{title.lower()}: {cell}" for title, cell in rest if cell.strip("-"))
-        folded += [
-            line,
-            *textwrap.wrap(text, room, initial_indent=margin, subsequent_indent=margin),
-        ]
-    return folded
+        fields = [f"{title.lower()}: {cell}" for title, cell in rest if cell.strip("-")]
+        pieces = []
+        for field in [f"{field};" for field in fields[:-1]] + fields[-1:]:
+            pieces += [field] if _width(margin + field) <= room else field.split(" ")
+        lines += [aligned(row[:fitting]), *_fill(pieces, margin, margin)]
+    return lines
+
+
+def _fill(pieces: Iterable[str], indent: str, hanging: str) -> list[str]:
+    """Lines that break only between pieces, so that a path or a digest can still be copied."""
+    lines: list[str] = []
+    room = _room()
+    for piece in pieces:
+        if lines and _width(f"{lines[-1]} {piece}") <= room:
+            lines[-1] += f" {piece}"
+        else:
+            lines.append((hanging if lines else indent) + piece)
+    return lines
+
+
+def _room() -> int:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
+def _pad(text: str, width: int) -> str:
+    return text + " " * (width - _width(text))
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns, of which an East Asian character takes two."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -4,7 +4,7 @@ from click import argument, command
 
 from epaup.command import invite_option, json_option
 from epaup.progress import format_bytes
-from epaup.terminal import print_json, print_table, printable, progress_bar
+from epaup.terminal import print_json, print_table, progress_bar, wrapped
 from epaup_tx.cli.options import base_option
 
 
@@ -38,7 +38,7 @@ def inspect(adapter: str, base: str | None, invite: Path | None, as_json: bool) 
     }
     for label, fact in facts.items():
         if fact:
-            print(f"{label:<12} {printable(fact)}")
+            print("\n".join(wrapped(fact, label.ljust(13), " " * 13)))
     layers = [
         (
             kind.name,

@@ -11,7 +11,7 @@ from click import argument, command, option
 
 from epaup.command import invite_option, json_option
 from epaup.errors import UnavailableError
-from epaup.terminal import print_json, printable, table_lines
+from epaup.terminal import print_json, printable, table_lines, wrapped
 from epaup_tx.cli.heads import describe
 
 if TYPE_CHECKING:
@@ -72,10 +72,9 @@ def _render(names: list[NameStatus], *, ages: bool = True) -> str:
     lines = []
     for name in names:
         current = sum(receiver.current and receiver.connected for receiver in name.receivers)
-        lines.append(
-            printable(
-                f"{name.name}: {describe(name)}; {current} of {len(name.receivers)} receivers current"
-            )
+        lines += wrapped(
+            f"{name.name}: {describe(name)}; {current} of {len(name.receivers)} receivers current",
+            hanging="    ",
         )
         # Those that need attention come first.
         receivers = sorted(name.receivers, key=lambda r: r.current and r.connected)
