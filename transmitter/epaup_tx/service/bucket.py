@@ -1,6 +1,7 @@
 """Blobs in S3, or in anything that speaks its protocol."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Generator, Iterator
@@ -23,6 +24,8 @@ from epaup_tx.service.blobs import LINK_SECONDS, OWNER, missing_blob
 _URL = re.compile(r"s3://([A-Za-z0-9._-]+)(?:/([^?@]*))?(?:\?([^@]*))?")
 # A stream lasts as long as its reader needs, so it is silence that is limited.
 _CLIENT: Any = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "24h"}
+# That silence includes the time to send a request's body. This allows the parts in flight 1 Mbit/s.
+_SENDING: Any = {"read_timeout": "10m"}
 # Short, since a commit asks while it is the catalog's one writer. Callers try again.
 _RETRY: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=10)}
 _PART_BYTES = 16 << 20  # S3 takes 10,000 parts, which then hold the largest blob.
@@ -44,21 +47,28 @@ class BucketBlobs:
         self.is_encrypted = not endpoint.startswith("http:")
         prefix = (found[2] or "").strip("/")
         self._label, self._home = f"s3://{found[1]}/{prefix}", home
+        self._open = functools.partial(
+            S3Store,
+            found[1],
+            prefix=prefix or None,
+            config=config | ({"aws_endpoint_url_s3": endpoint} if endpoint else {}),
+            retry_config=_RETRY,
+        )
+        self._client = _CLIENT | {"allow_http": not self.is_encrypted}
         with self._asking():
-            self._store = S3Store(
-                found[1],
-                prefix=prefix or None,
-                config=config | ({"aws_endpoint_url_s3": endpoint} if endpoint else {}),
-                client_options=_CLIENT | {"allow_http": not self.is_encrypted},
-                retry_config=_RETRY,
-            )
+            self._store = self._open(client_options=self._client)
+
+    @functools.cached_property
+    def _patient_store(self) -> S3Store:
+        return self._open(client_options=self._client | _SENDING)
 
     def scratch(self) -> contextlib.AbstractContextManager[Path]:
         return disk.scratch_folder(disk.make_folder(make_home(self._home) / "uploads"))
 
     def put(self, name: str, blob: str, file: Path) -> None:
         with file.open("rb") as content, self._asking():
-            self._store.put(f"{name}/{blob}", content, chunk_size=_PART_BYTES, max_concurrency=4)
+            store = self._patient_store if file.stat().st_size > CHUNK_BYTES else self._store
+            store.put(f"{name}/{blob}", content, chunk_size=_PART_BYTES, max_concurrency=4)
 
     def read(self, name: str, blob: str, offset: int) -> Generator[bytes, None, None]:
         with self._asking():
