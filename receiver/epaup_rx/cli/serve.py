@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from click import command
+from click import FloatRange, command
 
 from epaup.command import (
     PATH,
@@ -48,7 +48,7 @@ store_option = setting(
 )
 @setting(
     "--grace",
-    type=float,
+    type=FloatRange(0),
     metavar="SECONDS",
     help=f"How long a replaced version stays loaded. Default: {GRACE_SECONDS} with --engine.",
 )

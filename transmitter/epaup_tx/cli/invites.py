@@ -35,7 +35,7 @@ def invite(
         return
     print(made.invite)
     print(f"invite {made.id} may {role}, at {made.address}; keep it secret", file=sys.stderr)
-    if made.address.startswith(("127.", "[::1]", "localhost:")):
+    if not address and made.address.startswith(("127.", "[::1]", "localhost:")):
         print(
             "  for other machines, first run `epaup-tx serve --listen 0.0.0.0:7443`",
             file=sys.stderr,

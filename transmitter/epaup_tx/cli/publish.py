@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from click import argument, command, option
 
 from epaup.command import PATH, invite_option, json_option
+from epaup.errors import InputError
 from epaup.progress import format_bytes
 from epaup.terminal import count, print_json, printable, progress_bar
 from epaup_tx.cli.options import base_option, key_option, name_option, timeout_option, wait_option
@@ -67,6 +68,8 @@ def publish(
 
     ADAPTER is a folder, a LoRA file, or a Hub id.
     """
+    if max_kl is not None and not check:
+        raise InputError("--max-kl needs prompts to measure on", "give them with --check FILE")
     from epaup_tx.factor import Budget
     from epaup_tx.publisher import Publisher
 
@@ -119,7 +122,7 @@ def print_published(published: Published) -> None:
     live = sum(receiver.version == published.version for receiver in published.receivers)
     if published.receivers and published.canary_share and not live:
         notes.append(
-            f"that share holds none of the {count(published.followers, 'receiver')}; publish again with more"
+            f"no receiver is in that share, of {published.followers} following; publish again with more"
         )
     elif published.receivers:
         sent = format_bytes(sum(receiver.fetched_bytes for receiver in published.receivers))

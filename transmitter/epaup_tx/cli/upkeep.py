@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from click import argument, command, option
+from click import FloatRange, argument, command, option
 
 from epaup.command import PATH, json_option
 from epaup.progress import format_bytes
@@ -15,7 +15,7 @@ from epaup_tx.defaults import UPLOAD_GRACE_SECONDS
 @keep_option
 @option(
     "--grace",
-    type=float,
+    type=FloatRange(0),
     default=UPLOAD_GRACE_SECONDS,
     metavar="SECONDS",
     help="How long a blob may wait for its head.",
