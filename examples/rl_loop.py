@@ -16,6 +16,7 @@ from epaup_tx import Publisher
 
 NAME = "policy"
 PROMPT = torch.tensor([[1]] * 8)
+SAMPLING = {"do_sample": True, "min_new_tokens": 8, "max_new_tokens": 8, "pad_token_id": 0}
 
 
 def sampler(base: str, trainer: Connection) -> None:
@@ -25,7 +26,7 @@ def sampler(base: str, trainer: Connection) -> None:
             with receiver.use(NAME) as adapter:  # One version from the first token to the last.
                 prompt = PROMPT.to(adapter.model.device)
                 tokens = adapter.model.generate(
-                    prompt, do_sample=True, min_new_tokens=8, max_new_tokens=8
+                    prompt, attention_mask=torch.ones_like(prompt), **SAMPLING
                 )
                 trainer.send((adapter.version, tokens.tolist()))
 

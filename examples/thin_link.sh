@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Train an E-PAUP adapter, and get it to a machine on a slow link that keeps dropping.
 #
-#   thin_link.sh BASE DATA [OPTIONS FOR train]
+#   [MAX_ERROR=0.1] thin_link.sh BASE DATA [OPTIONS FOR train]
 #
 # Set up once. The far machine needs no retry loop: it reconnects and resumes by itself.
 #   here:   epaup-tx serve --listen 0.0.0.0:7443
@@ -14,6 +14,6 @@ shift 2
 epaup-tx train --base "$base" --data "$data" --out field "$@"
 epaup-tx inspect field    # What each size would cost in error.
 
-# At 1 Mbit/s, 500 kB takes four seconds of a working link.
-epaup-tx publish field --max-size 500kB --wait --timeout 600
+# At 1 Mbit/s, each MB takes eight seconds of a working link. --max-size would cap that, at any error.
+epaup-tx publish field --max-error "${MAX_ERROR:-0.1}" --wait --timeout 600
 epaup-tx status field

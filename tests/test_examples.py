@@ -6,18 +6,18 @@ import re
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from benchmarks import links
-from tests.fleet import BIN, Daemon, Fleet
+from tests.fleet import BIN, Daemon, Fleet, eventually
 from tests.receiver.engines import models
 from tests.receiver.engines.real import KEY, RealVllm, needs_engines
 from tests.receiver.engines.standins import VllmStandIn
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+LONGEST_CONNECTION = 130_000  # Bytes.
 
 
 @pytest.fixture
@@ -80,23 +80,39 @@ def test_an_epaup_adapter_crosses_a_thin_link_that_keeps_dropping(base, tmp_path
             "env",
             "-C",
             tmp_path,
+            "MAX_ERROR=0.001",
             EXAMPLES / "thin_link.sh",
             base,
             data,
             "--steps",
             "3",
             "--rank",
-            "32",
+            "128",
         ]
         fleet.daemons.append(script := Daemon(command, tmp_path / "script.log", environment(fleet)))
         fleet.daemons[0].wait_for("committed", timeout=300)
-        drops = 0
-        while script.process.poll() is None:
+
+        def is_live():
+            return "field@1 is live" in receiver.log
+
+        def carry(size):
+            limit = wire.sent_bytes() + size
+            eventually(lambda: is_live() or wire.sent_bytes() > limit, 60)
+
+        def break_connection():
+            before = receiver.log.count("cannot reach")
             wire.set_silent(True)
-            time.sleep(2)
+            eventually(lambda: receiver.log.count("cannot reach") > before, 60)
             wire.set_silent(False)
-            time.sleep(2)
-            drops += 1
-        assert script.process.returncode == 0, script.log
-        assert drops and "1 of 1 receivers current" in script.log
+
+        # No connection lasts for the whole adapter, so it arrives only if the fetch resumes.
+        for _ in range(6):
+            carry(LONGEST_CONNECTION)
+            if is_live():
+                break
+            break_connection()
+        assert is_live() and "field failing" in receiver.log, receiver.log
+        assert script.process.wait(120) == 0, script.log
+        assert "1 of 1 receivers current" in script.log
+        assert 1000 * float(script.wait_for(r"([\d.]+) kB to send")[1]) > 2 * LONGEST_CONNECTION
         assert fleet.json("epaup-rx", "verify", env=far)[0]["problem"] is None
