@@ -46,10 +46,15 @@ log_json_option = setting("--log-json", is_flag=True, help="Log one JSON object 
 
 
 class Verbs(click.Group):
-    """Lists its verbs in the order given, so that the main ones come first."""
-
     def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order given, so that the main ones come first."""
         return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # click's own code for it is 1, which scripts take for a failure.
+            ctx.exit(_INTERRUPTED)
 
 
 def run(summary: str, verbs: Sequence[click.Command]) -> None:
@@ -59,12 +64,9 @@ def run(summary: str, verbs: Sequence[click.Command]) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `finally` blocks run.
     gc.set_threshold(200_000)  # Imports make many objects, and no garbage.
-    program = Verbs(commands=verbs, help=summary)
+    program = click.version_option(package_name="epaup")(Verbs(commands=verbs, help=summary))
     try:
         program.main(help_option_names=["-h", "--help"], show_default=True, max_content_width=110)
-    except SystemExit as exit:
-        # click would make it 1, and a script could not tell Ctrl-C from a failure.
-        sys.exit(_INTERRUPTED if isinstance(exit.__context__, click.Abort) else exit.code)
     except (EpaupError, OSError) as failure:
         error = explain(failure)
         print(f"error: {printable(error.message)}", file=sys.stderr)
