@@ -309,6 +309,71 @@ def test_the_base_lends_its_tokenizer_and_the_adapter_may_bring_only_a_template(
     assert (answer["choices"][0]["finish_reason"], answer["usage"]["total_tokens"]) == ("stop", 2)
 
 
+ENDLESS = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+
+
+def with_template(form, folder, template):
+    shutil.copytree(form("added-tokens").path, folder)
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "template",
+    [ENDLESS, "{{ 9 ** (9 ** 9) }}", "{{ 'x'.center(2 ** 31) | length }}", "{{ 'x' * 40000000 }}"],
+    ids=["loops", "one long operation", "memory", "output"],
+)
+def test_a_template_past_a_limit_is_refused_before_it_is_live(served, form, tmp_path, template):
+    with pytest.raises(RefusedError, match="chat template needs more than"):
+        go_live(served[0], with_template(form, tmp_path / "adapter", template))
+    assert ask(served, CHAT)["usage"]["prompt_tokens"] == 3
+
+
+def test_a_template_that_hangs_on_one_chat_fails_that_chat_alone(served, form, tmp_path):
+    engine, other = served
+    template = f"{{% if messages[0].content == 'w5' %}}{ENDLESS}{{% endif %}}<think>w7"
+    loaded = go_live(engine, with_template(form, tmp_path / "adapter", template))
+
+    async def meanwhile():
+        hanging = asyncio.ensure_future(engine.answer(loaded, "chat/completions", CHAT))
+        await asyncio.sleep(0)
+        assert (await engine.answer(other, "completions", GREEDY)).status == 200
+        assert not hanging.done()
+        await hanging
+
+    with pytest.raises(RefusedError, match="chat template needs more than"):
+        asyncio.run(meanwhile())
+    harmless = CHAT | {"messages": [{"role": "user", "content": "w6"}]}
+    assert ask((engine, loaded), harmless)["usage"]["prompt_tokens"] == 2
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        ("{{ raise_exception('a system message first') }}", "a system message first"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+    ],
+)
+def test_a_templates_own_failure_is_a_400(served, form, tmp_path, template, said):
+    loaded = go_live(served[0], with_template(form, tmp_path / "adapter", template))
+    assert said in str(ask((served[0], loaded), CHAT, 400))
+
+
+def test_an_adapters_template_renders_as_in_transformers(served, form, tmp_path):
+    template = (
+        "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n"
+        "{% endfor %}{{ eos_token }}{{ unk_token }}{{ tools is none }}{{ add_generation_prompt }}"
+    )
+    folder = with_template(form, tmp_path / "adapter", template)
+    vocabulary = go_live(served[0], folder).vocabulary
+    messages = [{"role": "user", "content": "é <\n"}, {"role": "tool", "content": "", "id": 4}]
+
+    expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=False
+    )
+    assert vocabulary.template and vocabulary.render(messages) == expected
+
+
 def test_a_broken_tokenizer_is_refused_before_it_is_live(served, form, tmp_path):
     folder = shutil.copytree(form("added-tokens").path, tmp_path / "adapter")
     (folder / "tokenizer.json").write_text("{")

@@ -20,8 +20,8 @@ from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines import Answer, Endpoint, StoredRelease
 from epaup_rx.engines.pytorch.answer import respond
 from epaup_rx.engines.pytorch.base import matrices, open_base, vocabulary_layers
-from epaup_rx.engines.pytorch.text import Vocabularies, Vocabulary
 from epaup_rx.engines.pytorch.trees import Tree, Trees
+from epaup_rx.engines.pytorch.vocabulary import Vocabularies, Vocabulary
 from epaup_rx.mapping import Mapped, map_tensors
 
 _GO_BACK = "the training has diverged; publish an earlier checkpoint"
@@ -149,6 +149,7 @@ class PyTorchEngine:
 
     def close(self) -> None:
         self._worker.shutdown()
+        self._vocabularies.close()
         self._trees.clear()
 
 

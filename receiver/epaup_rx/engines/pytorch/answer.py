@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 from epaup.errors import InputError
 from epaup_rx.engines import Answer, Endpoint
-from epaup_rx.engines.pytorch.completion import Completion, Piece
+from epaup_rx.engines.pytorch.completion import Completion, Piece, with_prompt
 from epaup_rx.engines.pytorch.request import Request, parse
-from epaup_rx.engines.pytorch.text import Vocabulary
+from epaup_rx.engines.pytorch.vocabulary import Vocabulary
 from epaup_rx.front import error_body
 
 T = TypeVar("T")
@@ -31,6 +31,9 @@ async def respond(
 ) -> Answer:
     try:
         request = parse(endpoint, body)
+        if request.messages:
+            thread = vocabulary.renderer.thread if vocabulary.template else worker
+            request = await _run(thread, lambda: with_prompt(model, vocabulary, request))
         completion = await _run(worker, lambda: Completion(model, vocabulary, request))
     except InputError as error:
         return Answer(400, "application/json", _once(error_body(400, error)))

@@ -1,7 +1,7 @@
 """A request's prompts in, the pieces of its choices out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,13 +9,8 @@ import torch
 from epaup.errors import InputError
 from epaup_rx.engines.pytorch.generate import Step, generate, new_generator
 from epaup_rx.engines.pytorch.request import Request
-from epaup_rx.engines.pytorch.text import (
-    Detokenizer,
-    StopFinder,
-    Vocabulary,
-    as_tokens,
-    require_tokenizer,
-)
+from epaup_rx.engines.pytorch.text import Detokenizer, StopFinder
+from epaup_rx.engines.pytorch.vocabulary import Vocabulary, as_tokens
 
 _USUAL_CONTEXT = 4096
 # Far above any tokenizer's average, so that a huge prompt is refused without tokenizing it.
@@ -32,6 +27,13 @@ class Piece:
     finish_reason: str | None
 
 
+def with_prompt(model: Any, vocabulary: Vocabulary, chat: Request) -> Request:
+    """A chat, with its messages written out as the prompt."""
+    characters = sum(len(message["content"]) + 1 for message in chat.messages)
+    _check_length(max(len(chat.messages), characters // _CHARACTERS_PER_TOKEN), _context(model))
+    return replace(chat, prompts=[vocabulary.render(chat.messages)])
+
+
 class Completion:
     """Raises InputError, before any token is made, for a request that this model cannot take."""
 
@@ -44,18 +46,15 @@ class Completion:
                 "run it through the SDK, as `adapter.model`",
             )
         self._model, self._request = model, request
-        self.tokenizer = require_tokenizer(vocabulary)
+        self.tokenizer = vocabulary.require_tokenizer()
         self._ends = (
             vocabulary.end_tokens
             | as_tokens(base.generation_config.eos_token_id)
             | as_tokens(self.tokenizer.eos_token_id)
         )
-        text_config = base.config.get_text_config()
-        self._seq2seq, self._size = base.config.is_encoder_decoder, text_config.vocab_size
-        self._context = getattr(text_config, "max_position_embeddings", None) or _USUAL_CONTEXT
-        self._context -= getattr(config, "num_virtual_tokens", 0)
-        prompts = request.prompts or [self._render(vocabulary.template)]
-        self.prompts = [self._encode(prompt) for prompt in prompts]
+        self._seq2seq = base.config.is_encoder_decoder
+        self._size, self._context = base.config.get_text_config().vocab_size, _context(model)
+        self.prompts = [self._encode(prompt) for prompt in request.prompts]
         if any(token >= self._size for token in request.sampling.logit_bias):
             raise InputError(f"logit_bias names a token outside this model's {self._size:,}")
 
@@ -66,7 +65,7 @@ class Completion:
 
     def _choice(self, index: int, prompt: list[int], draws: torch.Generator) -> Iterator[Piece]:
         request = self._request
-        continues = request.prompts and not self._seq2seq
+        continues = not (request.messages or self._seq2seq)
         words = Detokenizer(self.tokenizer, prompt if continues else [])
         stops, most = StopFinder(request.stop), request.max_tokens or self._room(prompt)
         for count, step in enumerate(generate(self._model, prompt, request.sampling, draws), 1):
@@ -80,29 +79,11 @@ class Completion:
                 return
 
     def _room(self, prompt: list[int]) -> int:
-        return int(self._context - (1 if self._seq2seq else len(prompt)))
-
-    def _render(self, template: str | None) -> str:
-        if not (template or self.tokenizer.chat_template):
-            raise InputError(
-                "neither the adapter nor the base model has a chat template",
-                "use /v1/completions, or publish the adapter with a chat_template.jinja",
-            )
-        messages = self._request.messages
-        self._check_length(sum(len(m["content"]) + 1 for m in messages) // _CHARACTERS_PER_TOKEN)
-        self._check_length(len(messages))
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages, chat_template=template, add_generation_prompt=True, tokenize=False
-                )
-            )
-        except Exception as error:  # A template may fail in any way that Python can.
-            raise InputError(f"the chat template refuses these messages: {error}") from error
+        return self._context - (1 if self._seq2seq else len(prompt))
 
     def _encode(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, str):
-            self._check_length(len(prompt) // _CHARACTERS_PER_TOKEN)
+            _check_length(len(prompt) // _CHARACTERS_PER_TOKEN, self._context)
             try:
                 prompt.encode()
             except UnicodeEncodeError:
@@ -111,7 +92,7 @@ class Completion:
             special = not self._request.messages
             prompt = self.tokenizer.encode(prompt, add_special_tokens=special, verbose=False)
         tokens = [int(token) for token in prompt or as_tokens(self.tokenizer.bos_token_id)]
-        self._check_length(len(tokens))
+        _check_length(len(tokens), self._context)
         if not tokens:
             raise InputError("the prompt is empty")
         if not 0 <= min(tokens) <= max(tokens) < self._size:
@@ -124,9 +105,16 @@ class Completion:
             )
         return tokens
 
-    def _check_length(self, tokens: int) -> None:
-        if tokens > self._context:
-            raise InputError(
-                f"the prompt is longer than this model's context of {self._context:,} tokens",
-                "shorten it",
-            )
+
+def _context(model: Any) -> int:
+    """The most tokens that a prompt and its answer can have together."""
+    config = model.get_base_model().config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
+    return positions - getattr(model.active_peft_config, "num_virtual_tokens", 0)
+
+
+def _check_length(tokens: int, context: int) -> None:
+    if tokens > context:
+        raise InputError(
+            f"the prompt is longer than this model's context of {context:,} tokens", "shorten it"
+        )

@@ -50,7 +50,7 @@ class Sampling:
 class Request:
     prompts: list[str | list[int]]
     messages: Messages
-    """A chat's, which has no `prompts`."""
+    """A chat's, which has no `prompts` until its template has been run."""
     n: int
     max_tokens: int | None
     stop: list[str]
@@ -60,7 +60,7 @@ class Request:
 
 
 def parse(endpoint: Endpoint, body: dict[str, Any]) -> Request:
-    given = {key: value for key, value in body.items() if value is not None}
+    given = _without_nulls(body)
     for key, value in given.items():
         if key not in _KNOWN[endpoint] and (key not in _NEUTRAL or value != _NEUTRAL[key]):
             raise InputError(
@@ -99,6 +99,10 @@ def parse(endpoint: Endpoint, body: dict[str, Any]) -> Request:
         stream_usage=_flag(options, "include_usage"),
         sampling=sampling,
     )
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _wrong(key: str, expected: str) -> InputError:
@@ -140,7 +144,8 @@ def _prompts(value: Any) -> list[str | list[int]]:
 def _messages(value: Any) -> Messages:
     if not value or not _is_list(value, dict) or any(type(m.get("role")) is not str for m in value):
         raise _wrong("messages", "a list of objects, each with a role and its content")
-    return [message | {"content": _content(message.get("content"))} for message in value]
+    # Templates expect a field that is null to be absent.
+    return [_without_nulls(m) | {"content": _content(m.get("content"))} for m in value]
 
 
 def _content(value: Any) -> str:

@@ -1,74 +1,10 @@
-"""Text to tokens and back, with the adapter's own tokenizer and chat template if it has them."""
+"""Tokens to text as they come, up to a stop string."""
 
 import functools
-import json
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from transformers import AutoTokenizer
-
-from epaup.base import find_base
-from epaup.errors import InputError, RefusedError
-
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
-_FILES = (
-    *_VOCABULARY_FILES,
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "generation_config.json",
-)
-_REMEMBERED, _CONTEXT_TOKENS = 4, 4
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    tokenizer: Callable[[], Any]
-    template: str | None = None
-    """A chat template that came without a tokenizer."""
-    end_tokens: frozenset[int] = frozenset()
-    """Those that the adapter's generation_config.json adds to the base's."""
-
-
-class Vocabularies:
-    """The steps of a training run all bring the same tokenizer, which is loaded once."""
-
-    def __init__(self, base: str, eager: bool) -> None:
-        self._base = functools.cache(functools.partial(_base_tokenizer, base))
-        self._known: deque[tuple[dict[str, bytes], Vocabulary]] = deque(maxlen=_REMEMBERED)
-        if eager:
-            self._base()
-
-    def find(self, folder: Path) -> Vocabulary:
-        present = {path.name for path in folder.iterdir()}
-        files = {name: (folder / name).read_bytes() for name in _FILES if name in present}
-        for known, vocabulary in self._known:
-            if known == files:
-                return vocabulary
-        try:
-            vocabulary = self._read(folder, files)
-        except Exception as error:  # The tokenizers library raises a bare Exception.
-            raise RefusedError(
-                f"the adapter's tokenizer cannot be loaded: {' '.join(str(error).split()):.200}",
-                "save the tokenizer again, or publish without its files",
-            ) from error
-        self._known.append((files, vocabulary))
-        return vocabulary
-
-    def _read(self, folder: Path, files: dict[str, bytes]) -> Vocabulary:
-        ends = as_tokens(json.loads(files.get("generation_config.json", "{}")).get("eos_token_id"))
-        if files.keys() & _VOCABULARY_FILES:
-            own = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            return Vocabulary(lambda: own, None, ends)
-        template = json.loads(files.get("tokenizer_config.json", "{}")).get("chat_template")
-        if "chat_template.jinja" in files:
-            template = files["chat_template.jinja"].decode("utf-8-sig")
-        return Vocabulary(self._base, template if isinstance(template, str) else None, ends)
+_CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
@@ -116,32 +52,3 @@ class StopFinder:
         cut = next(open_from, len(text))
         self._held = text[cut:]
         return text[:cut]
-
-
-def as_tokens(value: Any) -> frozenset[int]:
-    """A config's `eos_token_id`, which is nothing, one token or several."""
-    values = value if isinstance(value, list) else [value]
-    return frozenset(token for token in values if isinstance(token, int))
-
-
-def require_tokenizer(vocabulary: Vocabulary) -> Any:
-    if (tokenizer := vocabulary.tokenizer()) is None:
-        raise InputError(
-            "neither the adapter nor the base model has a tokenizer",
-            "save one in the folder of either",
-        )
-    return tokenizer
-
-
-def _base_tokenizer(name: str) -> Any:
-    if not name:
-        return None
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, TypeError):
-        return None
-    # Given a folder with no vocabulary, transformers makes up an empty one.
-    folder = find_base(name)
-    if folder and not any((folder / file).is_file() for file in _VOCABULARY_FILES):
-        return None
-    return tokenizer

@@ -1,0 +1,104 @@
+"""An adapter's chat template is a program, so it runs in a process with limits.
+
+Jinja's sandbox keeps a template from reaching Python, but not from looping or filling memory.
+That process runs this file by its path, since importing the package would load torch.
+"""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from epaup.errors import InputError, RefusedError, UnavailableError
+
+CPU_SECONDS, MEMORY_BYTES, CHARACTERS = 2, 1 << 30, 32 << 20
+"""For one rendering."""
+
+
+class Renderer:
+    """Call `render` on `thread`, so that no answer under way waits for a template."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1, "epaup-template")
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def render(self, template: str, messages: list[dict[str, Any]], tokens: dict[str, Any]) -> str:
+        """Raises InputError if the template fails, and RefusedError if it passes a limit."""
+        match self._exchange([template, messages, tokens]):
+            case {"text": str(text)}:
+                return text
+            case {"error": str(error)}:
+                raise InputError(f"the chat template refuses these messages: {error}")
+        raise RefusedError(
+            f"the adapter's chat template needs more than {CPU_SECONDS} s, "
+            f"{MEMORY_BYTES >> 20:,} MiB or {CHARACTERS:,} characters",
+            "mend the template, or publish without it",
+        )
+
+    def close(self) -> None:
+        self.thread.shutdown(cancel_futures=True)
+        self._stop()
+
+    def _exchange(self, job: list[Any]) -> Any:
+        if self._process is None or self._process.poll() is not None:
+            self._stop()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", __file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                # Each thread of numpy's would take address space from the limit.
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,
+            )
+        process = self._process
+        assert process.stdin and process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(job).encode() + b"\n")
+            process.stdin.flush()
+        if (line := process.stdout.readline()).endswith(b"\n"):
+            return json.loads(line)
+        if (status := process.wait()) == -signal.SIGPROF:
+            return {}
+        raise UnavailableError(
+            f"the process that renders chat templates ended with status {status}",
+            "try again; the receiver's log may say why",
+        )
+
+    def _stop(self) -> None:
+        if self._process:
+            with contextlib.suppress(BrokenPipeError), self._process:
+                self._process.kill()
+            self._process = None
+
+
+def _serve() -> None:
+    """A line of JSON out for each line in, until the receiver ends."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    with contextlib.suppress(ValueError):  # It is lower already, or this is macOS.
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    # The signal ends the process even inside one long operation, which an exception could not.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        try:
+            template, messages, tokens = json.loads(line)
+            (text,) = render_jinja_template(
+                [messages], chat_template=template, add_generation_prompt=True, **tokens
+            )[0]
+            reply = json.dumps({"text": text} if len(text) <= CHARACTERS else {})
+        except MemoryError:
+            reply = "{}"
+        except Exception as error:  # A template may fail in any way that Python can.
+            reply = json.dumps({"error": f"{error!s:.300}"})
+        print(reply, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()
