@@ -4,6 +4,7 @@ Both start from a folder on disk. epaup's time is its load and its probe togethe
 """
 
 import argparse
+import gc
 import statistics
 import tempfile
 import time
@@ -82,11 +83,14 @@ def main() -> None:
 
         def switch(folder):
             loaded = engine.load(StoredRelease("swap", 1, "", base, folder, folder / "derived"))
-            engine.probe(loaded)
+            timed("probe", engine.probe, loaded)
             return loaded
 
+        gc.collect()  # Before each side's one run, so that neither pays for what came before it.
         live = timed("first", switch, first)
+        seconds["first probe"] = seconds.pop("probe")
         stock = load_base(arguments.model)
+        gc.collect()
         peer = timed("from_pretrained", peft.PeftModel.from_pretrained, stock, str(first))
         tokens = torch.arange(3, 11)[None]
         for folder in steps:
@@ -111,6 +115,7 @@ def main() -> None:
                 (what, target, f"{ms[a]:.1f} ms", f"{ms[b]:.1f} ms", f"{ms[b] / ms[a]:.1f}x")
                 for what, target, a, b in compared
             ),
+            ("of that, the probe's trial run", "", f"{ms['first probe']:.1f} ms", "none", ""),
             (f"mapping {count} tensors alone", "", f"{ms['map']:.1f} ms", "", ""),
             ("unloading the old one", "", f"{ms['unload']:.1f} ms", "", ""),
         ],

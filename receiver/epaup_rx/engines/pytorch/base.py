@@ -30,7 +30,7 @@ def open_base(model: str | nn.Module, device: str | torch.device | None) -> nn.M
     # What torch.compile returns would run the caller's layers in place of ours.
     module: nn.Module = getattr(model, "_orig_mod", model)
     _check_plain(module)
-    base = copy_tree(module)[0].eval()
+    base = copy_tree(module).eval()
     if target is not None and any(weight.device != target for weight in base.parameters()):
         base.to(target)
     return base

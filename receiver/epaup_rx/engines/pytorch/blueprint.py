@@ -17,11 +17,14 @@ from epaup import lora
 from epaup.errors import RefusedError
 from epaup_rx.engines.pytorch.base import vocabulary_layers
 from epaup_rx.engines.pytorch.config import peft_config
-from epaup_rx.engines.pytorch.copies import copy_tree
+from epaup_rx.engines.pytorch.copies import Copier, copy_tree
 
 _SIZES = {"num_embeddings", "out_features"}
 _SAME_BASE = "serve the base that the adapter was trained on, as the same model class"
 _SAME_SAVE = "the config and the weights must come from one save; publish the adapter again"
+
+Modules = Mapping[str, nn.Module]
+"""By path. One that several layers share is under each of its paths."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +39,7 @@ class Slot:
 class Blueprint:
     """A tree with no adapter values in it. It is only copied, never run."""
 
-    model: Any
+    copier: Copier[Any]
     slots: list[Slot]
     converted: dict[str, Tensor]
     """Tensors that PEFT derived from this one file, by their slots' keys."""
@@ -60,7 +63,7 @@ def draw_blueprint(base: nn.Module, given: lora.Config, file: Mapping[str, Tenso
     """Refuses unless the file fills every place that the config makes, and no other."""
     tensors = {key: tensor for key, tensor in file.items() if not _is_duplicate(key, file)}
     config = peft_config(given, base, tensors)
-    tree = copy_tree(base)[0]
+    tree = copy_tree(base)
     _detach_attention(tree)
     unfilled = _grow_vocabulary(tree, tensors)
     inherited = {id(tensor): tensor for tensor in (*tree.parameters(), *tree.buffers())}
@@ -71,7 +74,8 @@ def draw_blueprint(base: nn.Module, given: lora.Config, file: Mapping[str, Tenso
     with _empty_parameters(None if needs_values else tree):
         model = wrappers.get(config.task_type, peft.PeftModel)(tree, config)
         placed = _place(model, tensors)
-    _widen_factors(model, placed)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    _widen_factors(modules, placed)
 
     places = model.state_dict(keep_vars=True)
     unplaced = {id(tensor): key for key, tensor in tensors.items()}
@@ -92,13 +96,13 @@ def draw_blueprint(base: nn.Module, given: lora.Config, file: Mapping[str, Tenso
                 _SAME_BASE,
             )
         path, _, attribute = name.rpartition(".")
-        holder = successors[id(old)] = _new_holder(model, path, attribute, old, tensor)
+        holder = successors[id(old)] = _new_holder(modules, path, attribute, old, tensor)
         # A module that several layers share is saved under each of their names.
-        slots[id(model.get_submodule(path)), attribute] = Slot(key, holder)
+        slots[id(modules[path]), attribute] = Slot(key, holder)
     _check_filled(model, places, {*successors, *inherited})
-    _finish(model, successors, unfilled)
-    general = not converted and not unplaced
-    return Blueprint(model.eval(), [*slots.values()], converted, general, _is_stateful(model))
+    _finish(modules, successors, unfilled)
+    general, stateful = not converted and not unplaced, _is_stateful(model, modules)
+    return Blueprint(Copier(model.eval()), [*slots.values()], converted, general, stateful)
 
 
 def _is_duplicate(key: str, file: Mapping[str, Tensor]) -> bool:
@@ -106,12 +110,12 @@ def _is_duplicate(key: str, file: Mapping[str, Tensor]) -> bool:
     return ".modules_to_save." in key and key.replace(".modules_to_save.", ".") in file
 
 
-def _is_stateful(model: Any) -> bool:
+def _is_stateful(model: Any, modules: Modules) -> bool:
     config = model.active_peft_config
     return bool(
         config.is_prompt_learning
         or any(getattr(config, option, None) for option in ("alora_invocation_tokens", "coft"))
-        or any(isinstance(m, ParamWrapper | nn.MultiheadAttention) for m in model.modules())
+        or any(isinstance(m, ParamWrapper | nn.MultiheadAttention) for m in modules.values())
     )
 
 
@@ -175,11 +179,13 @@ def _place_prompt(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
     return placed
 
 
-def _new_holder(model: nn.Module, path: str, attribute: str, old: Tensor, tensor: Tensor) -> Tensor:
+def _new_holder(modules: Modules, path: str, attribute: str, old: Tensor, tensor: Tensor) -> Tensor:
     """Give one name a tensor object of its own, whichever others were tied to it."""
-    owner = model.get_submodule(path)
+    owner = modules[path]
     dtype = tensor.dtype if isinstance(owner, WideningLinear) else old.dtype
-    empty = torch.empty(0, dtype=dtype, device=_device(model, path) if old.is_meta else old.device)
+    empty = torch.empty(
+        0, dtype=dtype, device=_device(modules, path) if old.is_meta else old.device
+    )
     if attribute in owner._buffers:
         owner._buffers[attribute] = empty
         return empty
@@ -187,10 +193,10 @@ def _new_holder(model: nn.Module, path: str, attribute: str, old: Tensor, tensor
     return holder
 
 
-def _device(model: nn.Module, path: str) -> torch.device:
+def _device(modules: Modules, path: str) -> torch.device:
     """That of the nearest layer with weights, since a model may lie on several."""
     while True:
-        for weight in model.get_submodule(path).parameters():
+        for weight in modules[path].parameters():
             if not weight.is_meta and weight.numel():
                 return weight.device
         path = path.rpartition(".")[0]
@@ -216,13 +222,13 @@ def _lacking(name: str) -> RefusedError:
 
 
 def _finish(
-    model: nn.Module,
+    modules: Modules,
     successors: Mapping[int, Tensor],
     unfilled: Mapping[int, Tensor],
 ) -> None:
     """Let tied names follow the one that the file gave, and refuse what is still empty."""
     filled = {id(holder) for holder in successors.values()}
-    for path, module in model.named_modules():
+    for path, module in modules.items():
         tables: list[dict[str, Any]] = [module._parameters, module._buffers]
         for table in tables:
             for attribute, old in table.items():
@@ -287,9 +293,9 @@ def _detach_attention(tree: nn.Module) -> None:
                 weight.data = weight.data.clone()
 
 
-def _widen_factors(model: nn.Module, placed: Mapping[str, Tensor]) -> None:
+def _widen_factors(modules: Modules, placed: Mapping[str, Tensor]) -> None:
     """Keep a half-precision LoRA in its mapping. On a device, one cast at load costs less."""
-    for path, layer in model.named_modules():
+    for path, layer in modules.items():
         if type(layer) is not LoraLinear or layer.lora_variant or ".out_proj" in path:
             continue
         factors = [placed.get(f"{path}.lora_{side}.default.weight") for side in "AB"]

@@ -2,7 +2,8 @@
 
 import copy
 from collections import OrderedDict
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
@@ -12,37 +13,72 @@ _ATOMS = frozenset({type(None), bool, int, float, str})
 _CONTAINERS = frozenset({dict, OrderedDict, set, list})
 
 
-def copy_tree(root: M) -> tuple[M, dict[int, Any]]:
-    """The copy, and each copied object by its original's id.
+@dataclass(frozen=True, slots=True)
+class _State:
+    """A module's attributes, by what a copy needs: the same, an empty one, or a copy."""
 
-    `copy.deepcopy` with the tensors in its memo does the same, several times slower: nearly all
+    atoms: dict[str, Any]
+    empties: tuple[tuple[str, type], ...]
+    others: dict[str, Any]
+
+
+class Copier(Generic[M]):
+    """Copies a tree as it is now, any number of times.
+
+    `copy.deepcopy` with the tensors in its memo does the same, many times slower: nearly all
     of a module's state is empty hook tables.
     """
-    modules = list(root.modules())
-    twins: dict[int, Any] = {id(module): object.__new__(type(module)) for module in modules}
-    for module in modules:
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None and id(tensor) not in twins:
-                twins[id(tensor)] = _alias(tensor)
 
-    def twin(value: Any) -> Any:
+    def __init__(self, root: M) -> None:
+        self._root = root
+        alike: dict[Any, Any] = {}
+        self._states = {id(module): (module, _sort(module, alike)) for module in root.modules()}
+        self._tensors = {
+            id(tensor): tensor
+            for module, _ in self._states.values()
+            for tensor in (*module._parameters.values(), *module._buffers.values())
+            if tensor is not None
+        }
+
+    def copy(self) -> tuple[M, dict[int, Any]]:
+        """The copy, and each copied object by its original's id."""
+        twins: dict[int, Any] = {key: _alias(tensor) for key, tensor in self._tensors.items()}
+        twins.update({key: object.__new__(type(m)) for key, (m, _) in self._states.items()})
+        for key, (_, state) in self._states.items():
+            attributes = vars(twins[key])
+            attributes.update(state.atoms)
+            for name, kind in state.empties:
+                attributes[name] = kind()
+            for name, value in state.others.items():
+                attributes[name] = _twin(value, twins)
+        return twins[id(self._root)], twins
+
+
+def copy_tree(root: M) -> M:
+    return Copier(root).copy()[0]
+
+
+def _sort(module: nn.Module, alike: dict[Any, Any]) -> _State:
+    atoms, empties, others = {}, [], {}
+    for name, value in vars(module).copy().items():
         kind = type(value)
-        if kind in _ATOMS:
-            return value
         if kind in _CONTAINERS and not value:
-            return kind()
-        if id(value) in twins:
-            return twins[id(value)]
-        if kind is dict:
-            return twins.setdefault(id(value), {key: twin(item) for key, item in value.items()})
-        return _alias(value) if isinstance(value, Tensor) else copy.deepcopy(value, twins)
+            empties.append((name, kind))
+        elif kind in _ATOMS:
+            atoms[name] = value
+        elif name != "_compiled_call_impl":  # `Module.compile` binds it to the original.
+            others[name] = value
+    return _State(atoms, alike.setdefault(key := tuple(empties), key), others)
 
-    for module in modules:
-        state = {key: twin(value) for key, value in vars(module).copy().items()}
-        # What `Module.compile` leaves behind is bound to the original.
-        state.pop("_compiled_call_impl", None)
-        vars(twins[id(module)]).update(state)
-    return twins[id(root)], twins
+
+def _twin(value: Any, twins: dict[int, Any]) -> Any:
+    if id(value) in twins:
+        return twins[id(value)]
+    if type(value) in _ATOMS:
+        return value
+    if type(value) is dict:
+        return twins.setdefault(id(value), {k: _twin(item, twins) for k, item in value.items()})
+    return _alias(value) if isinstance(value, Tensor) else copy.deepcopy(value, twins)
 
 
 def _alias(tensor: Tensor) -> Tensor:

@@ -89,9 +89,8 @@ def _serve() -> None:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
             template, messages, tokens = json.loads(line)
-            (text,) = render_jinja_template(
-                [messages], chat_template=template, add_generation_prompt=True, **tokens
-            )[0]
+            options = {"chat_template": template, "add_generation_prompt": True, **tokens}
+            text = render_jinja_template([messages], **options)[0][0]
             reply = json.dumps({"text": text} if len(text) <= CHARACTERS else {})
         except MemoryError:
             reply = "{}"

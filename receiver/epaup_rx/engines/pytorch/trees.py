@@ -30,13 +30,14 @@ class Tree:
 
     def __init__(self, blueprint: Blueprint, structure: Hashable, plain: Callable[[], Any]) -> None:
         self.blueprint, self.structure, self._plain = blueprint, structure, plain
-        self._model, twins = copy_tree(blueprint.model)
+        self._model, twins = blueprint.copier.copy()
         self._slots = [
             (slot.key, twins[id(slot.holder)], slot.holder.data) for slot in blueprint.slots
         ]
         own = {id(holder) for _, holder, _ in self._slots}
-        self._shared = [weight for weight in self._model.parameters() if id(weight) not in own]
-        self._layers = [m for m in self._model.modules() if isinstance(m, LoraLayer)]
+        parts = twins.values()
+        self._shared = [p for p in parts if isinstance(p, nn.Parameter) and id(p) not in own]
+        self._layers = [part for part in parts if isinstance(part, LoraLayer)]
         self._as_made = self._settings()
         self._handle: Any = None
         self.copies = 0
@@ -119,7 +120,7 @@ class Trees:
     """Gives each version a tree, at the cost of a build only for a structure not seen lately."""
 
     def __init__(self, base: nn.Module) -> None:
-        self._base, self._plain = base, functools.cache(lambda: copy_tree(base)[0])
+        self._base, self._plain = base, functools.cache(lambda: copy_tree(base))
         self._stocks: OrderedDict[Hashable, _Stock] = OrderedDict()
 
     def take(self, config: lora.Config, tensors: Mapping[str, Tensor]) -> Tree:
