@@ -5,12 +5,14 @@
 
 import contextlib
 import itertools
+import random
 import threading
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import httpx
 import openai
 import psutil
 import pytest
@@ -216,3 +218,44 @@ def test_every_response_is_that_of_the_version_it_names(fleet, tmp_path, kind, p
     assert end.descriptors <= warm.descriptors + 2 and end.threads <= warm.threads + 2
     assert end.disk <= warm.disk + 4096
     assert end.memory <= warm.memory + (8 << 20)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tenants"),
+    [("pytorch", 20), *(pytest.param(kind, 1000, marks=FULL) for kind in ("pytorch", "vllm"))],
+)
+def test_each_of_many_names_answers_as_itself_from_a_few_places(fleet, tmp_path, kind, tenants):
+    base, places = models.save_model(tmp_path / "tiny"), 6
+    versions, numbers = Versions(base), range(tenants)
+    with Publisher(fleet.home) as publisher:
+        for number in numbers:
+            publisher.publish(models.save(versions[number], tmp_path / "adapter"), f"t{number}")
+    with (
+        engine_options(kind, base, tmp_path) as (options, vllm),
+        ThreadPoolExecutor(CLIENTS) as pool,
+    ):
+        serve = ["serve", "--listen", "127.0.0.1:0", "--max-loaded", places, *options]
+        receiver = fleet.spawn("epaup-rx", *serve, env={"EPAUP_ENGINE_API_KEY": KEY})
+        url = receiver.wait_for(r"answering on (http://\S+)")[1]
+        with httpx.Client(base_url=url, timeout=120, trust_env=False) as front:
+
+            def ask(number):
+                request = {"prompt": PROMPTS[0], "max_tokens": TOKENS, "temperature": 0}
+                reply = front.post("/v1/completions", json=request | {"model": f"t{number}"})
+                assert reply.is_success and reply.json()["model"] == f"t{number}@1", reply.text
+                return number, reply.json()["choices"][0]["text"]
+
+            eventually(lambda: front.get("/readyz").is_success, 1200)
+            assert len(front.get("/v1/models").json()["data"]) == tenants
+            answers = dict(pool.map(ask, random.Random(0).sample(numbers, tenants)))
+            assert f"epaup_rx_loaded {places}.0" in front.get("/metrics").text
+        process = psutil.Process(receiver.pid)
+        assert process.num_fds() < 100 and process.num_threads() < 100
+        if vllm:
+            eventually(lambda: len(vllm.adapters()) == places)
+            eventually(lambda: len(list(fleet.home.glob("store/engine/*"))) == places, 60)
+        receiver.stop()
+
+    for number, text in answers.items():
+        assert len(text) == TOKENS and versions.shortfall(number, [(PROMPTS[0], text)])[0] <= TIE
+    assert len(set(answers.values())) > tenants // 2, "were they alike, that could not fail"
