@@ -374,6 +374,39 @@ def test_an_adapters_template_renders_as_in_transformers(served, form, tmp_path)
     assert vocabulary.template and vocabulary.render(messages) == expected
 
 
+SPLIT = {"type": "Split", "pattern": {"Regex": r"\s+"}, "behavior": "Removed", "invert": False}
+DOUBLE = {"type": "Replace", "pattern": {"String": "w"}, "content": "ww"}
+
+
+def with_steps(source, folder, **stages):
+    save_tokenizer(shutil.copytree(source, folder))
+    file = folder / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | stages))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        {"pre_tokenizer": SPLIT | {"pattern": {"Regex": r"(.|.|..)*\d{3}"}}},
+        {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [SPLIT] * 2}},
+        {"normalizer": {"type": "Sequence", "normalizers": [DOUBLE] * 40}},
+        {"normalizer": {"normalizers": [{"type": "ByteLevel"}] * 40}},
+        {"decoder": DOUBLE},
+    ],
+)
+def test_a_tokenizer_may_have_only_the_patterns_of_the_bases(form, tmp_path, stages):
+    entry = form("lora-fp32")
+    engine = PyTorchEngine(str(with_steps(entry.base, tmp_path / "base", pre_tokenizer=SPLIT)))
+    with pytest.raises(RefusedError, match="a step that the base's lacks"):
+        go_live(engine, with_steps(entry.path, tmp_path / "other", **stages))
+
+    spaces = {"type": "Replace", "pattern": {"String": "_"}, "content": " "}
+    usual = with_steps(entry.path, tmp_path / "usual", pre_tokenizer=SPLIT, normalizer=spaces)
+    answer = ask((engine, go_live(engine, usual)), GREEDY | {"prompt": "w5_w7 w9"})
+    assert answer["usage"]["prompt_tokens"] == 3
+
+
 def test_a_broken_tokenizer_is_refused_before_it_is_live(served, form, tmp_path):
     folder = shutil.copytree(form("added-tokens").path, tmp_path / "adapter")
     (folder / "tokenizer.json").write_text("{")

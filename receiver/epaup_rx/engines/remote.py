@@ -33,6 +33,7 @@ TIDY_SECONDS, ASK_SECONDS, LOAD_SECONDS = 2.0, 10.0, 120.0
 """How long we wait for a call that only tidies up, for a fact, and for a load or its probe."""
 
 _PASSING = re.compile(r"out of memory|timed? ?out|EngineDead|EngineCore|incomplete unload", re.I)
+_SET_UP = re.compile(r"not enabled|data-parallel replicas")
 _UNSEEN = re.compile(r"No adapter found|No such file|Permission denied|Repo id must", re.I)
 
 
@@ -176,7 +177,7 @@ class RemoteEngine:
                 f"let it read {self._folder}, and give --engine-path-map STORE=MOUNT "
                 "if it sees the store at another path",
             )
-        if response.status_code in (404, 405) or "not enabled" in said:
+        if response.status_code in (404, 405) or _SET_UP.search(said):
             return UnavailableError(problem, self.set_up)
         if _PASSING.search(said) or "json" not in response.headers.get("content-type", ""):
             return UnavailableError(problem, "read its log")

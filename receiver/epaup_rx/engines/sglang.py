@@ -11,7 +11,10 @@ from epaup_rx.engines.remote import ASK_SECONDS, RemoteEngine
 class Sglang(RemoteEngine):
     kind = "sglang"
     load_route, unload_route = "/load_lora_adapter", "/unload_lora_adapter"
-    set_up = "start it with --enable-lora --max-lora-rank RANK --lora-target-modules all"
+    set_up = (
+        "start it with --enable-lora --max-lora-rank RANK --lora-target-modules all, "
+        "and one data-parallel replica"
+    )
 
     def request_name(self, base: str, name: str) -> str:
         """Without the colon, any name is answered by the base model."""

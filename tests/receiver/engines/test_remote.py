@@ -250,6 +250,14 @@ def test_a_fault_of_the_server_passes(engine, server, make, fault, hint):
 
 
 @both
+def test_a_server_that_cannot_load_any_adapter_does_not_refuse_this_one(engine, server, make):
+    said = "data-parallel replicas are not supported for dynamic lora loading"  # SGLang's words.
+    server.faults[engine.load_route] = 400, {"success": False, "error_message": said}
+    with pytest.raises(UnavailableError, match="start it with"):
+        engine.load(make())
+
+
+@both
 def test_a_wrong_key_names_the_variable_and_not_the_key(connect, make):
     with pytest.raises(UnavailableError, match="EPAUP_ENGINE_API_KEY") as raised:
         connect(api_key="secret").load(make())

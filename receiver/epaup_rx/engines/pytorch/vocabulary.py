@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import json
-from collections import deque
+import operator
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import AutoTokenizer
 
 from epaup.base import find_base
 from epaup.errors import InputError, RefusedError
+from epaup_rx.engines.pytorch.pipeline import risky_steps
 from epaup_rx.engines.pytorch.request import Messages
 from epaup_rx.engines.pytorch.templates import Renderer
 
@@ -69,6 +71,7 @@ class Vocabularies:
 
     def __init__(self, base: str, eager: bool) -> None:
         self._base = functools.cache(functools.partial(_base_tokenizer, base))
+        self._base_steps = functools.cache(lambda: _steps_of(self._base(), find_base(base)))
         self._known: deque[tuple[dict[str, bytes], Vocabulary]] = deque(maxlen=_REMEMBERED)
         self._base_template = _default_template(self._base()) if eager else None
         self._renderer = Renderer()
@@ -81,6 +84,8 @@ class Vocabularies:
                 return vocabulary
         try:
             vocabulary = self._read(folder, files)
+        except RefusedError:
+            raise
         except Exception as error:  # The tokenizers library raises a bare Exception.
             raise RefusedError(
                 f"the adapter's tokenizer cannot be loaded: {' '.join(str(error).split()):.200}",
@@ -99,6 +104,7 @@ class Vocabularies:
     def _read(self, folder: Path, files: dict[str, bytes]) -> Vocabulary:
         ends = as_tokens(json.loads(files.get("generation_config.json", "{}")).get("eos_token_id"))
         if files.keys() & _VOCABULARY_FILES:
+            self._check_steps(folder)
             own = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             template = _default_template(own)
             # Most are the base's, saved with its tokenizer, and need not queue for the renderer.
@@ -110,11 +116,29 @@ class Vocabularies:
         template = template if isinstance(template, str) else None
         return Vocabulary(self._base, template, ends, self._renderer)
 
+    def _check_steps(self, folder: Path) -> None:
+        """Before it is loaded, since loading runs them on the added tokens."""
+        if not (steps := _steps_of(None, folder)) or self._base() is None:
+            return
+        if foreign := steps - self._base_steps():
+            raise RefusedError(
+                f"the adapter's tokenizer has a step that the base's lacks: {min(foreign):.200}",
+                "start from the base's tokenizer and only add tokens, or publish without its files",
+            )
+
 
 def as_tokens(value: Any) -> frozenset[int]:
     """A config's `eos_token_id`, which is nothing, one token or several."""
     values = value if isinstance(value, list) else [value]
     return frozenset(token for token in values if isinstance(token, int))
+
+
+def _steps_of(loaded: Any, folder: Path | None) -> Counter[str]:
+    """Of a tokenizer as it was saved, and as transformers has rebuilt it."""
+    texts = [path.read_bytes() for path in folder.glob("tokenizer*.json")] if folder else []
+    if backend := getattr(loaded, "backend_tokenizer", None):
+        texts.append(backend.to_str())
+    return functools.reduce(operator.or_, (risky_steps(json.loads(t)) for t in texts), Counter())
 
 
 def _default_template(tokenizer: Any) -> str | None:
