@@ -4,8 +4,12 @@
 #   tenants.sh VLLM_URL TENANTS NEW_VERSION
 #
 # TENANTS has a folder for each tenant. NEW_VERSION is an adapter for the first of them.
-# Start `epaup-tx serve` first, and vLLM as docs/engines.md shows.
+# Start `epaup-tx serve` first, and vLLM as docs/engines.md shows. FRONT sets where it answers.
 set -euo pipefail
+if (($# != 3)); then
+    echo "usage: $0 VLLM_URL TENANTS NEW_VERSION" >&2
+    exit 2
+fi
 engine=$1 tenants=("$2"/*/) new_version=$3 front=${FRONT:-127.0.0.1:8080}
 first=tenant-$(basename "${tenants[0]}")
 

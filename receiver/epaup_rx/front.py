@@ -29,7 +29,7 @@ from epaup.errors import (
 from epaup.http import bind, serve_http
 from epaup.limits import LIMITS
 from epaup.names import split_address, split_version
-from epaup_rx.engines import Endpoint, StoredRelease
+from epaup_rx.engines import Endpoint, StoredRelease, error_body
 
 if TYPE_CHECKING:
     from epaup_rx.receiver import Receiver
@@ -74,26 +74,14 @@ def bind_front(listen: str, api_key: str | None) -> socket.socket:
         return bind(listen)
     if _is_loopback(split_address(listen)[0]):
         listener = bind(listen)
-        if _is_loopback(
-            listener.getsockname()[0]
-        ):  # A machine can give "localhost" another meaning.
+        # A machine can give "localhost" another meaning.
+        if _is_loopback(listener.getsockname()[0]):
             return listener
         listener.close()
     raise InputError(
         f"{listen} can be reached from other machines, and there is no API key",
         "set EPAUP_API_KEY, or listen on 127.0.0.1",
     )
-
-
-def error_body(status: int, error: EpaupError) -> bytes:
-    """An error as OpenAI's clients read it."""
-    fields = {
-        "message": error.line,
-        "type": "invalid_request_error" if status < 500 else "server_error",
-        "param": None,
-        "code": error.status.lower(),
-    }
-    return json.dumps({"error": fields}).encode()
 
 
 class _Front:

@@ -31,7 +31,7 @@ class Lease:
 
     @property
     def engine_name(self) -> str:
-        """What a request sent straight to vLLM, SGLang or llama.cpp must call this version."""
+        """What a request sent straight to vLLM or SGLang must call this version."""
         return str(self.loaded.engine_name) if self.loaded else ""
 
     @property

@@ -18,7 +18,7 @@ from epaup_rx.engines.pytorch import PyTorchEngine
 from epaup_rx.engines.pytorch.generate import _choose, generate, new_generator
 from epaup_rx.engines.pytorch.request import parse
 from epaup_rx.engines.pytorch.text import Detokenizer, StopFinder
-from tests.forms import lora, make_form, save_tokenizer
+from tests.forms import lora, save_tokenizer
 from tests.receiver.in_process import go_live, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -26,12 +26,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 PROMPT = [5, 7, 9, 11]
 GREEDY = {"prompt": PROMPT, "temperature": 0, "max_tokens": 8}
 CHAT = {"messages": [{"role": "user", "content": "w5"}], "temperature": 0, "max_tokens": 8}
-
-
-@pytest.fixture(scope="module")
-def form(tmp_path_factory):
-    out = tmp_path_factory.mktemp("forms")
-    return lambda name: make_form(name, out)
 
 
 @pytest.fixture(scope="module")

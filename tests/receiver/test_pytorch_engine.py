@@ -15,7 +15,7 @@ from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError
 from epaup.support import METHODS
 from epaup_rx.engines.pytorch import PyTorchEngine
-from tests.forms import FORMS, QV, lora, make_form
+from tests.forms import FORMS, QV, lora
 from tests.receiver.in_process import (
     WEIGHTS,
     edited,
@@ -53,12 +53,6 @@ OPTIONS = {
     "VBLORA": {"vector_length": 16, "num_vectors": 8},
     "WAVEFT": {"n_frequency": 100},
 }
-
-
-@pytest.fixture(scope="module")
-def form(tmp_path_factory):
-    out = tmp_path_factory.mktemp("forms")
-    return lambda name: make_form(name, out)
 
 
 @pytest.fixture

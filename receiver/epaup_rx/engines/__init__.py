@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import AsyncGenerator, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from epaup.codec.expand import Embedding
+    from epaup.errors import EpaupError
     from epaup_proto.v1.release_pb2 import Base
 
 Endpoint = Literal["completions", "chat/completions"]
@@ -52,6 +54,17 @@ class Answer:
     status: int
     content_type: str
     body: AsyncGenerator[bytes, None]
+
+
+def error_body(status: int, error: EpaupError) -> bytes:
+    """An error as OpenAI's clients read it."""
+    fields = {
+        "message": error.line,
+        "type": "invalid_request_error" if status < 500 else "server_error",
+        "param": None,
+        "code": error.status.lower(),
+    }
+    return json.dumps({"error": fields}).encode()
 
 
 L = TypeVar("L", bound=Loaded)

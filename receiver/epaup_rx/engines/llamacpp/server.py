@@ -18,7 +18,7 @@ from epaup_rx.engines.upstream import Upstream
 # so that the end of the log means the end of the server.
 _GUARD = 'folder=$1; shift; "$@" & exec >&- 2>&-; read _; kill -9 $!; wait; rm -r "$folder"'
 # The cache of prompts in RAM is shared between adapters, and would answer with the wrong one.
-_FLAGS = ("--cache-ram", "0", "--no-webui", "--offline")
+_FLAGS = ("--cache-ram", "0", "--offline")
 _START_SECONDS = 600.0
 
 

@@ -12,11 +12,10 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from epaup.errors import InputError
-from epaup_rx.engines import Answer, Endpoint
+from epaup_rx.engines import Answer, Endpoint, error_body
 from epaup_rx.engines.pytorch.completion import Completion, Piece, with_prompt
 from epaup_rx.engines.pytorch.request import Request, parse
 from epaup_rx.engines.pytorch.vocabulary import Vocabulary
-from epaup_rx.front import error_body
 
 T = TypeVar("T")
 

@@ -1,8 +1,6 @@
 """PEFT's wrapper for one structure of adapter, and the place in it of each tensor of the file."""
 
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +16,7 @@ from epaup.errors import RefusedError
 from epaup_rx.engines.pytorch.base import vocabulary_layers
 from epaup_rx.engines.pytorch.config import peft_config
 from epaup_rx.engines.pytorch.copies import Copier, copy_tree
+from epaup_rx.engines.pytorch.empty import empty_parameters, is_constant
 
 _SIZES = {"num_embeddings", "out_features"}
 _SAME_BASE = "serve the base that the adapter was trained on, as the same model class"
@@ -71,7 +70,7 @@ def draw_blueprint(base: nn.Module, given: lora.Config, file: Mapping[str, Tenso
     wrappers: Mapping[Any, Any] = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING
     # These two read their first values while they are being set up.
     needs_values = config.is_prompt_learning or config.peft_type == "ADALORA"
-    with _empty_parameters(None if needs_values else tree):
+    with empty_parameters(None if needs_values else tree):
         model = wrappers.get(config.task_type, peft.PeftModel)(tree, config)
         placed = _place(model, tensors)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -117,37 +116,6 @@ def _is_stateful(model: Any, modules: Modules) -> bool:
         or any(getattr(config, option, None) for option in ("alora_invocation_tokens", "coft"))
         or any(isinstance(m, ParamWrapper | nn.MultiheadAttention) for m in modules.values())
     )
-
-
-class _Building(threading.local):
-    inherited: set[int] | None = None
-
-
-_building = _Building()
-
-
-def _to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-    if _building.inherited is None or weight.is_meta or weight.data_ptr() in _building.inherited:
-        return None
-    return None if _is_constant(weight) else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-
-# For good: adding or removing a hook fails whichever thread is walking through them.
-nn.modules.module.register_module_parameter_registration_hook(_to_meta)
-
-
-@contextmanager
-def _empty_parameters(tree: nn.Module | None) -> Iterator[None]:
-    """New parameters get no memory, in this thread alone.
-
-    PEFT's `low_cpu_mem_usage` does it for the whole process, and would empty the parameters that
-    another thread makes meanwhile.
-    """
-    _building.inherited = None if tree is None else {w.data_ptr() for w in tree.parameters()}
-    try:
-        yield
-    finally:
-        _building.inherited = None
 
 
 def _place(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -208,13 +176,8 @@ def _check_filled(model: Any, places: Mapping[str, Tensor], filled: set[int]) ->
     if model.active_peft_config.is_prompt_learning or not own:
         return
     for name, tensor in places.items():
-        if own in name and id(tensor) not in filled and not _is_constant(tensor):
+        if own in name and id(tensor) not in filled and not is_constant(tensor):
             raise _lacking(name)
-
-
-def _is_constant(tensor: Tensor) -> bool:
-    """One number that no file holds, such as AdaLoRA's count of ranks."""
-    return tensor.numel() == 1 and not tensor.requires_grad and not tensor.is_meta
 
 
 def _lacking(name: str) -> RefusedError:

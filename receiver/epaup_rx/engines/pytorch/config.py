@@ -16,7 +16,6 @@ from epaup.errors import RefusedError
 
 _PLAIN = re.compile(r"[\w.-]{1,512}")
 _MOST_NAMES = 256
-_NAME_PLAINLY = "name the modules plainly in the config, and publish again"
 
 
 def peft_config(given: lora.Config, base: nn.Module, keys: Iterable[str]) -> PeftConfig:
@@ -105,5 +104,5 @@ def _check_plain(option: str, names: Collection[str], most: int) -> None:
     if len(names) > most or not _are_plain(names):
         raise RefusedError(
             f"{option} must hold at most {most} plain names, not {list(names)!r:.100}",
-            _NAME_PLAINLY,
+            "name the modules plainly in the config, and publish again",
         )
