@@ -41,9 +41,10 @@ class Prober:
             # An early training step can vanish in rounding, so ask again with it made large.
             if not (size := _size(adapter)):
                 return
-            noise = _distance(_logprobs(ask(0)), base)
+            # Not against the base: in a batch, vLLM's CPU kernels give the base some adapter.
+            noise = _distance(_logprobs(ask(1)), answer)
             needed = min(_BEYOND_ROUNDING, _BEYOND_NOISE * noise + _LEAST_CHANGE)
-            if _distance(_logprobs(ask(max(2.0, 2 / size))), base) <= needed:
+            if _distance(_logprobs(ask(max(2.0, 2 / size))), answer) <= needed:
                 raise RefusedError(
                     f"the engine accepts {label}, but answers as the base model does",
                     f"check that it supports LoRA on modules like {adapter.modules[0].name}",

@@ -17,6 +17,7 @@ from epaup.lora import WEIGHTS
 from epaup.tensorfile import read_tensors, write_tensors
 from epaup_rx.engines import remote, vllm
 from epaup_rx.engines.external import open_engine
+from epaup_rx.engines.probe import Prober
 from tests.receiver.engines import models
 from tests.receiver.engines.calls import ask, live
 from tests.receiver.engines.standins import SglangStandIn, VllmStandIn
@@ -153,6 +154,16 @@ def test_the_probe_refuses_an_adapter_that_is_accepted_but_ignored(engine, serve
 
 
 @both
+def test_the_probe_passes_an_adapter_where_the_base_answers_with_other_adapters(engine, make):
+    bases = iter([-1.0, -3.0])
+
+    def ask(gain):
+        logprob = -0.9 - 0.1 * min(gain, 2) if gain else next(bases)
+        return {"choices": [{"logprobs": {"top_logprobs": [{"a": logprob}]}}]}
+
+    Prober().probe("support@1", engine.load(make()).vetted, ask)
+
+
 @pytest.mark.parametrize("size", [0, 1e-4])
 def test_the_probe_passes_an_update_that_rounding_hides(engine, server, make, tmp_path, size):
     loaded = live(engine, make(size=size))
