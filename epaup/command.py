@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -99,7 +100,7 @@ def wait_for_stop() -> None:
     """Sleep until SIGTERM or Ctrl-C."""
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            signal.pause()
+            time.sleep(0.2)  # `signal.pause` would sleep on if another thread took the signal.
 
 
 class _TextLine(logging.Formatter):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epaup import lora, support
-from epaup.base import Matrix, check_base
+from epaup.base import Matrix, check_base, within_rounding
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError
 from epaup.lora import CONFIG, WEIGHTS
@@ -119,11 +119,9 @@ def _check_copy(key: str, copy: NDArray[Any], base: ServedBase) -> None:
     if matrix is None:
         return
     if matrix.shape != copy.shape or not all(
-        np.allclose(
+        within_rounding(
             matrix.rows(start, start + _BLOCK_ROWS),
             copy[start : start + _BLOCK_ROWS].astype(np.float32),
-            rtol=2**-7,
-            atol=2**-24,
         )
         for start in range(0, len(copy), _BLOCK_ROWS)
     ):
