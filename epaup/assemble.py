@@ -97,7 +97,8 @@ class Assembly:
                 count(item.frame.coded_size)
 
             with contextlib.closing(self._payloads(read, done)) as payloads:
-                in_order(write, zip(placed[done:], payloads, strict=True), finish)
+                jobs = zip(placed[done:], payloads, strict=True)
+                in_order(write, jobs, finish, self.step.release.size)
         for file in files:
             if hashes[file.name].hexdigest() != file.sha256:
                 raise CorruptError(f"{file.name} did not come out as it was signed")

@@ -13,6 +13,7 @@ from epaup import disk
 from epaup.assemble import Assembly, BadBlobError
 from epaup.connection import Connection
 from epaup.errors import CorruptError, NotFoundError
+from epaup.names import digest_of
 from epaup.origin import Origin
 from epaup.progress import Progress, silent
 from epaup.release import Release, open_release, source_of
@@ -33,6 +34,8 @@ class Fetch:
     origin: Origin
     store: Store
     name: str
+    record: bytes = b""
+    """One that is already at hand. It is used only if a pointer names it."""
     embedding: Callable[[], Embedding | None] = lambda: None
     progress: Progress = silent
     fetched_bytes: int = 0
@@ -68,7 +71,8 @@ class Fetch:
     def _look_up(self, pointer: Pointer) -> Release:
         if stored := self.store.release(self.name, pointer):
             return stored
-        encoded = self.origin.record(self.name, pointer.record)
+        is_at_hand = digest_of(self.record) == pointer.record
+        encoded = self.record if is_at_hand else self.origin.record(self.name, pointer.record)
         self.fetched_bytes += len(encoded)
         return open_release(self.name, pointer, encoded)
 

@@ -1,10 +1,13 @@
 """Work on frames in parallel, in order, in bounded memory."""
 
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
+
+from epaup.limits import MIB
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -17,16 +20,21 @@ _THREADS = min(6, os.cpu_count() or 1)
 bytes(16 << 20)
 
 
-def in_order(work: Callable[[T], R], items: Iterable[T], finish: Callable[[R], object]) -> None:
+def in_order(
+    work: Callable[[T], R],
+    items: Iterable[T],
+    finish: Callable[[R], object],
+    size: float = math.inf,
+) -> None:
     """Call `work` on several items at once, and `finish` on each result, in the items' order.
 
     One thread takes an item from start to finish, so its bytes stay in that core's cache.
-    After a failure, every item before it is still finished, and none after it.
+    After a failure, every item before it is still finished, and none after it. `size` is the
+    bytes in all: a thread is worth starting only for a MiB or more.
     """
     line = _Line(work, items, finish)
-    helpers = [
-        threading.Thread(None, line.run, "epaup-frames", daemon=True) for _ in range(_THREADS - 1)
-    ]
+    count = int(min(_THREADS - 1, size / MIB))
+    helpers = [threading.Thread(None, line.run, "epaup-frames", daemon=True) for _ in range(count)]
     for helper in helpers:
         helper.start()
     line.run()

@@ -120,6 +120,7 @@ class Follower:
             and matches(self._patterns, named.name)
             and self._meet(named.name)
         }
+        scene.records |= {n.name: n.record for n in state.heads if n.record and n.name in heads}
         with scene.board.changed:
             scene.offered = heads if is_first else scene.offered | heads
             scene.keyring, scene.connected = keyring, True

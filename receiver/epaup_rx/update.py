@@ -47,6 +47,8 @@ class Scene:
     say: Callable[[pb.NameReport], None]
     keyring: TrustedKeyring | None = None
     offered: dict[str, Envelope] = field(default_factory=dict)
+    records: dict[str, bytes] = field(default_factory=dict)
+    """Those that came with new heads, unchecked."""
     connected: bool = False
     engine_fault: str = ""
     stopping: bool = False
@@ -146,6 +148,7 @@ class Updater:
             scene.origin,
             scene.store,
             self.name,
+            record=scene.records.pop(self.name, b""),
             embedding=scene.engine.embedding if scene.engine else lambda: None,
             progress=lambda *_: self._check_wanted(head, pointer),
         )

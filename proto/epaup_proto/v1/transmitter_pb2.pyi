@@ -165,7 +165,10 @@ class NamedHead(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     HEAD_FIELD_NUMBER: builtins.int
+    RECORD_FIELD_NUMBER: builtins.int
     name: builtins.str
+    record: builtins.bytes
+    """In a Watch, a new head may come with the record that it introduces, which saves a GetRecord."""
     @property
     def head(self) -> epaup_proto.v1.trust_pb2.Envelope: ...
     def __init__(
@@ -173,9 +176,10 @@ class NamedHead(google.protobuf.message.Message):
         *,
         name: builtins.str = ...,
         head: epaup_proto.v1.trust_pb2.Envelope | None = ...,
+        record: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["head", b"head"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["head", b"head", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["head", b"head", "name", b"name", "record", b"record"]) -> None: ...
 
 global___NamedHead = NamedHead
 

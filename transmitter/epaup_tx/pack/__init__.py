@@ -151,7 +151,7 @@ class _Packer:
                 recipe.frames.append(frame)
                 self._progress("compressing", len(recipe.frames), len(pieces))
 
-            in_order(code, pieces, finish)
+            in_order(code, pieces, finish, sum(piece.size for piece in pieces))
         if is_first:
             self._adopt_copies({name: hash.hexdigest() for name, hash in hashes.items()})
         self.recipes.append((recipe, blob))

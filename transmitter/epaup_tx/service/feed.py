@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 
 from epaup.errors import TokenError, UnavailableError
 from epaup_proto.v1 import transmitter_pb2 as pb
-from epaup_proto.v1.trust_pb2 import Envelope
+from epaup_proto.v1.trust_pb2 import Envelope, Head
 from epaup_tx.certificates import Tls
-from epaup_tx.service.catalog import reading
+from epaup_tx.service.catalog import Catalog, reading
 from epaup_tx.service.patterns import Patterns
 from epaup_tx.service.schema import Database
 from epaup_tx.tokens import Grant
+
+# A new head brings its record along if that costs little, even to a watcher that will not use it.
+_RECORD_BYTES, _RECORDS = 16 << 10, 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Feed:
         self.watchers: set[Watcher] = set()
         self.uncollected: set[str] = set()
         self._database = database
+        self._latest: dict[str, pb.NamedHead] = {}  # Those of the last change, with their records.
         self._change = self._access_change = -1
         self._reads = 0
         self._fault: UnavailableError | None = None
@@ -79,7 +83,12 @@ class Feed:
             while not self._closed:
                 self.grant(grant.hash)
                 keyrings = self.access.keyrings
-                heads = [self.heads[n] for n in sorted(watcher.changed) if n in self.heads]
+                latest = self._latest if sent else {}
+                heads = [
+                    latest.get(n) or self.heads[n]
+                    for n in sorted(watcher.changed)
+                    if n in self.heads
+                ]
                 watcher.changed.clear()
                 watcher.wake.clear()
                 if heads or keyrings != sent:
@@ -105,6 +114,8 @@ class Feed:
             if change == self._change and not whole:
                 return change, self._access_change, False, [], None
             heads = catalog.current(["*"], since=-1 if whole else self._change)
+            for named in heads if len(heads) <= _RECORDS and not whole else ():
+                named.record = _introduced_by(named, catalog)
             # Asked after the heads, so that the keyring is no older than any of them.
             _, access_change = catalog.counters()
             if access_change == self._access_change and not whole:
@@ -122,6 +133,9 @@ class Feed:
         heads: list[pb.NamedHead],
         access: Access | None,
     ) -> None:
+        if heads or whole:
+            self._latest = {named.name: named for named in heads if named.record}
+        heads = [pb.NamedHead(name=named.name, head=named.head) for named in heads]
         names = [named.name for named in heads if self.heads.get(named.name) != named]
         self.uncollected.update(names if self._reads else ())
         self._change, self._access_change = change, access_change
@@ -133,3 +147,10 @@ class Feed:
             watcher.changed.update([name for name in names if name in watcher.patterns])
             if watcher.changed or access:
                 watcher.wake.set()
+
+
+def _introduced_by(named: pb.NamedHead, catalog: Catalog) -> bytes:
+    head = Head.FromString(named.head.payload)
+    new = [pointer for pointer in (head.stable, head.canary) if pointer.version == head.sequence]
+    record = catalog.record(named.name, new[0].record) if new else None
+    return record if record and len(record) <= _RECORD_BYTES else b""
