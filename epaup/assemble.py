@@ -1,21 +1,20 @@
-"""One recipe's frames, checked and decoded as they arrive, into a release's files."""
+"""Frames, checked and decoded as they arrive, into a release's files."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
 import os
 import shutil
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from epaup import disk
 from epaup.codec.frames import decode_frame, read_spans
-from epaup.errors import CorruptError, UnavailableError
-from epaup.origin import FrameCutter
-from epaup.release import PlacedFrame, blob_id, place_frames
+from epaup.download import Download, Payload, Reader
+from epaup.errors import CorruptError
+from epaup.release import place_frames
 from epaup.route import Step
 from epaup.workers import in_order
 
@@ -23,34 +22,27 @@ if TYPE_CHECKING:
     from epaup.codec.entropy import Bytes
     from epaup.codec.expand import Embedding
 
-Reader = Callable[[int], Generator[bytes, None, None]]
-"""Gives a blob's chunks from an offset."""
-
-
-class BadBlobError(CorruptError):
-    """The blob is at fault, and not what the recipe started from."""
-
 
 class Assembly:
-    """A release being built in `staging/BLOB`. It can be taken up again after any failure."""
+    """A release being built from one blob, and any deltas on top of that, which are saved first.
 
-    def __init__(self, staging: Path, step: Step) -> None:
-        self.step = step
-        self.blob = blob_id(step.recipe)
-        self.folder = staging / self.blob / "files"
+    Each frame goes through all of them at once, so the releases between are never written or hashed.
+    It can be taken up again after any failure.
+    """
+
+    def __init__(self, first: Download, *later: Download) -> None:
+        self.first, self.later = first, later
+        self.release = (first, *later)[-1].step.release
+        self.folder = first.folder / self.release.digest / "files"
         # Its length is the number of frames written. If a crash makes it lie, the digests tell.
-        self._tally = staging / self.blob / "tally"
-        self.began_mid_frame = False
-        """The last run used bytes that an earlier one left unchecked, and they may be at fault."""
+        self._tally = self.folder.with_name("tally")
 
     def frames_done(self) -> int:
-        return len(disk.read_file(self._tally) or b"") if self.folder.exists() else 0
-
-    def bytes_left(self) -> int:
-        return sum(frame.coded_size for frame in self.step.recipe.frames[self.frames_done() :])
+        return _tallied(self._tally, self.first) if self.folder.exists() else 0
 
     def discard(self) -> None:
-        shutil.rmtree(self.folder.parent, ignore_errors=True)
+        for download in (self.first, *self.later):
+            shutil.rmtree(download.folder, ignore_errors=True)
 
     def run(
         self,
@@ -60,13 +52,11 @@ class Assembly:
         count: Callable[[int], None],
     ) -> None:
         """Build and verify the files. `count` is told the coded size of each frame that is done."""
-        files = self.step.release.manifest.files
-        placed = list(place_frames(self.step.release, self.step.recipe))
-        done = self.frames_done()
-        if not done:
-            shutil.rmtree(self.folder, ignore_errors=True)
-            self._tally.unlink(missing_ok=True)
+        files, done = self.release.manifest.files, self.frames_done()
+        placed = list(place_frames(self.first.step.release, self.first.step.recipe))
         hashes = {file.name: hashlib.sha256() for file in files}
+        if not done:
+            shutil.rmtree(self.folder.parent, ignore_errors=True)
         with contextlib.ExitStack() as stack:
             outputs = {
                 f.name: stack.enter_context(disk.allocated(self.folder / f.name, f.size))
@@ -79,57 +69,66 @@ class Assembly:
                     os.pread(outputs[item.file.name], item.frame.size, item.offset)
                 )
 
-            def write(job: tuple[PlacedFrame, bytes | memoryview]) -> tuple[PlacedFrame, Bytes]:
-                item, payload = job
-                frame, name = item.frame, item.file.name
-                if hashlib.sha256(payload).digest() != frame.sha256:
-                    raise BadBlobError(f"a frame of {name} is not the one that was signed")
+            def write(job: tuple[int, Payload]) -> tuple[int, Bytes]:
+                number, payload = job[0], self.first.check(*job)
+                frame, name = placed[number].frame, placed[number].file.name
                 spans = [(span.offset, span.size) for span in frame.reference]
                 reference = read_spans(source / name, spans) if source and spans else None
                 data = decode_frame(frame, payload, reference, embedding)
-                disk.write_at(outputs[name], data.data, item.offset)
-                return item, data
+                for delta in self.later:
+                    frame = delta.frames[number]
+                    reference = data if frame.reference else None
+                    data = decode_frame(frame, delta.saved(number), reference, None)
+                disk.write_at(outputs[name], data.data, placed[number].offset)
+                return number, data
 
-            def finish(written: tuple[PlacedFrame, Bytes]) -> None:
-                item, data = written
+            def finish(written: tuple[int, Bytes]) -> None:
+                item, data = placed[written[0]], written[1]
                 hashes[item.file.name].update(data.data)
                 tally.write(b".")
                 count(item.frame.coded_size)
 
-            with contextlib.closing(self._payloads(read, done)) as payloads:
-                jobs = zip(placed[done:], payloads, strict=True)
-                in_order(write, jobs, finish, self.step.release.size)
+            with contextlib.closing(self.first.payloads(read, done)) as payloads:
+                in_order(write, enumerate(payloads, done), finish, self.release.size)
         for file in files:
             if hashes[file.name].hexdigest() != file.sha256:
                 raise CorruptError(f"{file.name} did not come out as it was signed")
 
-    def _payloads(self, read: Reader, done: int) -> Generator[bytes | memoryview, None, None]:
-        """The frames after the first `done`. A link may drop more often than a frame can cross it."""
-        frames = self.step.recipe.frames
-        cutter, kept = FrameCutter(frames[done:]), disk.read_file(self._start_of(done)) or b""
-        if kept:
-            self._start_of(done).unlink()
-        self.began_mid_frame = bool(kept)
-        offset = sum(frame.coded_size for frame in frames[:done]) + len(kept)
-        try:
-            with contextlib.closing(read(offset)) as chunks:
-                for chunk in itertools.chain([kept], chunks):
-                    for payload in _cut(cutter, chunk):
-                        done += 1
-                        yield payload
-                    if cutter.done:
-                        return
-        except UnavailableError:
-            self._start_of(done).write_bytes(cutter.unfinished)
-            raise
-        raise BadBlobError("a blob is shorter than its signed recipe says")
 
-    def _start_of(self, frame: int) -> Path:
-        return self.folder.with_name(f"frame-{frame}")
+def assemblies_of(route: Sequence[Download]) -> Iterator[Assembly]:
+    """As few as will do. One that is under way keeps its end, or new versions could starve it."""
+    start = 0
+    for end, following in enumerate([*route[1:], None], 1):
+        assembly = Assembly(*route[start:end])
+        if (
+            not following
+            or assembly.frames_done()
+            or not _lines_up(route[start].step, following.step)
+        ):
+            yield assembly
+            start = end
 
 
-def _cut(cutter: FrameCutter, chunk: bytes) -> Iterator[bytes | memoryview]:
-    try:
-        yield from cutter.feed(chunk)
-    except CorruptError as error:
-        raise BadBlobError(error.message) from None
+def bytes_left(download: Download) -> int:
+    """What has yet to be fetched of a blob."""
+    tallies = [_tallied(tally, download) for tally in download.folder.glob("*/tally")]
+    return download.offsets[-1] - download.offsets[max([download.frames_saved(), *tallies])]
+
+
+def _tallied(tally: Path, download: Download) -> int:
+    return min(len(disk.read_file(tally) or b""), len(download.frames))
+
+
+def _lines_up(first: Step, delta: Step) -> bool:
+    """Whether each frame of the delta needs nothing but the frame in its own place."""
+    before, after = (list(place_frames(step.release, step.recipe)) for step in (first, delta))
+    return (
+        not delta.recipe.embedding
+        and len(before) == len(after)
+        and all(
+            (old.file.name, old.frame.size) == (new.file.name, new.frame.size)
+            and [(s.offset, s.size) for s in new.frame.reference]
+            in ([], [(new.offset, new.frame.size)])
+            for old, new in zip(before, after, strict=True)
+        )
+    )

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from epaup import disk
-from epaup.assemble import Assembly, BadBlobError
+from epaup.assemble import Assembly, assemblies_of, bytes_left
 from epaup.connection import Connection
+from epaup.download import BadBlobError, Download
 from epaup.errors import CorruptError, NotFoundError
 from epaup.names import digest_of
 from epaup.origin import Origin
@@ -76,55 +78,60 @@ class Fetch:
         self.fetched_bytes += len(encoded)
         return open_release(self.name, pointer, encoded)
 
-    def _assembly(self, step: Step) -> Assembly:
-        return Assembly(self.store.staging(self.name), step)
+    def _download(self, step: Step) -> Download:
+        return Download(self.store.staging(self.name), step)
 
     def _cost(self, step: Step) -> int | None:
-        assembly = self._assembly(step)
+        download = self._download(step)
         if step.recipe.embedding:
             embedding = None if self._from_nothing else self.embedding()
             if embedding is None or embedding.digest != step.recipe.embedding:
                 return None
-        return None if assembly.blob in self._bad_blobs else assembly.bytes_left()
+        return None if download.blob in self._bad_blobs else bytes_left(download)
 
     def _follow(self, route: list[Step]) -> None:
-        assemblies = [self._assembly(step) for step in route]
+        downloads = [self._download(step) for step in route]
         for leftover in disk.listing(self.store.staging(self.name)):
-            if leftover.name not in {assembly.blob for assembly in assemblies}:
+            if leftover.name not in {download.blob for download in downloads}:
                 shutil.rmtree(leftover)
-        total = self.fetched_bytes + sum(assembly.bytes_left() for assembly in assemblies)
+        total = self.fetched_bytes + sum(map(bytes_left, downloads))
         lasting = self.store.held(self.name) | {route[-1].release.digest}
-        for assembly in assemblies:
+        for assembly in assemblies_of(downloads):
             self._assemble(assembly, total)
             # A long chain takes the disk of two releases, not of all.
-            source = source_of(assembly.step.recipe)
+            source = source_of(assembly.first.step.recipe)
             if source is not None and source.release not in lasting:
                 self.store.delete(self.name, source.release)
 
     def _assemble(self, assembly: Assembly, total: int) -> None:
-        release, recipe = assembly.step.release, assembly.step.recipe
+        recipe, read = assembly.first.step.recipe, functools.partial(self.origin.read, self.name)
         source = source_of(recipe)
+        folder = self.store.folder(self.name, source.release) if source is not None else None
 
         def count(size: int) -> None:
             self.fetched_bytes += size
             self.progress(f"fetching {self.name}", self.fetched_bytes, total)
 
+        for delta in assembly.later:
+            with self._blaming(delta, assembly):
+                delta.save(read, count)
+        with self._blaming(assembly.first, assembly):
+            assembly.run(read, folder, self.embedding() if recipe.embedding else None, count)
+        self.store.install(assembly.release, assembly.folder)
+        assembly.discard()
+
+    @contextlib.contextmanager
+    def _blaming(self, download: Download, assembly: Assembly) -> Iterator[None]:
+        """Leave things so that the next route does not fail in the same way."""
         try:
-            assembly.run(
-                functools.partial(self.origin.read, self.name, assembly.blob),
-                self.store.folder(self.name, source.release) if source is not None else None,
-                self.embedding() if recipe.embedding else None,
-                count,
-            )
+            yield
         except (BadBlobError, NotFoundError):
             origin = self.origin
             was_bypassed = isinstance(origin, Connection) and origin.bypass.take_blame(self.name)
-            if not (was_bypassed or assembly.began_mid_frame):
-                self._bad_blobs.add(assembly.blob)
-                self.damaged_records.add(release.pointer.record)
+            if not (was_bypassed or download.began_mid_frame):
+                self._bad_blobs.add(download.blob)
+                self.damaged_records.add(download.step.release.pointer.record)
             raise
         except CorruptError:
             assembly.discard()
             raise
-        self.store.install(release, assembly.folder)
-        assembly.discard()

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 from epaup.assemble import Assembly
+from epaup.channel import chunks_of
 from epaup.codec.expand import Embedding
 from epaup.codec.frames import decode_frame
+from epaup.download import Download
 from epaup.errors import CorruptError, TrustError
 from epaup.names import digest_of
 from epaup.release import open_release
@@ -59,11 +61,13 @@ def build_all(staging):
         record = (FOLDER / "records" / pointer.record).read_bytes()
         release = open_release(TRUST["name"], pointer, record)
         for recipe in release.record.recipes:
-            assembly = Assembly(staging, Step(release, recipe))
-            blob = (FOLDER / "blobs" / assembly.blob).read_bytes()
+            assembly = Assembly(Download(staging, Step(release, recipe)))
             source = folders.get(recipe.source.release)
             assembly.run(
-                lambda at, blob=blob: (blob[at:] for _ in "1"), source, EMBEDDING, lambda size: None
+                lambda blob, at: chunks_of(FOLDER / "blobs" / blob, at),
+                source,
+                EMBEDDING,
+                lambda size: None,
             )
             built = {path.name: digest_of(path.read_bytes()) for path in assembly.folder.iterdir()}
             assert built == case["files"]
