@@ -61,6 +61,8 @@ class Verbs(click.Group):
 def run(summary: str, verbs: Sequence[click.Command]) -> None:
     """Run a command line, turning our errors into a message and an exit code."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say what went wrong, once.
+    # By default numpy's idle threads spin for a tenth of a second once it is imported.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `finally` blocks run.
