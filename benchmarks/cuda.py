@@ -18,6 +18,7 @@ import psutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from epaup import tensorfile
 from epaup.terminal import print_table
 from epaup_rx import mapping
 
@@ -27,6 +28,7 @@ TENSORS = 448
 @contextlib.contextmanager
 def with_epaup(path: Path, device: torch.device):
     mapping._plan.cache_clear()  # The peers parse the header each time, so epaup does too.
+    tensorfile._parse_header.cache_clear()
     yield mapping.map_tensors(path, device).tensors
 
 

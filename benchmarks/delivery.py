@@ -16,8 +16,8 @@ from benchmarks import practice
 from benchmarks.actors import Actor
 from benchmarks.inputs import ADAPTERS, DTYPES, save_steps
 from benchmarks.links import RATES, link
+from epaup import tensorfile
 from epaup.progress import format_bytes
-from epaup.tensorfile import read_layout
 from epaup.terminal import print_table
 from tests.fleet import Fleet
 from tests.synthetic import WEIGHTS
@@ -56,6 +56,9 @@ class Trainer:
         began = time.monotonic()
         return began, self._publisher.publish(adapter, name).wire_bytes
 
+    def forget_headers(self):
+        tensorfile._parse_header.cache_clear()
+
     def rollback(self, name):
         began = time.monotonic()
         self._publisher.rollback(name)
@@ -69,6 +72,12 @@ class Server:
 
         self._receiver = Receiver(store=store)
         self.close = self._receiver.close
+
+    def forget_headers(self):
+        from epaup_rx import mapping
+
+        tensorfile._parse_header.cache_clear()
+        mapping._plan.cache_clear()
 
     def receive(self, name, version):
         self._receiver.wait(name, version, timeout=3600)
@@ -138,7 +147,7 @@ def measure(link_name, adapter, dtype, runs, seed=0, rate=1e-5, far_publisher=Fa
             version = str(time.monotonic_ns())
             began, names = sender.call("send", source, version, zipnn_dtype)
             ended, count = fetcher.call("receive", version, names, zipnn_dtype)
-            assert count == len(read_layout(source / WEIGHTS).tensors)
+            assert count == len(tensorfile.read_layout(source / WEIGHTS).tensors)
             for place in ("bucket", "received"):
                 shutil.rmtree(site / place / version)
             return ended - began
@@ -149,7 +158,7 @@ def measure(link_name, adapter, dtype, runs, seed=0, rate=1e-5, far_publisher=Fa
             server.start("receive", name, version)
             began, size = trainer.call("publish", source, name)
             ended, count = server.result()
-            assert count == len(read_layout(source / WEIGHTS).tensors)
+            assert count == len(tensorfile.read_layout(source / WEIGHTS).tensors)
             seconds, bits = ended - began, wire.bits_per_second
             return seconds, size, 8 * (wire.sent_bytes() - before) / bits / seconds if bits else 0
 
@@ -158,6 +167,8 @@ def measure(link_name, adapter, dtype, runs, seed=0, rate=1e-5, far_publisher=Fa
         for run in range(runs):
             # Practice sends the whole file, whether or not an earlier one has been sent.
             peers = by_practice(versions[run], None), by_practice(versions[run], dtype)
+            for end in (trainer, server):  # Or the runs before would have parsed it for this one.
+                end.call("forget_headers")
             first.append((*peers, *by_epaup(versions[run], f"run-{run}", 1)))
             shutil.rmtree(versions[run])
             step.append((*peers, *by_epaup(versions[run + 1], "run-0", run + 2)))

@@ -1,5 +1,6 @@
 """A base model's weights, read a few rows at a time, and how two ends agree that it is the same."""
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -127,15 +128,25 @@ def stored_matrices(folder: Path) -> dict[str, Matrix]:
 def identify(name: str) -> Base:
     """What a release records of its base: the name, and a few weights if they are at hand."""
     folder = find_base(name) if name else None
-    weights = stored_matrices(folder) if folder else {}
+    samples = _samples(folder.absolute(), stamp(folder)) if folder else []
+    return Base(name=_portable(name), samples=samples)
+
+
+def stamp(folder: Path) -> tuple[int, ...]:
+    """Changes when a model is saved again, so that what was read from it can be kept till then."""
+    return tuple(file.stat().st_mtime_ns for file in [folder / "config.json", *shards(folder)])
+
+
+@functools.lru_cache(maxsize=4)
+def _samples(folder: Path, _stamp: tuple[int, ...]) -> list[WeightSample]:
+    weights, samples = stored_matrices(folder), []
     names = sorted(weights)
-    base = Base(name=_portable(name))
     for tensor in names[:: max(1, len(names) // _SAMPLED_TENSORS)][:_SAMPLED_TENSORS]:
         rows, columns = weights[tensor].shape
         row = rows // 3
         values = weights[tensor].rows(row, row + 1)[0, :_SAMPLED_VALUES]
-        base.samples.append(WeightSample(tensor=tensor, row=row, columns=columns, values=values))
-    return base
+        samples.append(WeightSample(tensor=tensor, row=row, columns=columns, values=values))
+    return samples
 
 
 def check_base(expected: Base, name: str, weights: Mapping[str, Matrix]) -> None:

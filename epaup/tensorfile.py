@@ -3,11 +3,12 @@
 import functools
 import json
 import math
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,8 +49,7 @@ DTYPES = _Dtypes()
 _SAVE_AGAIN = "wait until it is fully written or copied, or save it again"
 
 
-@dataclass(frozen=True, slots=True)
-class TensorEntry:
+class TensorEntry(NamedTuple):
     """Where one tensor lies. `start` and `end` count from the start of the file."""
 
     name: str
@@ -63,9 +63,12 @@ class TensorEntry:
         return self.dtype.startswith(("F", "BF"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
-    """A checked header: the tensors, in file order, fill the file from `data_start` to its end."""
+    """A checked header: the tensors, in file order, fill the file from `data_start` to its end.
+
+    Files with the same header that are read in turn share one, so it can be the key of a cache.
+    """
 
     tensors: Mapping[str, TensorEntry]
     metadata: Mapping[str, str]
@@ -150,7 +153,7 @@ def _parse_header(text: bytes) -> tuple[Layout, int]:
     metadata = dict(header.pop("__metadata__", None) or {})
     check_limit("tensors", len(header), LIMITS.tensors)
     entries = [_entry(name, fields, data_start) for name, fields in header.items()]
-    entries.sort(key=lambda entry: (entry.start, entry.end))
+    entries.sort(key=operator.attrgetter("start", "end"))
     end = data_start
     for entry in entries:
         if entry.start != end:
@@ -162,14 +165,21 @@ def _parse_header(text: bytes) -> tuple[Layout, int]:
 def _entry(name: str, fields: Any, data_start: int) -> TensorEntry:
     dtype, shape = fields["dtype"], tuple(fields["shape"])
     start, end = fields["data_offsets"]
-    if dtype not in NAMES:
-        raise ValueError(f"{name!r} has the unsupported dtype {dtype!r}")
-    if len(shape) > 32 or any(
-        type(n) is not int or not 0 <= n < 1 << 48 for n in (*shape, start, end)
-    ):
+    if len(shape) > 32 or not (type(start) is type(end) is int and 0 <= start < 1 << 48):
         raise ValueError(f"{name!r} has an impossible shape or offset")
-    if math.prod(filter(None, shape)) >= 1 << 48:
-        raise ValueError(f"{name!r} has an impossible shape")
-    if end - start != math.prod(shape) * WIDTHS[dtype]:
+    try:
+        size = _bytes_in(dtype, *shape)
+    except ValueError as error:
+        raise ValueError(f"{name!r} has {error}") from None
+    if end - start != size:
         raise ValueError(f"{name!r} has {end - start} bytes for {dtype} {list(shape)}")
     return TensorEntry(name, dtype, shape, data_start + start, data_start + end)
+
+
+@functools.lru_cache(maxsize=256, typed=True)  # Thousands of tensors share a few shapes.
+def _bytes_in(dtype: str, *shape: int) -> int:
+    if dtype not in NAMES:
+        raise ValueError(f"the unsupported dtype {dtype!r}")
+    if any(type(n) is not int or n < 0 for n in shape) or math.prod(filter(None, shape)) >= 1 << 48:
+        raise ValueError("an impossible shape")
+    return math.prod(shape) * WIDTHS[dtype]

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from epaup.errors import InputError
 from epaup.lora.config import CONFIG as CONFIG
@@ -53,8 +52,7 @@ _CHECK_BOTH = "the two files must come from the same save; save the adapter agai
 _MATCH_SECONDS = 2.0
 
 
-@dataclass(frozen=True, slots=True)
-class Module:
+class Module(NamedTuple):
     """One adapted layer. Its update is scale · B A, with B (outputs, rank) and A (rank, inputs).
 
     With several experts, A's rows run expert by expert and B's columns rank by rank.
@@ -190,9 +188,8 @@ def _module(rules: Rules, stem: str, a: TensorEntry, b: TensorEntry) -> Module:
         raise InputError(f"{name} has factors of shapes {a.shape} and {b.shape}", _CHECK_BOTH)
     stored, experts = a.shape[0], 1
     parameters = rules.parameters(name)
-    listed = rules.config.get("target_modules") and rules.targets(name)
     kind: Kind
-    if parameters and not listed:
+    if parameters and not (rules.config.get("target_modules") and rules.targets(name)):
         kind = "parameter"
         (rank, scale), *others = {rules.rank_and_scale(parameter) for parameter in parameters}
         rank, scale = (stored, math.nan) if others else (rank, scale)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from epaup import lora
-from epaup.base import StoredTensor, find_base, shards, stored_tensors
+from epaup.base import StoredTensor, find_base, stamp, stored_tensors
 from epaup.errors import InputError
 from epaup.lora import PREFIX, Config, Tensors
 from epaup_tx.adapters.locate import HUB_ID
@@ -37,8 +37,7 @@ class SavedModel:
 
     @staticmethod
     def at(folder: Path) -> "SavedModel":
-        files = [folder / "config.json", *shards(folder)]
-        return _read(folder.absolute(), tuple(file.stat().st_mtime_ns for file in files))
+        return _read(folder.absolute(), stamp(folder))
 
     @staticmethod
     def visible(name: str) -> "SavedModel | None":

@@ -1,5 +1,6 @@
 """The path that every adapter takes: made stock PEFT if it is not, then checked."""
 
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from epaup import lora
 from epaup.errors import InputError
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, Config, Tensors
 from epaup.progress import Progress
-from epaup.tensorfile import read_layout, read_tensors, write_tensors
+from epaup.tensorfile import Layout, read_layout, read_tensors, write_tensors
 from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.base_model import HEADS, VOCABULARY, check_fit
 from epaup_tx.adapters.files import BUDGET_KEY, config_bytes, snapshot
@@ -47,8 +48,10 @@ def stock_adapter(
         )
     if convert := converter(config, tensors):
         config, arrays, change = convert(config, read_tensors(snapshot(weights)), base)
-        weights, config = write_tensors(arrays), lora.read_config(config_bytes(config))
-        tensors, changes = read_layout(weights).tensors, [*changes, change]
+        weights, text = write_tensors(arrays), config_bytes(config)
+        given = config = lora.read_config(text)
+        layout, changes = read_layout(weights), [*changes, change]
+        tensors = layout.tensors
     if not config.get("peft_type"):
         raise InputError(f"{CONFIG} has no peft_type, so it is not PEFT's", _SAME_SAVE)
     if config.get("megatron_config"):
@@ -56,12 +59,10 @@ def stock_adapter(
             f"{CONFIG} sets megatron_config, with which PEFT imports a module that it names",
             "set it to null if the tensors are whole, not sharded",
         )
-    modules = lora.modules(config, tensors)
-    if lora.is_lora(config):
-        _check_modules(config, modules, tensors)
-        if heads := _undeclared_heads(config, modules, tensors):
-            config = {**config, "modules_to_save": [*(config.get("modules_to_save") or ()), *heads]}
-            changes.append(f"declared {', '.join(heads)} in modules_to_save")
+    modules, heads = _examine(text, layout)
+    if heads:
+        config = {**config, "modules_to_save": [*(config.get("modules_to_save") or ()), *heads]}
+        changes.append(f"declared {', '.join(heads)} in modules_to_save")
     base = base or config.get("base_model_name_or_path") or ""
     check_fit(base, config, modules, tensors)
     if lora.is_lora(config) and (method := lora.rewrites_base(config)):
@@ -75,6 +76,17 @@ def stock_adapter(
     if BUDGET_KEY in layout.metadata:  # Quantised before, as by `extract`: it travels as codes.
         grids = _grids(modules, weights := snapshot(weights))
     return Adapter({CONFIG: text, WEIGHTS: weights}, base, changes=tuple(changes), grids=grids)
+
+
+@functools.lru_cache(maxsize=1)  # Each step of a training run has the same config and header.
+def _examine(text: bytes, layout: Layout) -> tuple[list[lora.Module], list[str]]:
+    """The LoRA layers, checked, and the heads that the config should have declared."""
+    config = lora.read_config(text)
+    if not lora.is_lora(config):
+        return [], []
+    modules = lora.modules(config, layout.tensors)
+    _check_modules(config, modules, layout.tensors)
+    return modules, _undeclared_heads(config, modules, layout.tensors)
 
 
 def _grids(modules: list[lora.Module], weights: bytes) -> "dict[str, Grid]":
@@ -93,7 +105,7 @@ def _check_modules(config: Config, modules: list[lora.Module], tensors: Tensors)
             f"{next(iter(tensors))}",
             "save the adapter with save_pretrained()",
         )
-    rules = lora.Rules(config)
+    rules, whole = lora.Rules(config), config.get("modules_to_save")
     options = {"use_dora": _MAGNITUDE, "lora_bias": ".lora_B.bias"}
     needed = {option: suffix for option, suffix in options.items() if config.get(option)}
     for module in modules:
@@ -107,7 +119,7 @@ def _check_modules(config: Config, modules: list[lora.Module], tensors: Tensors)
             raise InputError(f"the factors of {name} are not floating-point numbers", _SAME_SAVE)
         if module.kind != "parameter" and not rules.targets(name):
             raise InputError(f"the weights adapt {name}, which the config leaves out", _SAME_SAVE)
-        if any(f".{saved}." in f".{name}." for saved in config.get("modules_to_save") or ()):
+        if whole and any(f".{saved}." in f".{name}." for saved in whole):
             raise InputError(
                 f"the weights adapt {name}, which modules_to_save replaces", _SAME_SAVE
             )
