@@ -1,5 +1,6 @@
 """Running a command line: shared options, errors as exit codes, and a daemon's log."""
 
+import atexit
 import contextlib
 import gc
 import json
@@ -68,16 +69,30 @@ def run(summary: str, verbs: Sequence[click.Command]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `finally` blocks run.
     gc.set_threshold(200_000)  # Imports make many objects, and no garbage.
     program = click.version_option(package_name="epaup")(Verbs(commands=verbs, help=summary))
+    exit_code = 1
+
+    @atexit.register  # After any handlers that the verb registers, since they run in reverse.
+    def leave() -> None:
+        """Taking numpy and gRPC apart takes longer than the work of most verbs."""
+        for stream in filter(None, [sys.stdout, sys.stderr]):
+            stream.flush()
+        os._exit(exit_code)
+
+    exit_code = _exit_code_of(program)
+    sys.exit(exit_code)
+
+
+def _exit_code_of(program: click.Command) -> int:
     try:
         program.main(help_option_names=["-h", "--help"], show_default=True, max_content_width=110)
+    except SystemExit as exit:
+        return int(exit.code or 0)
     except (EpaupError, OSError) as failure:
         error = explain(failure)
         print(f"error: {printable(error.message)}", file=sys.stderr)
         if error.hint:
             print(f"  {printable(error.hint)}", file=sys.stderr)
-        sys.exit(error.exit_code)
-    finally:
-        gc.freeze()  # Spares the exit a last walk over all of them.
+        return error.exit_code
 
 
 def collect_garbage_as_usual() -> None:

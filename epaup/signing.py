@@ -1,8 +1,11 @@
 """ECDSA P-256 signatures in DSSE envelopes."""
 
+import functools
+import hashlib
+
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric import ec, utils
 
 from epaup.errors import TrustError
 from epaup.names import digest_of
@@ -51,9 +54,15 @@ def is_signed_by(envelope: Envelope, payload_type: str, public: bytes) -> bool:
     signature = next((s.sig for s in envelope.signatures if s.keyid == keyid), None)
     if signature is None or envelope.payload_type != payload_type:
         return False
-    message = _to_sign(payload_type, envelope.payload)
+    return _holds(
+        signature, hashlib.sha256(_to_sign(payload_type, envelope.payload)).digest(), public
+    )
+
+
+@functools.lru_cache(maxsize=256)  # One keyring and one head are judged at several points.
+def _holds(signature: bytes, digest: bytes, public: bytes) -> bool:
     try:
-        load_public(public).verify(signature, message, ec.ECDSA(hashes.SHA256()))
+        load_public(public).verify(signature, digest, ec.ECDSA(utils.Prehashed(hashes.SHA256())))
     except InvalidSignature:
         return False
     return True

@@ -80,7 +80,7 @@ def _fill(pieces: Iterable[str], indent: str, hanging: str) -> list[str]:
 
 
 def _room() -> int:
-    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else sys.maxsize
 
 
 def _pad(text: str, width: int) -> str:
