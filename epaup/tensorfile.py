@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epaup.errors import InputError
+from epaup.garbage import uncollected
 from epaup.limits import LIMITS, check_limit
 
 NAMES = {
@@ -147,6 +148,7 @@ def _parse(read: Callable[[int, int], bytes], size: int, label: str) -> Layout:
 
 
 @functools.lru_cache(maxsize=2)  # Each step of a training run has the same header.
+@uncollected()
 def _parse_header(text: bytes) -> tuple[Layout, int]:
     """The layout, and where the file must end."""
     header, data_start = json.loads(text), 8 + len(text)

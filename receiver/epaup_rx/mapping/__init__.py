@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from epaup.errors import InputError, UnavailableError
+from epaup.garbage import uncollected
 from epaup.limits import LIMITS
 from epaup.tensorfile import NAMES, read_layout
 from epaup_rx.mapping import cuda
@@ -70,8 +71,9 @@ def map_tensors(path: Path, device: str | torch.device = "cpu") -> Mapped:
             raw, route = raw.clone(), route.removesuffix(", realigned") + ", realigned"
         flat = raw.view(run.dtype)
         view, first = flat.as_strided, int(flat.storage_offset())
-        for name, shape, strides, offset in run.views:
-            tensors[name] = view(shape, strides, first + offset)
+        with uncollected():
+            for name, shape, strides, offset in run.views:
+                tensors[name] = view(shape, strides, first + offset)
         flats.append(flat)
     return Mapped(tensors, route, flats)
 
@@ -110,6 +112,7 @@ def _read_header(path: Path) -> _Header:
 
 
 @functools.lru_cache(maxsize=8)
+@uncollected()
 def _plan(header: _Header) -> list[_Run]:
     runs = []
     for code, group in groupby(read_layout(header.path).tensors.values(), lambda e: e.dtype):
