@@ -77,13 +77,15 @@ def errors(options: argparse.Namespace, folder: Path) -> Iterator[tuple[str, flo
         # With k = d, cutting P to E's leading directions would change nothing.
         p = a @ b.T if k == width else y[:, :k] @ (y[:, :k].T @ (a @ b.T) @ y[:, :k]) @ y[:, :k].T
         dense, q = e.T @ p @ e, basis.directions(embedding, k)
-        left, right = (q.double().numpy().T @ e.T @ side for side in (a, b))
-        u, v, _ = published("attention", LAYER, left, right, [state.BASIS] * 2, {state.BASIS: q})
+        left, right = (q.T.astype(float) @ e.T @ side for side in (a, b))
+        u, v, _ = published(
+            "attention", LAYER, left, right, [state.BASIS] * 2, {state.BASIS: torch.tensor(q)}
+        )
         yield f"attention, k = {k}: U Vᵀ = Eᵀ P E", distance(u @ v.T, dense)
         yield from factor_errors(f"attention, k = {k}", u, v, dense)
-        lora = (torch.tensor(e.T @ side) for side in (a, b))
+        lora = (e.T @ side for side in (a, b))
         u, v = project.projector(str(folder), k)(LAYER, *lora)
-        yield f"--project {k} of a LoRA gives the same", distance((u @ v.T).numpy(), dense)
+        yield f"--project {k} of a LoRA gives the same", distance(u @ v.T, dense)
 
     a, b = normal((2, width, rank))
     w, hidden = e @ (a @ b.T) @ e.T, normal((width, 16))

@@ -15,14 +15,14 @@ def compare(size: int, rank: int, repeats: int) -> list[str]:
     dense = left @ right.T  # Forming it is not counted against the peer.
 
     def ours():
-        return thin_svd(left, right)
+        return thin_svd(left.numpy(), right.numpy())
 
     def theirs():
         return torch.svd_lowrank(dense, q=rank)
 
     times, errors = [], []
     for factor in (ours, theirs):
-        u, s, v = factor()
+        u, s, v = (torch.as_tensor(part).float() for part in factor())
         errors.append(f"{((u * s) @ v.T - dense).norm() / dense.norm():.0e}")
         times.append(statistics.median(timeit.repeat(factor, number=1, repeat=repeats)))
     shown = [f"{1e3 * seconds:.2f} ms" for seconds in times]

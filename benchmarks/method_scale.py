@@ -95,7 +95,7 @@ def receive(base: Path) -> None:
 
 def attention(base: Path) -> None:
     embedding = basis.stored_embedding(str(base))
-    frozen = {BASIS: basis.directions(embedding, embedding.matrix.shape[1] // 4)}
+    frozen = {BASIS: torch.tensor(basis.directions(embedding, embedding.matrix.shape[1] // 4))}
     release.from_folder(save(base, "attention", layers(), BASIS, frozen))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from epaup.errors import InputError, RefusedError
-from epaup.tensorfile import DTYPES, TensorEntry, read_layout
+from epaup.tensorfile import TensorEntry, as_floats, read_layout
 from epaup_proto.v1.release_pb2 import Base, WeightSample
 
 if TYPE_CHECKING:
@@ -46,11 +46,7 @@ class StoredTensor:
         row_bytes = (self.entry.end - self.entry.start) // self.shape[0]
         offset = self.entry.start + start * row_bytes
         raw = np.fromfile(self.path, np.uint8, (stop - start) * row_bytes, offset=offset)
-        if self.entry.dtype == "BF16":  # The top half of a float32.
-            values = np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
-        else:
-            values = raw.view(DTYPES[self.entry.dtype]).astype(np.float32, copy=False)
-        return values.reshape(stop - start, *self.shape[1:])
+        return as_floats(raw, self.entry.dtype).reshape(stop - start, *self.shape[1:])
 
 
 @dataclass(frozen=True)

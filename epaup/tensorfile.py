@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,6 +98,28 @@ def read_tensors(source: Path | bytes) -> dict[str, NDArray[Any]]:
         name: data[entry.start : entry.end].view(DTYPES[entry.dtype]).reshape(entry.shape)
         for name, entry in layout.tensors.items()
     }
+
+
+def read_floats(data: bytes) -> dict[str, NDArray[np.float32]]:
+    """Every tensor of a file in memory, as float32."""
+    return {
+        name: as_floats(
+            np.frombuffer(data, np.uint8, entry.end - entry.start, entry.start), entry.dtype
+        ).reshape(entry.shape)
+        for name, entry in read_layout(data).tensors.items()
+    }
+
+
+def as_floats(raw: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
+    if dtype == "BF16":
+        return from_bfloat16(raw)
+    return raw.view(DTYPES[dtype]).astype(np.float32, copy=False)
+
+
+def from_bfloat16(array: NDArray[Any], order: Literal["C", "K"] = "K") -> NDArray[np.float32]:
+    """It is the top half of a float32. This is several times faster than ml_dtypes' cast."""
+    bits = array.view(np.uint16).astype(np.uint32, order=order)
+    return np.left_shift(bits, 16, out=bits).view(np.float32)
 
 
 def write_tensors(

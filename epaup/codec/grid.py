@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from epaup.codec.entropy import Bytes, Streams, pack_streams
 from epaup.errors import CorruptError
 from epaup.limits import LIMITS
-from epaup.tensorfile import CODES, DTYPES, TensorEntry
+from epaup.tensorfile import CODES, DTYPES, TensorEntry, from_bfloat16
 
 GRID_DTYPES = ("F32", "BF16", "F16")
 MAX_CODE = (1 << 15) - 1
@@ -54,9 +54,7 @@ def widen(
 ) -> NDArray[Any]:
     """Floats as `dtype`. It is the tensor itself if that needs no change."""
     if _is_bfloat16(tensor):
-        # The top half of a float32. Several times faster than ml_dtypes' cast.
-        bits = tensor.view(np.uint16).astype(np.uint32, order=order)
-        tensor = np.left_shift(bits, 16, out=bits).view(np.float32)
+        tensor = from_bfloat16(tensor, order)
     return tensor.astype(dtype, order=order, copy=False)
 
 

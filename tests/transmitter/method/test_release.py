@@ -17,6 +17,7 @@ from epaup_tx import Budget, Publisher
 from epaup_tx.adapters import read_adapter
 from epaup_tx.method import attach, basis
 from epaup_tx.method.folder import FACTORS
+from tests.fleet import Fleet
 from tests.forms import make_form
 from tests.loras import dense, distance
 from tests.transmitter.method import tiny
@@ -129,9 +130,8 @@ def test_a_cut_file_of_factors_is_refused(folder):
 def test_the_basis_is_computed_once_for_an_embedding_and_again_if_its_cache_is_cut():
     def find(seed):
         tasks, embedding = [], basis.stored_embedding(str(tiny.saved(seed=seed)))
-        return basis.directions(embedding, 5, progress=lambda *task: tasks.append(task)), bool(
-            tasks
-        )
+        found = basis.directions(embedding, 5, progress=lambda *task: tasks.append(task))
+        return torch.tensor(found), bool(tasks)
 
     (first, computed), (second, again) = find(0), find(0)
     assert torch.equal(first, second) and (computed, again) == (True, False)
@@ -159,3 +159,11 @@ def test_projecting_a_finished_lora_keeps_the_leading_directions_and_tells_what_
         lost, whole = lost + (found - original).square().sum(), whole + original.square().sum()
     assert np.isclose(published.error, (lost / whole).sqrt().item(), rtol=1e-3)
     assert "energy" in " ".join(published.changes)
+
+
+@pytest.mark.parametrize("options", [(), ("--project", "16")])
+def test_publishing_an_epaup_folder_loads_no_torch(folder, tmp_path, options):
+    done = Fleet(tmp_path).tx("publish", folder, *options, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "factored it" in done.stdout
+    assert "numpy" in imported and "torch" not in imported

@@ -10,8 +10,9 @@ import numpy as np
 import xxhash
 
 from epaup import lora
+from epaup.blas import one_blas_thread
 from epaup.codec.grid import GRID_DTYPES, MAX_CODE, MAX_EXPONENT, Grid, put_exact, steps
-from epaup.errors import InputError, require_extra
+from epaup.errors import InputError
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.progress import Progress
 from epaup.tensorfile import CODES, DTYPES, read_layout, read_tensors, write_tensors
@@ -244,16 +245,14 @@ class Source:
         return [found for found in spectra if found]
 
     def _projected(self, directions: int) -> list[Update]:
-        require_extra("torch", "--project")
         if not self.adapter.base:
             raise InputError("--project needs the base model's embedding", "give --base")
-        import torch
-
         from epaup_tx.method.project import projector
 
         project, targets = projector(self.adapter.base, directions, self.progress), []
-        for update in self.originals:
-            a, b = (torch.from_numpy(f.astype(np.float32)).T for f in (update.a, update.b))
-            b, a = project(update.module.name, b, a)
-            targets.append(dataclasses.replace(update, a=a.T.numpy(), b=b.T.numpy()))
+        with one_blas_thread():
+            for update in self.originals:
+                a, b = update.factors(np.float32)
+                b, a = project(update.module.name, b.T, a.T)
+                targets.append(dataclasses.replace(update, a=a.T, b=b.T))
         return targets

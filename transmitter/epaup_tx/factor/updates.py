@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from epaup import lora
 from epaup.blas import one_blas_thread
@@ -20,8 +19,9 @@ from epaup.codec.grid import widen
 from epaup.errors import InputError
 from epaup.lora import Config, Module, Tensors
 from epaup.progress import Progress
+from epaup_tx.factor.svd import Array as Array
+from epaup_tx.factor.svd import core_svd
 
-Array = NDArray[Any]
 Result = TypeVar("Result")
 
 _INEXACT = frozenset(lora.VARIANTS) - {"use_dora", "alora_invocation_tokens"}
@@ -94,15 +94,10 @@ def spectrum(update: Update, dtype: Any) -> Spectrum | None:
     gross = float(np.diag(gram_a) @ np.diag(gram_b))
     if not math.isfinite(gross):
         return None
-    root_a, root_b = _root(gram_a), _root(gram_b)
-    left, values, right = np.linalg.svd(root_b @ root_a.T)
-    # Below this, a direction is made of the Gram matrices' rounding.
-    kept = values > math.sqrt(gross * np.finfo(dtype).eps)
-    kept[min(update.module.inputs, update.module.outputs) :] = False
-    values = values[kept]
-    to_a = left.T[kept] @ root_b / values[:, None]
-    to_b = right[kept] @ root_a * (update.scale / values[:, None])
-    return Spectrum(values, to_a, to_b, gram_a, max(0.0, float((gram_a * gram_b).sum())), gross)
+    most = min(update.module.inputs, update.module.outputs)
+    to_b, values, to_a = core_svd(gram_b, gram_a, most, dtype)
+    energy = max(0.0, float((gram_a * gram_b).sum()))
+    return Spectrum(values, to_a.T, to_b.T * update.scale, gram_a, energy, gross)
 
 
 def refuse_non_finite(update: Update) -> InputError:
@@ -139,11 +134,3 @@ def each(
             results.append(result)
             progress(task, len(results), len(updates))
     return results
-
-
-def _root(matrix: Array) -> Array:
-    """R with Rᵀ R = matrix, which may be singular. Scaled first, so that no row is drowned."""
-    norms = np.sqrt(np.diag(matrix))
-    safe = np.where(norms > 0, norms, 1)
-    values, vectors = np.linalg.eigh(matrix / np.outer(safe, safe))
-    return np.asarray(np.sqrt(np.maximum(values, 0))[:, None] * vectors.T * norms)

@@ -1,11 +1,10 @@
 """The input embedding E, and its leading directions."""
 
 import contextlib
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from epaup.base import LoadedMatrix, download_base
 from epaup.codec.expand import Embedding
@@ -17,11 +16,14 @@ from epaup.tensorfile import read_tensors, write_tensors
 from epaup_tx.adapters.base_model import SavedModel
 from epaup_tx.factor.svd import leading_signs
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _NAMES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "shared")
 _GRAM_VALUES = 1 << 25  # Rows come in large blocks, since each one costs a pass over d x d sums.
 
 
-def loaded_embedding(weight: Tensor) -> Embedding:
+def loaded_embedding(weight: "Tensor") -> Embedding:
     return Embedding(LoadedMatrix(weight))
 
 
@@ -42,7 +44,7 @@ def stored_embedding(base: str, module: str = "") -> Embedding:
 
 def directions(
     embedding: Embedding, k: int, *, centred: bool = False, progress: Progress = silent
-) -> Tensor:
+) -> NDArray[np.float32]:
     """Qₖ, (d, k), of E = Y Σ Qᵀ. Computed once for each E, and kept in the user's cache."""
     width = embedding.matrix.shape[1]
     if not 0 < k <= width:
@@ -55,7 +57,7 @@ def directions(
         rows = _eigenvectors(_gram(embedding, centred, progress))
         with contextlib.suppress(OSError):  # A read-only home only costs the time again.
             write_file(cached, write_tensors({"directions": rows}), mode=0o644)
-    return torch.tensor(rows[:k]).T.contiguous()
+    return rows[:k].T.copy()
 
 
 def _gram(embedding: Embedding, centred: bool, progress: Progress) -> NDArray[np.float64]:
@@ -76,5 +78,5 @@ def _gram(embedding: Embedding, centred: bool, progress: Progress) -> NDArray[np
 
 def _eigenvectors(gram: NDArray[np.float64]) -> NDArray[np.float32]:
     """One to a row, the strongest first, so that the top k are the start of the file."""
-    vectors = torch.linalg.eigh(torch.from_numpy(gram)).eigenvectors.float().flip(1)
-    return np.asarray((vectors * leading_signs(vectors)).T.numpy())
+    vectors = np.linalg.eigh(gram)[1][:, ::-1].astype(np.float32)
+    return np.asarray((vectors * leading_signs(vectors)).T)

@@ -29,7 +29,7 @@ from epaup_tx.method.state import (
     EMBEDDING,
     Side,
     State,
-    factor_of,
+    guarded,
     read_state,
     write_state,
 )
@@ -62,7 +62,7 @@ def load(model: Any, folder: str | os.PathLike[str]) -> "EpaupModel":
 
 def initial_state(
     model: Any, settings: Settings, sample: Tensor | None = None, progress: Progress = silent
-) -> State:
+) -> State[Tensor]:
     """An adapter that changes nothing yet: each left factor is zero."""
     layers, targets = _layers(model, settings)
     table = model.get_input_embeddings().weight
@@ -73,7 +73,7 @@ def initial_state(
     if settings.form != "vocab":
         # As large as the identity, so that a learning rate means what it does for a LoRA.
         basis = directions(loaded_embedding(table), k, progress=progress)
-        frozen[BASIS] = basis * math.sqrt(width / k)
+        frozen[BASIS] = torch.from_numpy(basis) * math.sqrt(width / k)
     guards = find_guards(model, layers, settings.guard, sample, progress) if settings.guard else {}
     keys: dict[int, str] = {}
     for guard in guards.values():
@@ -103,7 +103,7 @@ def initial_state(
 class EpaupModel(peft.PeftModelForCausalLM):
     """Trains, saves and resumes wherever a PEFT model does."""
 
-    def __init__(self, model: Any, state: State) -> None:
+    def __init__(self, model: Any, state: State[Tensor]) -> None:
         table = model.get_input_embeddings()
         check_table(state, loaded_embedding(table.weight), model.name_or_path)
         config = peft.LoraConfig(
@@ -137,7 +137,7 @@ class EpaupModel(peft.PeftModelForCausalLM):
             slot[_ADAPTER] = self._factors[key] = factor
         self._described = dataclasses.replace(state, coefficients={}, frozen={})
 
-    def epaup_state(self) -> State:
+    def epaup_state(self) -> State[Tensor]:
         """A copy of the factors as they are now. Training may go on."""
         coefficients = {
             key: factor.coefficients.detach().to("cpu", torch.float32, copy=True)
@@ -200,7 +200,12 @@ class _Factor(nn.Module):
         basis, guard = (
             table.weight if key == EMBEDDING else frozen[key] if key else None for key in self._side
         )
-        factor = factor_of(self.coefficients, basis, guard)
+        factor: Tensor = self.coefficients
+        if basis is not None:
+            # In the basis's dtype, since a cast of E would be a copy of it.
+            factor = (basis @ factor.to(basis)).to(factor)
+        if guard is not None:
+            factor = guarded(factor, guard.to(factor))
         return factor.T if self._transpose else factor
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -243,10 +248,10 @@ def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {key: tensor.shape for key, tensor in tensors.items()}
 
 
-def _read(folder: Path) -> State:
+def _read(folder: Path) -> State[Tensor]:
     if not is_epaup(folder):
         raise InputError(
             f"{folder} has no {FACTORS} that was saved with its weights",
             "give a folder that an E-PAUP model saved; load an ordinary LoRA with PEFT",
         )
-    return read_state(folder)
+    return read_state(folder).converted(torch.tensor)

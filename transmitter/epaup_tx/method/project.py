@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable
 
-from torch import Tensor
+import numpy as np
 
 from epaup.progress import Progress, silent
+from epaup_tx.factor.svd import Array
 from epaup_tx.method.basis import directions, stored_embedding
 from epaup_tx.method.settings import Sides
 
-Projector = Callable[[str, Tensor, Tensor], tuple[Tensor, Tensor]]
+Projector = Callable[[str, Array, Array], tuple[Array, Array]]
 
 _FEEDS_ATTENTION = re.compile(r"w?[qkv](_\w+)?|query|key|value")
 
@@ -27,10 +28,10 @@ def projector(base: str, k: int, progress: Progress = silent) -> Projector:
     """Turns the factors of ΔW = left @ right.T into those of Qₖ Qₖᵀ ΔW Qₖ Qₖᵀ."""
     basis = directions(stored_embedding(base), k, progress=progress)
 
-    def onto(factor: Tensor) -> Tensor:
-        return (basis @ (basis.T @ factor.float())).to(factor.dtype)
+    def onto(factor: Array) -> Array:
+        return np.asarray(basis @ (basis.T @ factor))
 
-    def project(module: str, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
+    def project(module: str, left: Array, right: Array) -> tuple[Array, Array]:
         writes, reads = projected_sides(module, len(left), len(right), len(basis), "both")
         return onto(left) if writes else left, onto(right) if reads else right
 

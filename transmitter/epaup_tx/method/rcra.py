@@ -17,7 +17,7 @@ _TOP = 256
 def coordinates_of(model: Any) -> Tensor:
     """E's three leading principal components, (V, 3), at a mean squared length of 1."""
     embedding = loaded_embedding(model.get_input_embeddings().weight)
-    points = torch.from_numpy(embedding.times(directions(embedding, 3, centred=True).numpy()))
+    points = torch.from_numpy(embedding.times(directions(embedding, 3, centred=True)))
     points -= points.mean(0)
     return points / (3 * points.square().mean(0)).sqrt().clamp(min=1e-12)
 

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from epaup.base import find_base, shards, within_rounding
+from epaup.blas import one_blas_thread
 from epaup.codec.expand import Embedding, Expansion, Floats, exact_product
 from epaup.errors import InputError
 from epaup.lora import PREFIX, plain_config
@@ -18,10 +17,10 @@ from epaup.tensorfile import write_tensors
 from epaup_tx.adapter import Adapter
 from epaup_tx.adapters.files import config_bytes
 from epaup_tx.adapters.stock import stock_adapter
-from epaup_tx.factor.svd import thin_svd
+from epaup_tx.factor.svd import Array, thin_svd
 from epaup_tx.method.basis import loaded_embedding, stored_embedding
 from epaup_tx.method.settings import SCALE
-from epaup_tx.method.state import EMBEDDING, State, Table, factor_of, read_state
+from epaup_tx.method.state import EMBEDDING, State, Table, guarded, read_state
 
 
 def from_folder(folder: Path, base: str | None = None, progress: Progress = silent) -> Adapter:
@@ -45,34 +44,36 @@ def capture(model: Any, base: str | None = None) -> Callable[[], Adapter]:
     """Copy the factors now, which is quick, and leave the factoring to whoever calls the result."""
     state, table = model.epaup_state(), model.get_input_embeddings().weight
     state = dataclasses.replace(state, base=base or state.base)
-    return lambda: to_lora(state, loaded_embedding(table))
+    return lambda: to_lora(
+        state.converted(lambda t: t.cpu().float().numpy()), loaded_embedding(table)
+    )
 
 
-def to_lora(state: State, embedding: Embedding | None, progress: Progress = silent) -> Adapter:
+def to_lora(
+    state: State[Floats], embedding: Embedding | None, progress: Progress = silent
+) -> Adapter:
     """Each layer's update as U = u √s and V = v √s, at a scale of 1."""
     for key, tensor in {**state.coefficients, **state.frozen}.items():
-        if not tensor.isfinite().all():
+        if not np.isfinite(tensor).all():
             raise InputError(
                 f"{key} holds NaN or infinity",
                 "use an earlier checkpoint, or a lower learning rate",
             )
-    frozen = {key: tensor.to("cpu", torch.float32) for key, tensor in state.frozen.items()}
     rank, tensors, expansions = state.settings.rank, {}, {}
-
-    def factor(key: str) -> Tensor:
-        side = state.sides[key]
-        return factor_of(state.coefficients[key], frozen.get(side.basis), frozen.get(side.guard))
-
     for done, module in enumerate(state.modules):
         progress("factoring", done, len(state.modules))
         a, b = (f"{PREFIX}{module}.lora_{letter}.weight" for letter in "AB")
-        left, right = factor(f"{module}.left"), SCALE * factor(f"{module}.right")
-        if state.sides[f"{module}.left"].basis != EMBEDDING:
-            u, v = (_padded(side, rank) for side in thin_svd(left, right).balanced())
-        elif embedding:
-            u, v, expansions[b] = _vocab(embedding, left.numpy(), right)
-        else:
-            raise InputError(f"{module} needs the base's embedding", "save the adapter again")
+        with one_blas_thread():
+            left, right = (
+                _factor(state, f"{module}.left"),
+                SCALE * _factor(state, f"{module}.right"),
+            )
+            if state.sides[f"{module}.left"].basis != EMBEDDING:
+                u, v = (_padded(side, rank) for side in thin_svd(left, right).balanced())
+            elif embedding:
+                u, v, expansions[b] = _vocab(embedding, left, right)
+            else:
+                raise InputError(f"{module} needs the base's embedding", "save the adapter again")
         tensors[a], tensors[b] = v.T, u
     config = plain_config(
         rank,
@@ -94,7 +95,7 @@ def describe_table(model: Any) -> Table:
     return Table(module, len(table.weight), table.weight[len(table.weight) // 2].tolist())
 
 
-def check_table(state: State, embedding: Embedding, base: str) -> None:
+def check_table(state: State[Any], embedding: Embedding, base: str) -> None:
     """Refuse another embedding than the one trained with, allowing for a rounding to 16 bits."""
     table, (rows, width) = state.table, embedding.matrix.shape
     if (rows, width) != (table.rows, len(table.middle_row)):
@@ -109,21 +110,29 @@ def check_table(state: State, embedding: Embedding, base: str) -> None:
     )
 
 
+def _factor(state: State[Floats], key: str) -> Array:
+    """(I − N Nᵀ) Q c. If the basis is E, it is left for `_vocab` to apply."""
+    (basis, guard), factor = state.sides[key], state.coefficients[key]
+    factor = factor if basis in ("", EMBEDDING) else state.frozen[basis] @ factor
+    return guarded(factor, state.frozen[guard]) if guard else factor
+
+
 def _vocab(
-    embedding: Embedding, coefficients: Floats, right: Tensor
+    embedding: Embedding, coefficients: Floats, right: Array
 ) -> tuple[Floats, Floats, Expansion]:
     """Factor (E A) @ right.T, with U as E A times a rotation, so that a receiver can expand it."""
-    left = embedding.times(coefficients)
-    _, s, v = thin_svd(torch.from_numpy(left).double(), right.double())
+    left, rank = embedding.times(coefficients), coefficients.shape[1]
+    _, s, v = thin_svd(left, right)
     # From left @ right.T @ v = u s. What is below float32's noise is dropped, not amplified.
-    root = torch.where(s > 1e-7 * s[0], s.sqrt(), 0)
-    rank = coefficients.shape[1]
-    rotation = _padded(right.double().T @ v * torch.where(root > 0, 1 / root, 0), rank)
+    kept = s > 1e-7 * s.max(initial=0)
+    root, v = np.sqrt(s[kept]), v[:, kept]
+    rotation = _padded(right.T @ v / root, rank)
     expansion = Expansion(embedding.digest, coefficients, rotation)
     return exact_product(left, rotation), _padded(v * root, rank), expansion
 
 
-def _padded(columns: Tensor, rank: int) -> Floats:
-    """A layer narrower than the rank has fewer singular values than its LoRA has columns."""
-    padded = torch.nn.functional.pad(columns.float(), (0, rank - columns.shape[1]))
-    return np.ascontiguousarray(padded.numpy())
+def _padded(columns: Array, rank: int) -> Floats:
+    """A narrow or untrained layer has fewer singular values than its LoRA has columns."""
+    padded = np.zeros((len(columns), rank), np.float32)
+    padded[:, : columns.shape[1]] = columns
+    return padded

@@ -1,23 +1,28 @@
 """P's factors with all that gives them meaning, and the file that holds them."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-import safetensors.torch
-import torch
-from torch import Tensor
-
+from epaup.codec.expand import Floats
 from epaup.disk import write_file
 from epaup.errors import InputError
 from epaup.limits import LIMITS, check_limit
 from epaup.lora import WEIGHTS
-from epaup.tensorfile import read_layout
+from epaup.tensorfile import read_floats, read_layout
 from epaup_tx.method.folder import FACTORS, fingerprint
 from epaup_tx.method.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 BASIS, EMBEDDING = "basis", "embedding"
 
@@ -41,7 +46,9 @@ class Table(NamedTuple):
 
 
 @dataclass(frozen=True)
-class State:
+class State(Generic[T]):
+    """Of torch's tensors in training, and of numpy's in publishing, which so needs no torch."""
+
     settings: Settings
     base: str
     table: Table
@@ -51,28 +58,29 @@ class State:
     """As `fan_in_fan_out`."""
     sides: Mapping[str, Side]
     """By "MODULE.left" and "MODULE.right", like the coefficients."""
-    coefficients: Mapping[str, Tensor]
-    frozen: Mapping[str, Tensor]
+    coefficients: Mapping[str, T]
+    frozen: Mapping[str, T]
 
     @property
     def modules(self) -> list[str]:
         return [key.removesuffix(".left") for key in self.sides if key.endswith(".left")]
 
-
-def factor_of(coefficients: Tensor, basis: Tensor | None, guard: Tensor | None) -> Tensor:
-    """(I − N Nᵀ) Q c, (n, r): inside the basis Q, and blind to the guarded directions N."""
-    factor = coefficients
-    if basis is not None:
-        # In the basis's dtype, since a cast of E would be a copy of it.
-        factor = (basis @ factor.to(basis)).to(coefficients)
-    if guard is not None:
-        guard = guard.to(factor)
-        factor = factor - guard @ (guard.T @ factor)
-    return factor
+    def converted(self, convert: Callable[[T], U]) -> State[U]:
+        same: Any = self
+        coefficients = {key: convert(tensor) for key, tensor in self.coefficients.items()}
+        frozen = {key: convert(tensor) for key, tensor in self.frozen.items()}
+        return dataclasses.replace(same, coefficients=coefficients, frozen=frozen)  # type: ignore[no-any-return]
 
 
-def write_state(folder: Path, state: State) -> None:
+def guarded(factor: Any, guard: Any) -> Any:
+    """(I − N Nᵀ) F, (n, r): a factor made blind to the guarded directions N."""
+    return factor - guard @ (guard.T @ factor)
+
+
+def write_state(folder: Path, state: State[Tensor]) -> None:
     """Write the factors, naming the LoRA file that they were saved beside."""
+    import safetensors.torch
+
     described = {
         "format": _FORMAT,
         "settings": dataclasses.asdict(state.settings),
@@ -90,7 +98,7 @@ def write_state(folder: Path, state: State) -> None:
     write_file(folder / FACTORS, data, mode=0o644)
 
 
-def read_state(folder: Path) -> State:
+def read_state(folder: Path) -> State[Floats]:
     path = folder / FACTORS
     check_limit(f"bytes in {path}", path.stat().st_size, LIMITS.release_bytes)
     data = path.read_bytes()  # Not mapped: a trainer may write the folder again meanwhile.
@@ -99,7 +107,7 @@ def read_state(folder: Path) -> State:
         described = json.loads(metadata["epaup"])
         if described["format"] != _FORMAT:
             raise InputError(f"{path} has format {described['format']!r}", "upgrade epaup")
-        tensors = {key: t.float() for key, t in safetensors.torch.load(data).items()}
+        tensors = read_floats(data)
         sides = {key: Side(*side) for key, side in described["sides"].items()}
         module, rows, middle_row = described["table"]
         state = State(
@@ -113,26 +121,28 @@ def read_state(folder: Path) -> State:
             tensors,
         )
         _check_shapes(state)
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"{path} is not a whole E-PAUP adapter ({type(error).__name__}: {error})", _SAVE_AGAIN
         ) from None
     return state
 
 
-def _check_shapes(state: State) -> None:
-    shapes = {key: tensor.to("meta") for key, tensor in state.frozen.items()}
-    shapes[EMBEDDING] = torch.empty(state.table.rows, len(state.table.middle_row), device="meta")
+def _check_shapes(state: State[Floats]) -> None:
+    shapes = {key: tensor.shape for key, tensor in state.frozen.items()}
+    shapes[EMBEDDING] = state.table.rows, len(state.table.middle_row)
     if not state.modules:
         raise ValueError("it adapts no layer")
     for key in (f"{module}.{side}" for module in state.modules for side in ("left", "right")):
         coefficients, side = state.coefficients[key], state.sides[key]
         if coefficients.shape[1:] != (state.settings.rank,) or not len(coefficients):
             raise ValueError(f"{key} has the shape {list(coefficients.shape)}")
+        if EMBEDDING in side and (side.guard or key.endswith(".right")):
+            raise ValueError(f"{key} cannot use the embedding")
         size = len(coefficients)
         if side.basis:
-            size, taken = shapes[side.basis].shape
+            size, taken = shapes[side.basis]
             if taken != len(coefficients):
                 raise ValueError(f"{key} does not fit {side.basis}")
-        if side.guard and (shapes[side.guard].ndim != 2 or len(shapes[side.guard]) != size):
+        if side.guard and (len(shapes[side.guard]) != 2 or shapes[side.guard][0] != size):
             raise ValueError(f"{key} does not fit {side.guard}")
