@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -24,21 +25,23 @@ if TYPE_CHECKING:
 
 
 class Assembly:
-    """A release being built from one blob, and any deltas on top of that, which are saved first.
+    """A release being built from one blob, and any deltas on top of that.
 
     Each frame goes through all of them at once, so the releases between are never written or hashed.
-    It can be taken up again after any failure.
+    After a failure nothing is fetched twice. One blob alone carries on in the files that it was
+    writing. Several are saved as they came, since the next try may be for another version.
     """
 
     def __init__(self, first: Download, *later: Download) -> None:
         self.first, self.later = first, later
         self.release = (first, *later)[-1].step.release
-        self.folder = first.folder / self.release.digest / "files"
+        self.folder = first.folder / "files"
         # Its length is the number of frames written. If a crash makes it lie, the digests tell.
-        self._tally = self.folder.with_name("tally")
+        self._tally = first.folder / "tally"
 
     def frames_done(self) -> int:
-        return _tallied(self._tally, self.first) if self.folder.exists() else 0
+        done = len(disk.read_file(self._tally) or b"") if self.folder.exists() else 0
+        return min(done, len(self.first.frames))
 
     def discard(self) -> None:
         for download in (self.first, *self.later):
@@ -51,12 +54,15 @@ class Assembly:
         embedding: Embedding | None,
         count: Callable[[int], None],
     ) -> None:
-        """Build and verify the files. `count` is told the coded size of each frame that is done."""
+        """Build and verify the files, once the deltas are saved. `count` is told each frame's size."""
         files, done = self.release.manifest.files, self.frames_done()
         placed = list(place_frames(self.first.step.release, self.first.step.recipe))
         hashes = {file.name: hashlib.sha256() for file in files}
         if not done:
-            shutil.rmtree(self.folder.parent, ignore_errors=True)
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self._tally.unlink(missing_ok=True)
+        saved = 0 if done else self.first.frames_saved()
+        saves = bool(self.later or saved)
         with contextlib.ExitStack() as stack:
             outputs = {
                 f.name: stack.enter_context(disk.allocated(self.folder / f.name, f.size))
@@ -70,7 +76,7 @@ class Assembly:
                 )
 
             def write(job: tuple[int, Payload]) -> tuple[int, Bytes]:
-                number, payload = job[0], self.first.check(*job)
+                number, payload = job[0], job[1] if saves else self.first.check(*job)
                 frame, name = placed[number].frame, placed[number].file.name
                 spans = [(span.offset, span.size) for span in frame.reference]
                 reference = read_spans(source / name, spans) if source and spans else None
@@ -85,10 +91,13 @@ class Assembly:
             def finish(written: tuple[int, Bytes]) -> None:
                 item, data = placed[written[0]], written[1]
                 hashes[item.file.name].update(data.data)
-                tally.write(b".")
-                count(item.frame.coded_size)
+                if not saves:
+                    tally.write(b".")
+                    count(item.frame.coded_size)
 
-            with contextlib.closing(self.first.payloads(read, done)) as payloads:
+            arriving = self.first.saving(read, count) if saves else self.first.payloads(read, done)
+            with contextlib.closing(arriving):
+                payloads = itertools.chain(map(self.first.saved, range(saved)), arriving)
                 in_order(write, enumerate(payloads, done), finish, self.release.size)
         for file in files:
             if hashes[file.name].hexdigest() != file.sha256:
@@ -96,7 +105,7 @@ class Assembly:
 
 
 def assemblies_of(route: Sequence[Download]) -> Iterator[Assembly]:
-    """As few as will do. One that is under way keeps its end, or new versions could starve it."""
+    """As few as will do. A blob that is under way alone is finished alone."""
     start = 0
     for end, following in enumerate([*route[1:], None], 1):
         assembly = Assembly(*route[start:end])
@@ -111,12 +120,8 @@ def assemblies_of(route: Sequence[Download]) -> Iterator[Assembly]:
 
 def bytes_left(download: Download) -> int:
     """What has yet to be fetched of a blob."""
-    tallies = [_tallied(tally, download) for tally in download.folder.glob("*/tally")]
-    return download.offsets[-1] - download.offsets[max([download.frames_saved(), *tallies])]
-
-
-def _tallied(tally: Path, download: Download) -> int:
-    return min(len(disk.read_file(tally) or b""), len(download.frames))
+    done = Assembly(download).frames_done() or download.frames_saved()
+    return download.offsets[-1] - download.offsets[done]
 
 
 def _lines_up(first: Step, delta: Step) -> bool:

@@ -74,8 +74,8 @@ def run(summary: str, verbs: Sequence[click.Command]) -> None:
     @atexit.register  # After any handlers that the verb registers, since they run in reverse.
     def leave() -> None:
         """Taking numpy and gRPC apart takes longer than the work of most verbs."""
-        for stream in filter(None, [sys.stdout, sys.stderr]):
-            stream.flush()
+        with contextlib.suppress(OSError):  # Said already, if anyone is listening.
+            _flush()
         os._exit(exit_code)
 
     exit_code = _exit_code_of(program)
@@ -84,15 +84,26 @@ def run(summary: str, verbs: Sequence[click.Command]) -> None:
 
 def _exit_code_of(program: click.Command) -> int:
     try:
-        program.main(help_option_names=["-h", "--help"], show_default=True, max_content_width=110)
-    except SystemExit as exit:
-        return int(exit.code or 0)
+        try:
+            program.main(
+                help_option_names=["-h", "--help"], show_default=True, max_content_width=110
+            )
+        except SystemExit as exit:
+            _flush()
+            return int(exit.code or 0)
+    except BrokenPipeError:
+        return 1
     except (EpaupError, OSError) as failure:
         error = explain(failure)
         print(f"error: {printable(error.message)}", file=sys.stderr)
         if error.hint:
             print(f"  {printable(error.hint)}", file=sys.stderr)
         return error.exit_code
+
+
+def _flush() -> None:
+    for stream in filter(None, [sys.stderr, sys.stdout]):
+        stream.flush()
 
 
 def collect_garbage_as_usual() -> None:

@@ -6,7 +6,7 @@ import fcntl
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from epaup.errors import UnavailableError
@@ -41,7 +41,9 @@ def make_folder(path: Path, mode: int = 0o777) -> Path:
 def write_file(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
     """Replace a file in one step."""
     sweep(make_folder(path.parent))
-    with _draft(path.parent, lambda draft: draft.touch(0o600, exist_ok=False)) as draft:
+    # In a folder, since NFS would lock a file only if it were open for writing.
+    with scratch_folder(path.parent) as scratch:
+        draft = scratch / path.name
         draft.write_bytes(data)
         draft.chmod(mode)
         if durable:
@@ -91,39 +93,29 @@ def listing(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(_names_in(folder)) if not name.startswith(".")]
 
 
-def scratch_folder(parent: Path) -> contextlib.AbstractContextManager[Path]:
-    """A private folder that goes when the block ends, or at a `sweep` if the process dies."""
-    return _draft(parent, lambda draft: draft.mkdir(0o700))
-
-
-def sweep(parent: Path) -> None:
-    """Remove the drafts of processes that died."""
-    for draft in (parent / name for name in _names_in(parent) if name.startswith(_PARTIAL)):
-        with contextlib.suppress(BlockingIOError, FileNotFoundError), lock(draft, wait=False):
-            _remove(draft)
-
-
 @contextlib.contextmanager
-def _draft(parent: Path, make: Callable[[Path], None]) -> Iterator[Path]:
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A private folder that goes when the block ends, or at a `sweep` if the process dies."""
     while True:
-        make(draft := parent / f"{_PARTIAL}{os.urandom(8).hex()}")
-        # A sweep may take it before it is locked.
+        folder = parent / f"{_PARTIAL}{os.urandom(8).hex()}"
+        folder.mkdir(0o700)
+        # A sweep may take the folder before it is locked.
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(lock(draft))
+                stack.enter_context(lock(folder))
             except FileNotFoundError:
                 continue
-            if draft.exists():
-                stack.callback(_remove, draft)
-                yield draft
+            if folder.exists():
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+                yield folder
                 return
 
 
-def _remove(draft: Path) -> None:
-    if draft.is_dir():
-        shutil.rmtree(draft, ignore_errors=True)
-    else:
-        draft.unlink(missing_ok=True)
+def sweep(parent: Path) -> None:
+    """Remove the scratch folders of processes that died."""
+    for folder in (parent / name for name in _names_in(parent) if name.startswith(_PARTIAL)):
+        with contextlib.suppress(BlockingIOError, FileNotFoundError), lock(folder, wait=False):
+            shutil.rmtree(folder)
 
 
 def _names_in(folder: Path) -> list[str]:

@@ -22,6 +22,10 @@ class BadBlobError(CorruptError):
     """The blob is at fault, and not what the recipe started from."""
 
 
+class DamagedCopyError(CorruptError):
+    """A blob that was saved has been damaged since. It is gone now, so another try may succeed."""
+
+
 class Download:
     """What it keeps is in `staging/BLOB`."""
 
@@ -63,11 +67,14 @@ class Download:
         return payload
 
     def frames_saved(self) -> int:
-        size = self._saved.stat().st_size if self._saved.exists() else 0
-        return bisect.bisect_right(self.offsets, size) - 1
+        return (
+            bisect.bisect_right(self.offsets, self._saved.stat().st_size) - 1
+            if self._saved.exists()
+            else 0
+        )
 
-    def save(self, read: Reader, count: Callable[[int], None]) -> None:
-        """Keep the whole blob on disk. `count` is told the size of each frame that arrives."""
+    def saving(self, read: Reader, count: Callable[[int], None]) -> Generator[Payload, None, None]:
+        """The frames that are not yet saved, checked and kept on disk. `count` is told their sizes."""
         done = self.frames_saved()
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._saved.open("ab") as file, contextlib.closing(self.payloads(read, done)) as rest:
@@ -75,13 +82,16 @@ class Download:
             for number, payload in enumerate(rest, done):
                 file.write(self.check(number, payload))
                 count(len(payload))
+                yield payload
 
     def saved(self, number: int) -> bytes:
-        with self._saved.open("rb", buffering=0) as file:
+        payload = b""
+        with contextlib.suppress(FileNotFoundError), self._saved.open("rb", buffering=0) as file:
             file.seek(self.offsets[number])
             payload = file.read(self.frames[number].coded_size)
         if not self.is_signed(number, payload):
-            raise CorruptError(f"{self._saved} was damaged while it waited on disk")
+            self._saved.unlink(missing_ok=True)
+            raise DamagedCopyError(f"{self._saved} was damaged while it waited on disk")
         return payload
 
     def _start_of(self, frame: int) -> Path:

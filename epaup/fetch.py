@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from epaup import disk
 from epaup.assemble import Assembly, assemblies_of, bytes_left
 from epaup.connection import Connection
-from epaup.download import BadBlobError, Download
+from epaup.download import BadBlobError, DamagedCopyError, Download
 from epaup.errors import CorruptError, NotFoundError
 from epaup.names import digest_of
 from epaup.origin import Origin
@@ -50,6 +50,7 @@ class Fetch:
         target = self._look_up(pointer)
         label = f"{self.name}@{pointer.version}"
         fault = f"no route to {label} is left"
+        damaged: set[str] = set()
         while not self.store.is_intact(target):
             held = set() if self._from_nothing else self.store.held(self.name) - {target.digest}
             route = plan_route(target, held, self._cost, self._look_up)
@@ -61,6 +62,9 @@ class Fetch:
                 fault = error.message
                 log.warning("%s: %s; looking for another route", label, fault)
             except CorruptError as error:
+                if isinstance(error, DamagedCopyError) and error.message not in damaged:
+                    damaged.add(error.message)
+                    continue
                 if self._from_nothing:
                     raise CorruptError(
                         f"cannot fetch {label}: {error.message}", "publish it again"
@@ -114,7 +118,8 @@ class Fetch:
 
         for delta in assembly.later:
             with self._blaming(delta, assembly):
-                delta.save(read, count)
+                for _ in delta.saving(read, count):
+                    pass
         with self._blaming(assembly.first, assembly):
             assembly.run(read, folder, self.embedding() if recipe.embedding else None, count)
         self.store.install(assembly.release, assembly.folder)
@@ -131,6 +136,8 @@ class Fetch:
             if not (was_bypassed or download.began_mid_frame):
                 self._bad_blobs.add(download.blob)
                 self.damaged_records.add(download.step.release.pointer.record)
+            raise
+        except DamagedCopyError:
             raise
         except CorruptError:
             assembly.discard()

@@ -1,6 +1,7 @@
 """A reader that is several versions behind, over real gRPC."""
 
 import contextlib
+import itertools
 import random
 
 import pytest
@@ -17,15 +18,20 @@ from tests.synthetic import Training, square, weights_of
 class Chain:
     def __init__(self, folder):
         self.tx, self.pointers = Simulator(folder), []
+        self.versions = itertools.count(1)
         self.client = Client(invite=self.tx.invite)
         self.folder, self.training = folder, Training(square(10, 4096), rank=16)
 
     def step(self):
         adapter = self.training.step(1e-6).save(self.folder / "adapter")
-        version = len(self.pointers) + 1
+        version = next(self.versions)
         self.pointers.append(self.tx.add(adapter, version, *self.pointers[-1:]))
         self.tx.offer(self.tx.head(version, self.pointers[-1]))
         return blob_id(Record.FromString(self.tx.records[self.pointers[-1].record]).recipes[0])
+
+    def roll_back(self):
+        """The next step is then a sibling of the last."""
+        self.pointers.pop()
 
     def is_fetched(self):
         fetched = self.client.fetch(NAME, self.folder / "store")
@@ -88,6 +94,18 @@ def test_cuts_and_new_versions_cost_no_byte_twice(chain, seed):
     assert chain.tx.sent_bytes == sum(map(len, chain.tx.blobs.values()))
 
 
+def test_rollbacks_during_a_fetch_waste_only_their_own_deltas(chain):
+    chain.step(), chain.step()
+    chain.cut_after(500_000)
+    for _ in range(3):
+        with pytest.raises(UnavailableError):
+            chain.is_fetched()
+        assert len(list(chain.folder.glob("store/staging/**/*.safetensors"))) == 1
+        chain.roll_back(), chain.step()
+    assert chain.is_fetched()
+    assert chain.tx.sent_bytes == sum(map(len, chain.tx.blobs.values()))
+
+
 def test_a_bad_delta_in_the_middle_is_refused(chain):
     _, middle, _ = chain.step(), chain.step(), chain.step()
     good = chain.tx.blobs[middle]
@@ -105,5 +123,6 @@ def test_a_delta_that_rots_while_it_waits_is_fetched_again(chain):
         chain.is_fetched()
     saved = chain.folder / "store/staging" / NAME / delta / "blob"
     saved.write_bytes(bytes(saved.stat().st_size))
-    chain.tx.chunks = honest_chunks
-    assert chain.is_fetched()
+    restarted = []
+    chain.tx.chunks = lambda blob, at: (at or restarted.append(blob), honest_chunks(blob, at))[1]
+    assert chain.is_fetched() and restarted == [chain.tx.blobs[delta]]

@@ -6,18 +6,19 @@ That process runs this file by its path, since importing the package would load 
 
 import contextlib
 import json
-import os
 import resource
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from epaup.errors import InputError, RefusedError, UnavailableError
 
 CPU_SECONDS, MEMORY_BYTES, CHARACTERS = 2, 1 << 30, 32 << 20
 """For one rendering."""
+_REPLY = "epaup-reply "
 
 
 class Renderer:
@@ -51,8 +52,6 @@ class Renderer:
                 [sys.executable, "-P", __file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                # Each thread of numpy's would take address space from the limit.
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,
             )
         process = self._process
@@ -60,8 +59,10 @@ class Renderer:
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(json.dumps(job).encode() + b"\n")
             process.stdin.flush()
-        if (line := process.stdout.readline()).endswith(b"\n"):
-            return json.loads(line)
+        # Whatever else is printed there, as by a library's start-up, must not pass for a reply.
+        for line in process.stdout:
+            if line.startswith(_REPLY.encode()) and line.endswith(b"\n"):
+                return json.loads(line[len(_REPLY) :])
         if (status := process.wait()) == -signal.SIGPROF:
             return {}
         raise UnavailableError(
@@ -80,8 +81,9 @@ def _serve() -> None:
     """A line of JSON out for each line in, until the receiver ends."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    with contextlib.suppress(ValueError):  # It is lower already, or this is macOS.
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    with contextlib.suppress(ValueError, OSError):  # It is lower already, or this is macOS.
+        imported = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (imported + MEMORY_BYTES,) * 2)
     # The signal ends the process even inside one long operation, which an exception could not.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
@@ -96,7 +98,7 @@ def _serve() -> None:
             reply = "{}"
         except Exception as error:  # A template may fail in any way that Python can.
             reply = json.dumps({"error": f"{error!s:.300}"})
-        print(reply, flush=True)
+        print(f"\n{_REPLY}{reply}", flush=True)
 
 
 if __name__ == "__main__":
