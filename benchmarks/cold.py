@@ -1,6 +1,7 @@
 """A receiver that holds nothing joins a name after many training steps, beside today's practice."""
 
 import contextlib
+import math
 import shutil
 import statistics
 import sys
@@ -21,12 +22,22 @@ from tests.synthetic import WEIGHTS, Training
 JOINS = 12  # More than one whole chain of deltas, so that every place in it is tried.
 
 
+class QuickTraining(Training):
+    """Takes its steps' random numbers from one pool, since drawing them would take most of the run."""
+
+    def _moves(self, shape):
+        if not hasattr(self, "_pool"):
+            self._pool = super()._moves(1 << 23)
+        start = self._random.integers(len(self._pool) - math.prod(shape))
+        return self._pool[start:][: math.prod(shape)].reshape(shape)
+
+
 class Stepper:
     def __init__(self, adapter, folder):
         from epaup_tx import Publisher
 
         self._training, self._folder, self._publisher = (
-            Training(*ADAPTERS[adapter]),
+            QuickTraining(*ADAPTERS[adapter]),
             folder,
             Publisher(),
         )

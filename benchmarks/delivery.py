@@ -17,6 +17,7 @@ from benchmarks.actors import Actor
 from benchmarks.inputs import ADAPTERS, DTYPES, save_steps
 from benchmarks.links import RATES, link
 from epaup import tensorfile
+from epaup.channel import chunks_of
 from epaup.progress import format_bytes
 from epaup.terminal import print_table
 from tests.fleet import Fleet
@@ -122,8 +123,13 @@ def epaup_pair(folder, wire, far_publisher=False):
 
 
 def settle(adapter):
-    """So that no run pays for the last one's writes, or for memory that a hypervisor took back."""
+    """So that no run pays for the last one's writes, or for memory that a hypervisor took back.
+
+    The adapter is read once, so that it is in the page cache, as it is when it has just been saved.
+    """
     os.sync()
+    for _ in chunks_of(adapter / WEIGHTS):
+        pass
     time.sleep(0.2)
     np.ones(min(1 << 30, 16 * (adapter / WEIGHTS).stat().st_size), np.uint8)
 

@@ -7,7 +7,7 @@ import timeit
 import torch
 
 from epaup.terminal import print_table
-from epaup_tx.factor.svd import thin_svd
+from epaup_tx.method.release import thin_svd  # As `publish` has it, with the allocator settled.
 
 
 def compare(size: int, rank: int, repeats: int) -> list[str]:

@@ -27,9 +27,12 @@ class Training:
     def step(self, rate=1e-5):
         """Move every weight by about the full rate, as Adam's first step does. Later ones move less."""
         for values in self._weights.values():
-            drawn = 2 * self._random.random(values.shape, np.float32) - 1
-            values += (drawn + np.copysign(np.float32(0.5), drawn)) * np.float32(rate)
+            values += self._moves(values.shape) * np.float32(rate)
         return self
+
+    def _moves(self, shape):
+        drawn = 2 * self._random.random(shape, np.float32) - 1
+        return drawn + np.copysign(np.float32(0.5), drawn)
 
     def tensors(self):
         return {name: values.astype(self.dtype) for name, values in self._weights.items()}
