@@ -18,12 +18,12 @@ def deliveries(adapter, dtype, runs, seed, far_publisher=False):
 
 
 def cases(seed):
-    """Each gives rows. Those that take minutes run once."""
+    """Each gives rows. The slowest run once."""
     deliver = partial(deliveries, seed=seed)
     for adapter, runs in (
         ("100KB", 15),
         ("1MB", 15),
-        ("2GB", 1),
+        ("2GB", 3),
         ("10GB", 1),
         ("moe", 3),
         ("moe-x10", 1),
@@ -39,7 +39,7 @@ def cases(seed):
         yield f"commands-{adapter}", partial(commands.moving_rows, adapter, runs)
     yield "commands-other", partial(commands.other_rows, 7)
     yield "calls", partial(calls.quick_rows, 15)
-    for adapter, runs in (("100KB", 9), ("84MB", 5), ("2GB", 1)):
+    for adapter, runs in (("100KB", 9), ("84MB", 5), ("2GB", 3)):
         yield f"blobs-{adapter}", partial(calls.blob_rows, adapter, runs)
 
 

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 
+from epaup_tx import inspection
 from epaup_tx.factor import Budget, factor
 from epaup_tx.inspection import inspect
 from epaup_tx.pack import full_size
 from tests.forms import form
 from tests.loras import dense, lora_of, random_factors
+from tests.synthetic import Training, square
 
 
 def test_spectra_and_sizes_are_the_real_ones():
@@ -34,3 +36,15 @@ def test_each_engine_gives_its_verdict():
 def test_another_method_is_described_without_budgets():
     found = inspect(form("ia3").path)
     assert (found.form, found.not_factored, len(found.options)) == ("IA3", "IA3 is not a LoRA", 1)
+
+
+def test_a_large_adapters_sizes_are_estimated_from_a_sample(tmp_path, monkeypatch):
+    folder = Training(square(200, 256)).save(tmp_path / "a")
+    measured = inspection.inspect(folder).options
+    monkeypatch.setattr(inspection, "_SAMPLE_LAYERS", 60)
+    estimated = inspection.inspect(folder).options
+    assert estimated[0] == measured[0] and not any(option.estimated for option in measured)
+    for ours, true in zip(estimated[1:], measured[1:], strict=True):
+        assert ours.estimated and ours.flags == true.flags
+        assert ours.wire_bytes == pytest.approx(true.wire_bytes, rel=0.05)
+        assert ours.error == pytest.approx(true.error, rel=0.1)

@@ -2,8 +2,10 @@
 
 import math
 import os
+import random
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from epaup.lora import CONFIG, WEIGHTS
 from epaup.names import is_name
 from epaup.progress import Progress, silent
 from epaup.support import Verdict, verdicts
-from epaup.tensorfile import read_layout
+from epaup.tensorfile import read_layout, read_tensors, write_tensors
 from epaup_tx.adapter import Adapter
 from epaup_tx.adapters import Source, read_adapter
 from epaup_tx.factor import EXACT, Budget, factor
@@ -23,6 +25,8 @@ from epaup_tx.factor.updates import why_not_factored
 from epaup_tx.pack import full_size
 
 _ERRORS = (0.01, 0.03, 0.1, 0.2)
+# Past twice either of these, budgets are tried on a sample of about that size.
+_SAMPLE_LAYERS, _SAMPLE_BYTES = 500, 100e6
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,8 @@ class Option:
     flags: str
     error: float
     wire_bytes: int
+    estimated: bool = False
+    """From a sample of the layers, since the adapter is large."""
 
 
 @dataclass(frozen=True)
@@ -82,18 +88,16 @@ def inspect(
     invite: Path | None = None,
     progress: Progress = silent,
 ) -> Inspection:
-    """Describe whatever `publish` takes, or a published NAME[@VERSION]. Every size is measured."""
+    """Describe whatever `publish` takes, or a published NAME[@VERSION]."""
     adapter = _read(source, base, invite, progress)
     tensors = read_layout(adapter.files.get(WEIGHTS) or next(iter(adapter.files.values()))).tensors
     config = lora.read_config(adapter.files[CONFIG]) if CONFIG in adapter.files else {}
     why = why_not_factored(config, tensors) if config else "it is not a PEFT adapter"
     dtypes = sorted({tensor.dtype for tensor in tensors.values()})
     layers = [] if why else _layers(adapter, progress)
-    budgets = {"": EXACT} if why else _budgets(adapter, dtypes)
-    options = []
-    for flags, budget in budgets.items():
-        reduced = factor(adapter, budget, None, progress)
-        options.append(Option(flags, reduced.error, full_size(reduced)))
+    options = [Option("", adapter.error, full_size(adapter))]
+    if not why:
+        options += _options(adapter, _budgets(adapter, dtypes), options[0].wire_bytes, progress)
     return Inspection(
         adapter.label,
         adapter.base,
@@ -126,10 +130,43 @@ def _read(source: Source, base: str | None, invite: Path | None, progress: Progr
 
 def _budgets(adapter: Adapter, dtypes: list[str]) -> dict[str, Budget]:
     """Those worth comparing, by their flags."""
-    budgets = {"": EXACT}
+    budgets = {}
     if "F32" in dtypes:
         budgets["--dtype bfloat16"] = Budget(dtype="bfloat16")
     return budgets | {f"--max-error {e}": Budget(max_error=e) for e in _ERRORS if e > adapter.error}
+
+
+def _options(
+    adapter: Adapter, budgets: dict[str, Budget], exact_bytes: int, progress: Progress
+) -> Iterator[Option]:
+    tried, share, others = _sample(adapter)
+    for flags, budget in budgets.items():
+        reduced = factor(tried, budget, None, progress)
+        size = round(full_size(reduced) / share + others * exact_bytes)
+        yield Option(flags, reduced.error, size, estimated=tried is not adapter)
+
+
+def _sample(adapter: Adapter) -> tuple[Adapter, float, float]:
+    """Some of the layers, their share of all layers' bytes, and the share of all bytes in no layer."""
+    weights, size = adapter.files[WEIGHTS], sum(adapter.sizes.values())
+    layout = read_layout(weights)
+    layers = defaultdict(list)
+    for key, entry in layout.tensors.items():
+        if ".lora_" in key:
+            layers[key.partition(".lora_")[0]].append(entry)
+    sizes = {name: sum(e.end - e.start for e in entries) for name, entries in layers.items()}
+    in_layers = sum(sizes.values())
+    wanted = min(_SAMPLE_LAYERS / len(layers), _SAMPLE_BYTES / in_layers)
+    if wanted > 0.5:
+        return adapter, 1, 0
+    names = random.Random(0).sample(list(layers), math.ceil(wanted * len(layers)))
+    arrays = read_tensors(weights)
+    some = write_tensors(
+        {entry.name: arrays[entry.name] for name in names for entry in layers[name]}
+    )
+    sample = replace(adapter, files={CONFIG: adapter.files[CONFIG], WEIGHTS: some}, expansions={})
+    others = (size - layout.data_start - in_layers) / size
+    return sample, sum(sizes[name] for name in names) / in_layers, others
 
 
 def _layers(adapter: Adapter, progress: Progress) -> list[Layer]:

@@ -54,7 +54,7 @@ def inspect(adapter: str, base: str | None, invite: Path | None, as_json: bool) 
         (
             option.flags or "(as it is)",
             f"{option.error:.3g}",
-            format_bytes(option.wire_bytes),
+            "about " * option.estimated + format_bytes(option.wire_bytes),
             f"{size / option.wire_bytes:.1f}x",
         )
         for option in found.options
