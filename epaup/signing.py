@@ -13,6 +13,7 @@ from epaup_proto.v1.trust_pb2 import Envelope, Signature
 
 KEYRING_TYPE = "application/vnd.epaup.keyring.v1+protobuf"
 HEAD_TYPE = "application/vnd.epaup.head.v1+protobuf"
+_SIGNATURE_BYTES = 72  # The longest in DER. Anything longer is wrong, and must not fill the cache.
 
 PrivateKey = ec.EllipticCurvePrivateKey
 
@@ -52,7 +53,11 @@ def sign(payload_type: str, payload: bytes, *keys: PrivateKey) -> Envelope:
 def is_signed_by(envelope: Envelope, payload_type: str, public: bytes) -> bool:
     keyid = digest_of(public)
     signature = next((s.sig for s in envelope.signatures if s.keyid == keyid), None)
-    if signature is None or envelope.payload_type != payload_type:
+    if (
+        signature is None
+        or len(signature) > _SIGNATURE_BYTES
+        or envelope.payload_type != payload_type
+    ):
         return False
     return _holds(
         signature, hashlib.sha256(_to_sign(payload_type, envelope.payload)).digest(), public
