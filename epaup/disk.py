@@ -6,6 +6,7 @@ import fcntl
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -44,6 +45,7 @@ def write_file(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = Tr
     # In a folder, since NFS would lock a file only if it were open for writing.
     with scratch_folder(path.parent) as scratch:
         draft = scratch / path.name
+        draft.touch(0o600)
         draft.write_bytes(data)
         draft.chmod(mode)
         if durable:
@@ -97,8 +99,7 @@ def listing(folder: Path) -> list[Path]:
 def scratch_folder(parent: Path) -> Iterator[Path]:
     """A private folder that goes when the block ends, or at a `sweep` if the process dies."""
     while True:
-        folder = parent / f"{_PARTIAL}{os.urandom(8).hex()}"
-        folder.mkdir(0o700)
+        folder = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
         # A sweep may take the folder before it is locked.
         with contextlib.ExitStack() as stack:
             try:

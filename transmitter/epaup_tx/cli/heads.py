@@ -9,7 +9,7 @@ from click import IntRange, argument, command, option
 
 from epaup.command import invite_option, json_option
 from epaup.terminal import count, print_json, print_table
-from epaup_tx.cli.options import key_option, timeout_option, wait_option
+from epaup_tx.cli.options import signing_options
 
 if TYPE_CHECKING:
     from epaup.status import HeadInfo, NameStatus
@@ -50,11 +50,7 @@ def history(name: str, limit: int, invite: Path | None, as_json: bool) -> None:
 @command()
 @argument("name")
 @option("--to", type=int, metavar="VERSION", help="Default: the version before, or end the canary.")
-@wait_option
-@timeout_option
-@key_option
-@invite_option
-@json_option
+@signing_options
 def rollback(
     name: str,
     to: int | None,
@@ -73,11 +69,7 @@ def rollback(
 
 @command()
 @argument("name")
-@wait_option
-@timeout_option
-@key_option
-@invite_option
-@json_option
+@signing_options
 def promote(
     name: str, wait: bool, timeout: float, key: Path | None, invite: Path | None, as_json: bool
 ) -> None:
@@ -90,11 +82,7 @@ def promote(
 
 @command()
 @argument("name")
-@wait_option
-@timeout_option
-@key_option
-@invite_option
-@json_option
+@signing_options
 def retire(
     name: str, wait: bool, timeout: float, key: Path | None, invite: Path | None, as_json: bool
 ) -> None:

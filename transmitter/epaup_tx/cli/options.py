@@ -2,7 +2,7 @@
 
 from click import FloatRange, option
 
-from epaup.command import PATH, setting
+from epaup.command import PATH, F, invite_option, json_option, setting
 from epaup_tx.defaults import KEEP_VERSIONS
 
 wait_option = option(
@@ -37,3 +37,8 @@ name_option = option(
 base_option = option(
     "--base", metavar="MODEL", help="The base model, if the adapter's config has it wrong."
 )
+
+
+def signing_options(verb: F) -> F:
+    """Those of every verb that signs a head."""
+    return wait_option(timeout_option(key_option(invite_option(json_option(verb)))))

@@ -3,10 +3,13 @@ from pathlib import Path
 
 from click import command, option
 
-from epaup.command import PATH, collect_garbage_as_usual, invite_option, json_option
+from epaup.command import PATH, collect_garbage_as_usual
 from epaup.errors import InputError
 from epaup.terminal import count, print_json, printable, progress_bar
-from epaup_tx.cli.options import key_option, name_option, timeout_option, wait_option
+from epaup_tx.cli.options import (
+    name_option,
+    signing_options,
+)
 from epaup_tx.cli.publish import print_published
 
 
@@ -50,11 +53,7 @@ from epaup_tx.cli.publish import print_published
 @option("--overwrite", is_flag=True, help="Replace the adapter in DIR.")
 @option("--publish", is_flag=True, help="Publish it once it is saved.")
 @name_option
-@wait_option
-@timeout_option
-@key_option
-@invite_option
-@json_option
+@signing_options
 def train(
     base: str,
     data: Path,

@@ -127,8 +127,9 @@ def followers(database: Database, name: str) -> list[str]:
     # A fleet has many receivers, and few different sets of patterns.
     follows = functools.cache(lambda patterns: matches(patterns.split(), name))
     with database.reading() as connection:
-        listed = connection.execute(_listing(database)).all()
-    return [id for id, _, patterns, connected in listed if connected and follows(patterns)]
+        return [
+            id for id, patterns in connection.execute(_present(database)).all() if follows(patterns)
+        ]
 
 
 def statuses(database: Database, within: Sequence[str]) -> list[pb.ReceiverStatus]:
@@ -162,6 +163,11 @@ def statuses(database: Database, within: Sequence[str]) -> list[pb.ReceiverStatu
 def _listing(database: Database) -> sql.Executable:
     columns = receivers.c.id, receivers.c.label, receivers.c.patterns, _connected(database)
     return sql.select(*columns).order_by(receivers.c.label, receivers.c.id)
+
+
+@functools.lru_cache(maxsize=1)
+def _present(database: Database) -> sql.Executable:
+    return sql.select(receivers.c.id, receivers.c.patterns).where(_connected(database))
 
 
 def _connected(database: Database) -> sql.ColumnElement[bool]:
