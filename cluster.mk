@@ -5,7 +5,7 @@ TYPESCRIPT := examples/typescript
 .PHONY: test-cluster vectors
 
 test-cluster: .venv/.test $(TYPESCRIPT)/dist/fetch.js
-	EPAUP_TEST_CLUSTER=1 $(BIN)/pytest -n 2 --dist loadfile tests/cluster tests/transmitter/service
+	EPAUP_TEST_CLUSTER=1 $(BIN)/pytest -n 2 --dist loadfile tests/cluster tests/transmitter/storage
 
 $(TYPESCRIPT)/dist/fetch.js: $(TYPESCRIPT)/package-lock.json $(wildcard $(TYPESCRIPT)/src/*.ts)
 	cd $(TYPESCRIPT) && npm ci --silent --ignore-scripts && npm run --silent build

@@ -25,10 +25,13 @@ def errors(options: argparse.Namespace, folder: Path) -> Iterator[tuple[str, flo
     import torch
 
     from epaup.codec import expand
+    from epaup.formats.safetensors import read_tensors, write_tensors
     from epaup.lora import CONFIG, PREFIX, WEIGHTS
-    from epaup.tensorfile import read_tensors, write_tensors
-    from epaup_tx.method import basis, project, release, state
-    from epaup_tx.method.settings import SCALE, Settings
+    from epaup_tx.linalg import basis, projection
+    from epaup_tx.read import from_e_paup
+    from epaup_tx.read.e_paup import state
+    from epaup_tx.read.e_paup.settings import SCALE, Settings
+    from epaup_tx.read.embedding import stored_embedding
 
     vocab, width, rank = options.vocab, options.width, options.rank
     normal = np.random.default_rng(options.seed).standard_normal
@@ -50,7 +53,7 @@ def errors(options: argparse.Namespace, folder: Path) -> Iterator[tuple[str, flo
             frozen=frozen,
         )
         state.write_state(folder / form, saved)
-        adapter = release.from_folder(folder / form)
+        adapter = from_e_paup.from_folder(folder / form)
         config, tensors = json.loads(adapter.files[CONFIG]), read_tensors(adapter.files[WEIGHTS])
         a, b = (f"{PREFIX}{module}.lora_{letter}.weight" for letter in "AB")
         v = tensors[a].T.astype(float) * config["lora_alpha"] / config["r"]
@@ -69,7 +72,7 @@ def errors(options: argparse.Namespace, folder: Path) -> Iterator[tuple[str, flo
     (folder / "model.safetensors").write_bytes(write_tensors(weights))
     (folder / "config.json").write_text("{}")
     e, head = (weights[f"{name}.weight"].astype(float) for name in (TABLE, HEAD))
-    embedding = basis.stored_embedding(str(folder))
+    embedding = stored_embedding(str(folder))
 
     a, b = normal((2, vocab, rank))
     y = np.linalg.svd(e, full_matrices=False).U
@@ -84,7 +87,7 @@ def errors(options: argparse.Namespace, folder: Path) -> Iterator[tuple[str, flo
         yield f"attention, k = {k}: U Vᵀ = Eᵀ P E", distance(u @ v.T, dense)
         yield from factor_errors(f"attention, k = {k}", u, v, dense)
         lora = (e.T @ side for side in (a, b))
-        u, v = project.projector(str(folder), k)(LAYER, *lora)
+        u, v = projection.projector(stored_embedding(str(folder)), k)(LAYER, *lora)
         yield f"--project {k} of a LoRA gives the same", distance(u @ v.T, dense)
 
     a, b = normal((2, width, rank))

@@ -9,18 +9,19 @@ from pathlib import Path
 import numpy as np
 from zipnn import ZipNN
 
-from benchmarks import trained
+from benchmarks.harness import trained
+from epaup.cli.terminal import print_table
 from epaup.codec import planes
+from epaup.formats.safetensors import read_layout
 from epaup.limits import MIB
 from epaup.lora import WEIGHTS
-from epaup.tensorfile import read_layout
-from epaup.terminal import print_table
-from epaup.workers import in_order
+from epaup.system.parallel import in_order
 from epaup_tx import Publisher
-from epaup_tx.adapters import read_adapter
-from epaup_tx.adapters.files import snapshot
-from epaup_tx.factor import Budget, factor
-from epaup_tx.pack import full_size
+from epaup_tx.pack.packer import full_size
+from epaup_tx.read.files import snapshot
+from epaup_tx.read.reader import read_adapter
+from epaup_tx.reduce.budget import Budget
+from epaup_tx.reduce.reducer import reduce_adapter
 from tests.synthetic import Training, llama
 
 BF16 = Budget(dtype="bfloat16")
@@ -50,7 +51,9 @@ def lossless(run, publisher, repeats):
     """Both code the same tensor bytes, in memory, on all cores. Ours also pays for the header."""
     for dtype, width in (("bfloat16", 2), ("float32", 4)):
         steps = (trained.STEPS - 1, trained.STEPS)
-        before, after = (factor(read_adapter(run.step(n)), Budget(dtype=dtype)) for n in steps)
+        before, after = (
+            reduce_adapter(read_adapter(run.step(n)), Budget(dtype=dtype)) for n in steps
+        )
         old, data = values_of(before), values_of(after)
         yield from whole_file(f"{run.name} {dtype}", after, data, dtype, width, repeats)
         if dtype == "bfloat16":
@@ -92,7 +95,7 @@ def whole_file(name, adapter, data, dtype, width, repeats):
 
 def budgets(run, publisher, losses):
     """Sizes are what `publish` reports as fetched, signature and all, against the bf16 values."""
-    bf16 = len(values_of(factor(read_adapter(run.step(0)), BF16)))
+    bf16 = len(values_of(reduce_adapter(read_adapter(run.step(0)), BF16)))
     losses.append((run.name, "the base alone", "", "", f"{run.loss():.4f}"))
     losses.append((run.name, "the adapter", "0", "", f"{run.loss(run.step(0)):.4f}"))
     for bound in (0.01, 0.1, 0.2):

@@ -11,14 +11,15 @@ from urllib.parse import urlsplit
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from benchmarks import practice
 from benchmarks.delivery import settle
-from benchmarks.inputs import ADAPTERS
-from benchmarks.links import Link
-from benchmarks.rows import Row, medians
-from epaup import connection, disk
-from epaup.invite import home_invite
-from epaup.release import blob_id
+from benchmarks.harness import practice
+from benchmarks.harness.inputs import ADAPTERS
+from benchmarks.harness.links import Link
+from benchmarks.harness.rows import Row, medians
+from epaup.formats.release import blob_id
+from epaup.system import disk
+from epaup.transport import connection
+from epaup.trust.invite import home_invite
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Record
 from epaup_proto.v1.trust_pb2 import Head

@@ -9,13 +9,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import practice
-from benchmarks.actors import Actor
 from benchmarks.delivery import settle
-from benchmarks.inputs import ADAPTERS
-from benchmarks.links import link
-from benchmarks.rows import Row, on_the_wire
-from epaup.progress import format_bytes
+from benchmarks.harness import practice
+from benchmarks.harness.actors import Actor
+from benchmarks.harness.inputs import ADAPTERS
+from benchmarks.harness.links import link
+from benchmarks.harness.rows import Row, on_the_wire
+from epaup.system.progress import format_bytes
 from tests.fleet import Fleet
 from tests.synthetic import WEIGHTS, Training
 
@@ -49,8 +49,8 @@ class Stepper:
 
 class Joiner:
     def __init__(self):
-        from epaup import Client, fetch  # noqa: F401
-        from epaup_rx.mapping import map_tensors
+        from epaup import Client
+        from epaup_rx.mapping.tensors import map_tensors
 
         self._client, self._map = Client, map_tensors
 
@@ -79,9 +79,9 @@ def rows(adapter, steps):
             stack.enter_context(Actor(*actor, prefix=side, env=fleet.env))
             for side, *actor in [
                 (wire.near, "benchmarks.cold:Stepper", adapter, folder / "adapter"),
-                (wire.near, "benchmarks.practice:Sender", peer),
+                (wire.near, "benchmarks.harness.practice:Sender", peer),
                 (wire.far, "benchmarks.cold:Joiner"),
-                (wire.far, "benchmarks.practice:Fetcher", peer, address),
+                (wire.far, "benchmarks.harness.practice:Fetcher", peer, address),
             ]
         )
 

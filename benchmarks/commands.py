@@ -13,11 +13,11 @@ import epaup
 import epaup_proto
 import epaup_rx
 import epaup_tx
-from benchmarks import practice
 from benchmarks.delivery import settle
-from benchmarks.inputs import ADAPTERS
-from benchmarks.links import Link
-from benchmarks.rows import Row, medians
+from benchmarks.harness import practice
+from benchmarks.harness.inputs import ADAPTERS
+from benchmarks.harness.links import Link
+from benchmarks.harness.rows import Row, medians
 from tests.fleet import BIN, Fleet
 from tests.synthetic import Training
 

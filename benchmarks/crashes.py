@@ -18,10 +18,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from epaup import disk
 from epaup.errors import EpaupError
 from epaup.names import digest_of
 from epaup.store import Store
+from epaup.system import disk
 from tests.fleet import clean_environment, eventually
 from tests.synthetic import Training, square, weights_of
 
@@ -29,15 +29,15 @@ NAMES = ("a", "b")
 FILES = {"adapter_config.json", "adapter_model.safetensors", "model.sig"}
 # Forked from a process that has these imported, so that kills land in work and not in start-up.
 PRELOAD = [
-    "epaup_tx.cli",
-    "epaup_tx.service.server",
+    "epaup_tx.cli.main",
+    "epaup_tx.server.server",
     "epaup_tx.admin",
     "epaup_tx.publisher",
-    "epaup_tx.pack",
+    "epaup_tx.pack.packer",
 ]
 PRELOAD += [
-    "epaup_tx.adapters",
-    "epaup_rx.cli",
+    "epaup_tx.read.reader",
+    "epaup_rx.cli.main",
     "epaup_rx.receiver",
     "tests.fleet",
     "tests.synthetic",
@@ -52,14 +52,14 @@ class Outcome:
 
 
 def transmitter(folder, port):
-    from epaup_tx.cli import main
+    from epaup_tx.cli.main import main
 
     sys.argv = ["epaup-tx", "serve", "--listen", f"127.0.0.1:{port}"]
     main()
 
 
 def receiver(folder, port):
-    from epaup_rx.cli import main
+    from epaup_rx.cli.main import main
 
     sys.argv = ["epaup-rx", "serve"]
     main()

@@ -18,18 +18,18 @@ import psutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from epaup import tensorfile
-from epaup.terminal import print_table
-from epaup_rx import mapping
+from epaup.cli.terminal import print_table
+from epaup.formats import safetensors
+from epaup_rx.mapping import tensors
 
 TENSORS = 448
 
 
 @contextlib.contextmanager
 def with_epaup(path: Path, device: torch.device):
-    mapping._plan.cache_clear()  # The peers parse the header each time, so epaup does too.
-    tensorfile._parse_header.cache_clear()
-    yield mapping.map_tensors(path, device).tensors
+    tensors._plan.cache_clear()  # The peers parse the header each time, so epaup does too.
+    safetensors._parse_header.cache_clear()
+    yield tensors.map_tensors(path, device).tensors
 
 
 @contextlib.contextmanager
@@ -102,7 +102,7 @@ def host_growth(path: Path, device: torch.device) -> tuple[int, str]:
     process, done = psutil.Process(), threading.Event()
     samples, watcher = [anonymous()], threading.Thread(target=watch)
     watcher.start()
-    mapped = mapping.map_tensors(path, device)
+    mapped = tensors.map_tensors(path, device)
     done.set()
     watcher.join()
     return max(*samples, anonymous()) - samples[0], mapped.route
@@ -110,7 +110,7 @@ def host_growth(path: Path, device: torch.device) -> tuple[int, str]:
 
 def copies_to_device(path: Path, device: torch.device) -> int:
     with torch.profiler.profile() as profile:
-        mapping.map_tensors(path, device)
+        tensors.map_tensors(path, device)
     return sum("Memcpy HtoD" in event.name for event in profile.events())
 
 
@@ -129,7 +129,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.device != "cpu" and not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a CUDA GPU, and PyTorch finds none")
-    device, rows = mapping.find_device(arguments.device), []
+    device, rows = tensors.find_device(arguments.device), []
     for folder in arguments.folders:
         for megabytes in arguments.megabytes:
             if psutil.disk_usage(str(folder)).free < 1.1e6 * megabytes:
@@ -139,7 +139,7 @@ def main() -> None:
                 path = Path(scratch, "adapter_model.safetensors")
                 job = (path, device, save_adapter(path, megabytes), arguments.repeats)
                 # First, while no earlier load of this size has left memory to be reused.
-                mapping.map_tensors(save_small(Path(scratch)), device)
+                tensors.map_tensors(save_small(Path(scratch)), device)
                 growth, route = host_growth(path, device)
                 ours = seconds(with_epaup, *job)
                 peers = [seconds(with_safetensors, *job), fastsafetensors_seconds(*job)]

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks import practice
-from benchmarks.actors import Actor
-from benchmarks.inputs import ADAPTERS, DTYPES, save_steps
-from benchmarks.links import RATES, link
-from epaup import tensorfile
-from epaup.channel import chunks_of
-from epaup.progress import format_bytes
-from epaup.terminal import print_table
+from benchmarks.harness import practice
+from benchmarks.harness.actors import Actor
+from benchmarks.harness.inputs import ADAPTERS, DTYPES, save_steps
+from benchmarks.harness.links import RATES, link
+from epaup.cli.terminal import print_table
+from epaup.formats import safetensors
+from epaup.system.progress import format_bytes
+from epaup.transport.channel import chunks_of
 from tests.fleet import Fleet
 from tests.synthetic import WEIGHTS
 
@@ -58,7 +58,7 @@ class Trainer:
         return began, self._publisher.publish(adapter, name).wire_bytes
 
     def forget_headers(self):
-        tensorfile._parse_header.cache_clear()
+        safetensors._parse_header.cache_clear()
 
     def rollback(self, name):
         began = time.monotonic()
@@ -75,10 +75,10 @@ class Server:
         self.close = self._receiver.close
 
     def forget_headers(self):
-        from epaup_rx import mapping
+        from epaup_rx.mapping import tensors
 
-        tensorfile._parse_header.cache_clear()
-        mapping._plan.cache_clear()
+        safetensors._parse_header.cache_clear()
+        tensors._plan.cache_clear()
 
     def receive(self, name, version):
         self._receiver.wait(name, version, timeout=3600)
@@ -143,8 +143,10 @@ def measure(link_name, adapter, dtype, runs, seed=0, rate=1e-5, far_publisher=Fa
         save_steps(versions, adapter, dtype, seed, rate)
         [small] = save_steps([folder / "small"], "10MB", dtype)
         address = stack.enter_context(practice.web_server(site, wire))
-        sender = stack.enter_context(Actor("benchmarks.practice:Sender", site, prefix=wire.near))
-        fetcher = Actor("benchmarks.practice:Fetcher", site, address, prefix=wire.far)
+        sender = stack.enter_context(
+            Actor("benchmarks.harness.practice:Sender", site, prefix=wire.near)
+        )
+        fetcher = Actor("benchmarks.harness.practice:Fetcher", site, address, prefix=wire.far)
         stack.enter_context(fetcher)
         trainer, server = stack.enter_context(epaup_pair(folder / "epaup", wire, far_publisher))
 
@@ -153,7 +155,7 @@ def measure(link_name, adapter, dtype, runs, seed=0, rate=1e-5, far_publisher=Fa
             version = str(time.monotonic_ns())
             began, names = sender.call("send", source, version, zipnn_dtype)
             ended, count = fetcher.call("receive", version, names, zipnn_dtype)
-            assert count == len(tensorfile.read_layout(source / WEIGHTS).tensors)
+            assert count == len(safetensors.read_layout(source / WEIGHTS).tensors)
             for place in ("bucket", "received"):
                 shutil.rmtree(site / place / version)
             return ended - began
@@ -164,7 +166,7 @@ def measure(link_name, adapter, dtype, runs, seed=0, rate=1e-5, far_publisher=Fa
             server.start("receive", name, version)
             began, size = trainer.call("publish", source, name)
             ended, count = server.result()
-            assert count == len(tensorfile.read_layout(source / WEIGHTS).tensors)
+            assert count == len(safetensors.read_layout(source / WEIGHTS).tensors)
             seconds, bits = ended - began, wire.bits_per_second
             return seconds, size, 8 * (wire.sent_bytes() - before) / bits / seconds if bits else 0
 
@@ -219,7 +221,7 @@ def main():
     print_table(header.split(", "), rows)
     print(f"one rollback: {', '.join(rollbacks)}")
     if args.chart:
-        from benchmarks.chart import draw
+        from benchmarks.harness.chart import draw
 
         draw(by_link, f"From publish to mapped tensors, {title}", args.chart)
 

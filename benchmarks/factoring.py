@@ -6,8 +6,8 @@ import timeit
 
 import torch
 
-from epaup.terminal import print_table
-from epaup_tx.method.release import thin_svd  # As `publish` has it, with the allocator settled.
+from epaup.cli.terminal import print_table
+from epaup_tx.read.from_e_paup import thin_svd
 
 
 def compare(size: int, rank: int, repeats: int) -> list[str]:

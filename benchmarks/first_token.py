@@ -16,14 +16,14 @@ import peft
 import torch
 from peft.utils.hotswap import hotswap_adapter
 
-from benchmarks import practice
-from benchmarks.actors import Actor
 from benchmarks.delivery import settle
-from benchmarks.links import RATES, link
+from benchmarks.harness import practice
+from benchmarks.harness.actors import Actor
+from benchmarks.harness.links import RATES, link
 from benchmarks.swap import add_arguments, load_base, save_steps
-from epaup.base import download_base
-from epaup.progress import format_bytes
-from epaup.terminal import print_table
+from epaup.cli.terminal import print_table
+from epaup.formats.base_model import download_base
+from epaup.system.progress import format_bytes
 from epaup_rx import Receiver
 from tests.fleet import Fleet
 
@@ -73,7 +73,9 @@ def measure(folder: Path, wire, steps: list[Path], arguments) -> dict[str, float
     with contextlib.ExitStack() as stack:
         site = folder / "practice"
         address = stack.enter_context(practice.web_server(site, wire))
-        sender = stack.enter_context(Actor("benchmarks.practice:Sender", site, prefix=wire.near))
+        sender = stack.enter_context(
+            Actor("benchmarks.harness.practice:Sender", site, prefix=wire.near)
+        )
         peer_class = "benchmarks.first_token:PracticeServer"
         peer = Actor(peer_class, site, address, arguments.model, steps[0], prefix=wire.far)
         stack.enter_context(peer)

@@ -20,9 +20,9 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
-from epaup.terminal import print_table
+from epaup.cli.terminal import print_table
 from epaup_rx import Receiver
-from epaup_rx.front import serve_front
+from epaup_rx.front.app import serve_front
 from epaup_tx import Publisher
 from tests.fleet import Fleet
 

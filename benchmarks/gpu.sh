@@ -37,6 +37,6 @@ export PYTHONPATH="$site:.:transmitter:receiver:proto" PYTHONUNBUFFERED=1 HF_HUB
 
 status=0
 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest --noconftest -p pytest_timeout -q \
-    tests/receiver/test_gpu.py || status=$?
+    tests/receiver/mapping/test_gpu.py || status=$?
 "$python" -m benchmarks.cuda "$@" || status=$?
 exit $status

@@ -6,9 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.inputs import ADAPTERS
-from epaup.progress import format_bytes
-from epaup.terminal import print_table
+from benchmarks.harness.inputs import ADAPTERS
+from epaup.cli.terminal import print_table
+from epaup.system.progress import format_bytes
 from tests.fleet import Fleet
 from tests.synthetic import WEIGHTS, Training
 

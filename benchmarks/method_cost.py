@@ -11,12 +11,12 @@ import peft
 import torch
 import transformers
 
-from epaup.progress import format_bytes
-from epaup.terminal import print_table
+from epaup.cli.terminal import print_table
+from epaup.system.progress import format_bytes
 from epaup_tx import Publisher
 from epaup_tx.method import RCRA, attach
-from epaup_tx.method.fit import logits_of
 from epaup_tx.method.rcra import cross_entropy
+from epaup_tx.method.training.fit import logits_of
 
 
 def trainer(model, ids, loss=cross_entropy):

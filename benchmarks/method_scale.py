@@ -17,13 +17,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from epaup.base import stored_tensors
+from epaup.cli.terminal import print_table
 from epaup.codec import expand
-from epaup.progress import format_bytes
-from epaup.terminal import print_table
-from epaup_tx.method import basis, release
-from epaup_tx.method.settings import Settings
-from epaup_tx.method.state import BASIS, EMBEDDING, Side, State, Table, write_state
+from epaup.formats.base_model import stored_tensors
+from epaup.system.progress import format_bytes
+from epaup_tx.linalg import basis
+from epaup_tx.read import from_e_paup
+from epaup_tx.read.e_paup.settings import Settings
+from epaup_tx.read.e_paup.state import BASIS, EMBEDDING, Side, State, Table, write_state
 
 TABLE, LAYERS, RANK = "model.embed_tokens", 40, 8
 
@@ -84,7 +85,7 @@ def read_bytes(base: Path) -> None:
 
 
 def vocab(base: Path) -> None:
-    release.from_folder(save(base, "vocab", ["lm_head"], EMBEDDING, {}))
+    from_e_paup.from_folder(save(base, "vocab", ["lm_head"], EMBEDDING, {}))
 
 
 def receive(base: Path) -> None:
@@ -96,7 +97,7 @@ def receive(base: Path) -> None:
 def attention(base: Path) -> None:
     embedding = basis.stored_embedding(str(base))
     frozen = {BASIS: torch.tensor(basis.directions(embedding, embedding.matrix.shape[1] // 4))}
-    release.from_folder(save(base, "attention", layers(), BASIS, frozen))
+    from_e_paup.from_folder(save(base, "attention", layers(), BASIS, frozen))
 
 
 JOBS = {

@@ -21,16 +21,16 @@ import peft
 import torch
 import transformers
 
-from epaup.terminal import print_table
+from epaup.cli.terminal import print_table
 from epaup_tx.method import RCRA, EpaupModel
-from epaup_tx.method.data import Example, read_examples
-from epaup_tx.method.fit import fit, in_order, logits_of, mean_loss, shuffled
 from epaup_tx.method.guard import write_sample
 from epaup_tx.method.model import initial_state
 from epaup_tx.method.rcra import cross_entropy, labelled
-from epaup_tx.method.settings import Settings
-from epaup_tx.method.state import BASIS
-from epaup_tx.method.tokens import tokenize
+from epaup_tx.method.training.data import Example, read_examples
+from epaup_tx.method.training.fit import fit, in_order, logits_of, mean_loss, shuffled
+from epaup_tx.method.training.tokens import tokenize
+from epaup_tx.read.e_paup.settings import Settings
+from epaup_tx.read.e_paup.state import BASIS
 
 RATES, SMALL_RATES = (1e-3, 3e-3, 6e-3), (3e-3, 1e-2, 3e-2)
 

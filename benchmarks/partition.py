@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from benchmarks.delivery import epaup_pair
-from benchmarks.links import link
-from epaup.terminal import print_table
+from benchmarks.harness.links import link
+from epaup.cli.terminal import print_table
 from tests.synthetic import Training
 
 

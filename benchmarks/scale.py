@@ -11,22 +11,22 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.actors import Actor
-from benchmarks.links import link
+from benchmarks.harness.actors import Actor
+from benchmarks.harness.links import link
 from epaup import Client
-from epaup.connection import Connection
-from epaup.invite import home_invite
+from epaup.cli.terminal import print_table
 from epaup.names import digest_of
-from epaup.signing import HEAD_TYPE, sign
-from epaup.terminal import print_table
+from epaup.transport.connection import Connection
+from epaup.trust.dsse import HEAD_TYPE, sign
+from epaup.trust.invite import home_invite
 from epaup_proto.v1.release_pb2 import Record
 from epaup_proto.v1.trust_pb2 import Head, Ledger
 from epaup_rx import Receiver
 from epaup_tx import Publisher
-from epaup_tx.home import Home
-from epaup_tx.keys import load_key
-from epaup_tx.service import schema
-from epaup_tx.service.catalog import writing
+from epaup_tx.fleet.home import Home
+from epaup_tx.fleet.key_files import load_key
+from epaup_tx.storage import schema
+from epaup_tx.storage.catalog import writing
 from tests.cluster import servers
 from tests.fleet import Fleet
 from tests.synthetic import Training, llama
@@ -62,7 +62,7 @@ def watchers(args):
     count, following, training = args.watchers, min(1000, args.watchers), Training()
     with (
         transmitter(args) as (fleet, publisher),
-        Actor("benchmarks.crowd:Light", fleet.home) as crowd,
+        Actor("benchmarks.harness.crowd:Light", fleet.home) as crowd,
     ):
         publisher.publish(training.save(fleet.folder / "a"), "support")
         empty, before = megabytes(fleet), cpu_seconds(fleet)
@@ -101,7 +101,7 @@ def watchers(args):
 def stalled(args):
     with (
         transmitter(args) as (fleet, publisher),
-        Actor("benchmarks.crowd:Light", fleet.home) as crowd,
+        Actor("benchmarks.harness.crowd:Light", fleet.home) as crowd,
         contextlib.closing(Connection(lambda: home_invite(fleet.home))) as connection,
     ):
         size = publisher.publish(Training(llama(), 16).save(fleet.folder / "a"), "big").wire_bytes
@@ -137,7 +137,7 @@ def mirror(args):
             origin = fleet.server.wait_for(r"mirrors on (\S+)")[1]
         with (
             servers.Mirror(origin) as cache,
-            Actor("benchmarks.crowd:Real", fleet.home, fleet.folder, 20, cache.url),
+            Actor("benchmarks.harness.crowd:Real", fleet.home, fleet.folder, 20, cache.url),
         ):
             for _ in range(3):
                 folder = training.step().save(fleet.folder / "a")
@@ -164,7 +164,9 @@ def full_link(args):
         fleet.server, before = server, sum(psutil.Process(server.pid).cpu_times()[:2])
 
         def receive():
-            with Actor("benchmarks.crowd:Real", fleet.home, folder, 20, prefix=wire.far) as crowd:
+            with Actor(
+                "benchmarks.harness.crowd:Real", fleet.home, folder, 20, prefix=wire.far
+            ) as crowd:
                 crowd.call("wait", "big", 1)
                 return sum(psutil.Process(crowd.process.pid).cpu_times()[:2])
 

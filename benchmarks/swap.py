@@ -15,11 +15,11 @@ import torch
 import transformers
 from peft.utils.hotswap import hotswap_adapter
 
-from epaup.base import identify
-from epaup.terminal import print_table
-from epaup_rx.engines import StoredRelease
-from epaup_rx.engines.pytorch import PyTorchEngine
-from epaup_rx.mapping import map_tensors
+from epaup.cli.terminal import print_table
+from epaup.formats.base_model import identify
+from epaup_rx.engines.protocol import StoredRelease
+from epaup_rx.engines.pytorch.engine import PyTorchEngine
+from epaup_rx.mapping.tensors import map_tensors
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

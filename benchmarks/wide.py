@@ -5,7 +5,7 @@ import re
 from functools import partial
 
 from benchmarks import calls, cold, commands, delivery
-from benchmarks.rows import Row, on_the_wire
+from benchmarks.harness.rows import Row, on_the_wire
 
 HEADER = ["", "epaup", "Practice: faster by", "Limit: times it", "Ahead, or within 1.5x"]
 

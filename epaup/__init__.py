@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from epaup.errors import EpaupError
-from epaup.lazy import exports
+from epaup.system.lazy import exports
 
 if TYPE_CHECKING:
     from epaup.client import Client

@@ -8,19 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from epaup.connection import Connection
 from epaup.errors import NotFoundError, TrustError
-from epaup.home import find_home, make_home
-from epaup.invite import InviteSource, anchor_of, given_invite, home_invite
 from epaup.names import check_name, check_patterns, split_version
-from epaup.origin import Origin
-from epaup.progress import Progress, silent
 from epaup.status import HeadInfo, NameStatus, describe_fleet, describe_head, inspect_head
 from epaup.store import Store, receiver_id
-from epaup.trust import TrustedHead, TrustedKeyring, accept_head, accept_keyring, raise_floor
+from epaup.system.home import make_home
+from epaup.system.progress import Progress, silent
+from epaup.transport.locator import Locator
+from epaup.trust.invite import InviteSource, anchor_of, given_invite
+from epaup.trust.rules import TrustedHead, TrustedKeyring, accept_head, accept_keyring, raise_floor
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer
-from epaup_proto.v1.trust_pb2 import Envelope, Invite
+from epaup_proto.v1.trust_pb2 import Envelope
 
 Patterns = str | Iterable[str]
 HISTORY_DEPTH = 1000
@@ -44,10 +43,10 @@ class Client:
         invite: InviteSource = None,
         *,
         mirror: str | None = None,
+        _locator: Locator | None = None,
     ) -> None:
-        self.home = find_home(home)
-        self._given = given_invite(invite)
-        self._connection = Connection(self._invite, mirror)
+        self._locator = _locator or Locator(home, given_invite(invite), mirror)
+        self.home = self._locator.home
         self._keyring: TrustedKeyring | None = None
         self._floors: dict[str, list[Envelope]] = {}
 
@@ -58,29 +57,29 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._connection.close()
+        self._locator.close()
 
     def watch(self, patterns: Patterns = "*") -> Generator[HeadInfo, None, None]:
         """The current heads, then each new one. Raises UnavailableError if the link breaks."""
         request = pb.WatchRequest(patterns=check_patterns(patterns))
-        with contextlib.closing(self._connection.watch(request)) as states:
+        with contextlib.closing(self._locator.connection.watch(request)) as states:
             for state in states:
                 yield from self._accept(state)
 
     def history(self, name: str, limit: int = 100) -> list[HeadInfo]:
         """One name's heads, newest first."""
-        state = self._origin().history(check_name(name), limit)
+        state = self._locator.origin().history(check_name(name), limit)
         keyring = self._trust(state.keyrings)
         return [inspect_head(keyring, named)[1] for named in state.heads]
 
     def status(self, name: str | None = None) -> list[NameStatus]:
         """What each receiver runs, of one name or of all."""
-        status = self._origin().status(check_name(name) if name else "")
+        status = self._locator.origin().status(check_name(name) if name else "")
         return describe_fleet(self._trust(status.state.keyrings), status)
 
     def watch_status(self, name: str | None = None) -> Generator[list[NameStatus], None, None]:
         """`status`, again whenever it may have changed."""
-        statuses = self._origin().watch_status(check_name(name) if name else "", None)
+        statuses = self._locator.origin().watch_status(check_name(name) if name else "", None)
         with contextlib.closing(statuses):
             for status in statuses:
                 yield describe_fleet(self._trust(status.state.keyrings), status)
@@ -98,10 +97,10 @@ class Client:
         self, name: str, store: str | os.PathLike[str] | None = None, *, progress: Progress = silent
     ) -> Pulled:
         """`fetch`, saying also which version it was."""
-        from epaup.fetch import Fetch
+        from epaup.fetch.fetcher import Fetcher
 
         name, version = split_version(name)
-        origin, anchor = self._origin(), anchor_of(self._invite())
+        origin, anchor = self._locator.origin(), anchor_of(self._locator.invite())
         state = origin.history(name, 1 if version is None else HISTORY_DEPTH)
         root = Path(store) if store else make_home(self.home) / "pulled" / anchor.fleet[:16]
         with Store(root).owned(anchor.fleet, wait=store is None) as owned:
@@ -113,22 +112,18 @@ class Client:
             if pointer is None:
                 owned.set_live(head, None)
                 raise NotFoundError(f"{name!r} is retired", f"see `epaup-tx history {name}`")
-            fetch = Fetch(origin, owned, name, progress=progress)
+            fetch = Fetcher(origin, owned, name, progress=progress)
             release = fetch.run(pointer)
             owned.set_live(head, release)
             owned.collect(name)
             folder = owned.folder(name, release.digest)
             return Pulled(name, release.version, release.digest, folder, fetch.fetched_bytes)
 
-    def _invite(self) -> Invite:
-        return self._given or home_invite(self.home)
-
-    def _origin(self) -> Origin:
-        return self._connection
-
     def _trust(self, offered: Sequence[Envelope]) -> TrustedKeyring:
         if offered or self._keyring is None:
-            self._keyring = accept_keyring(self._keyring or anchor_of(self._invite()), offered)
+            self._keyring = accept_keyring(
+                self._keyring or anchor_of(self._locator.invite()), offered
+            )
         return self._keyring
 
     def _accept(self, state: pb.State) -> list[HeadInfo]:
@@ -147,7 +142,7 @@ class Client:
     # Last, since from here on `list` in this class means the method.
     def list(self, patterns: Patterns = "*") -> list[HeadInfo]:
         """The current head of each name that matches."""
-        return self._accept(self._origin().state(check_patterns(patterns)))
+        return self._accept(self._locator.origin().state(check_patterns(patterns)))
 
 
 def newest(history: pb.State, name: str) -> Envelope:

@@ -84,6 +84,14 @@ class WaitError(EpaupError):
     exit_code, status = 11, "DEADLINE_EXCEEDED"
 
 
+class GoneError(NotFoundError):
+    """The version has been replaced, so waiting for it cannot help."""
+
+
+class BaseMismatchError(RefusedError):
+    """The adapter was trained on another model than the one at hand."""
+
+
 BY_STATUS = {kind.status: kind for kind in EpaupError.__subclasses__()}
 
 _EXTRAS = {

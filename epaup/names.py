@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from epaup.errors import InputError
 from epaup.limits import LIMITS, check_limit
@@ -84,3 +84,16 @@ def split_address(address: str) -> tuple[str, int]:
     if not found or int(found[2]) > 65535:
         raise InputError(f"{address[:80]!r} is not HOST:PORT", "write it as 127.0.0.1:7443")
     return found[1], int(found[2])
+
+
+class NameFilter:
+    """Patterns, prepared for matching against many names."""
+
+    __slots__ = ("exact", "prefixes")
+
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self.exact = frozenset(pattern for pattern in patterns if not pattern.endswith("*"))
+        self.prefixes = tuple(pattern[:-1] for pattern in patterns if pattern.endswith("*"))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.exact or name.startswith(self.prefixes)

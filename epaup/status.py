@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from epaup.errors import TrustError
 from epaup.names import matches
-from epaup.trust import TrustedHead, TrustedKeyring, verify_head
+from epaup.trust.rules import TrustedHead, TrustedKeyring, verify_head
 from epaup_proto.v1 import transmitter_pb2 as pb
 
 

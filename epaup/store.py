@@ -17,20 +17,19 @@ import shutil
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from epaup import disk
 from epaup.errors import ConflictError, CorruptError, InputError, TrustError
+from epaup.formats.messages import M, parse
+from epaup.formats.release import FORMAT, SIGNATURE_FILE, Release, check_format, open_release
 from epaup.names import digest_of, is_digest, is_name
-from epaup.release import FORMAT, SIGNATURE_FILE, Release, check_format, open_release
-from epaup.trust import (
+from epaup.system import disk
+from epaup.trust.rules import (
     Anchor,
-    M,
     TrustedHead,
     TrustedKeyring,
     accept_head,
     accept_keyring,
     newer_of,
     open_keyring,
-    parse,
     raise_floor,
 )
 from epaup_proto.v1.release_pb2 import File, Pointer

@@ -17,10 +17,11 @@ from pathlib import Path
 
 import httpx
 
+from epaup.cli.terminal import progress_bar
 from epaup.errors import EpaupError
-from epaup.progress import format_bytes
-from epaup.terminal import progress_bar
-from epaup_tx.method.job import Job
+from epaup.system.progress import format_bytes
+from epaup_tx.method.training.job import Job
+from epaup_tx.method.training.run import run_job
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "Question: {}\nAnswer:"
@@ -91,9 +92,8 @@ def train(base: str, timetable: str, resume: bool) -> None:
     data.write_text("\n".join(map(json.dumps, rows)))
     print(f"\nTraining {'on' if resume else 'an E-PAUP adapter'}: {timetable!r}", flush=True)
     with progress_bar() as progress:
-        trained = Job(base, data, out, steps=20, batch_size=4, rate=3e-3, resume=resume).run(
-            progress
-        )
+        job = Job(base, data, out, steps=20, batch_size=4, rate=3e-3, resume=resume)
+        trained = run_job(job, progress)
     print(f"  held-out loss {trained.loss_before:.2f} -> {trained.loss_after:.2f}")
 
 

@@ -15,18 +15,19 @@ import numpy as np
 from epaup import lora, names
 from epaup.codec import expand, grid, planes
 from epaup.errors import EpaupError
-from epaup.invite import decode_invite, encode_invite
-from epaup.origin import FrameCutter
-from epaup.release import blob_id, open_release, place_frames, route_recipe
-from epaup.signing import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
+from epaup.formats.messages import parse
+from epaup.formats.release import blob_id, open_release, place_frames, route_recipe
+from epaup.formats.safetensors import read_layout, read_tensors, write_tensors
 from epaup.status import describe_head
-from epaup.tensorfile import read_layout, read_tensors, write_tensors
-from epaup.trust import Anchor, accept_head, accept_keyring, parse
+from epaup.transport.origin import FrameCutter
+from epaup.trust.dsse import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
+from epaup.trust.invite import decode_invite, encode_invite
+from epaup.trust.rules import Anchor, accept_head, accept_keyring
 from epaup_proto.v1.release_pb2 import Pointer, Record
 from epaup_proto.v1.trust_pb2 import Head, Invite, Keyring, PublisherKey
-from epaup_tx.adapter import Adapter
-from epaup_tx.pack import pack
-from epaup_tx.units import parse_duration, parse_share
+from epaup_tx.heads.units import parse_duration, parse_share
+from epaup_tx.pack.packer import pack
+from epaup_tx.read.adapter import Adapter
 
 KEY, FLEET = new_key(), "f" * 64
 ANCHOR = Anchor(FLEET, public_bytes(KEY), 1)
@@ -172,7 +173,7 @@ def main():
     for module in [
         module
         for name, module in sys.modules.items()
-        if name.startswith(("epaup.", "epaup_tx.units"))
+        if name.startswith(("epaup.", "epaup_tx.heads.units"))
     ]:
         for item in vars(module).values():
             for function in vars(item).values() if isinstance(item, type) else [item]:

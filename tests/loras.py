@@ -4,10 +4,11 @@ import json
 
 import numpy as np
 
+from epaup.formats.dtypes import DTYPES
+from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import CONFIG, WEIGHTS
-from epaup.tensorfile import DTYPES, read_tensors, write_tensors
-from epaup_tx.adapter import Adapter
-from epaup_tx.adapters.files import snapshot
+from epaup_tx.read.adapter import Adapter
+from epaup_tx.read.files import snapshot
 
 
 def key(layer, factor):

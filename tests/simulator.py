@@ -4,18 +4,18 @@ import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from epaup.channel import HINT_KEY, grpc
-from epaup.invite import encode_invite
+from epaup.formats.release import blob_id, open_release
 from epaup.names import digest_of
-from epaup.release import blob_id, open_release
-from epaup.signing import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
+from epaup.transport.channel import HINT_KEY, grpc
+from epaup.trust.dsse import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
+from epaup.trust.invite import encode_invite
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1 import transmitter_pb2_grpc
 from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.trust_pb2 import Head, Invite, Keyring, PublisherKey
-from epaup_tx import certificates
-from epaup_tx.adapter import Adapter
-from epaup_tx.pack import pack
+from epaup_tx.fleet import certificates
+from epaup_tx.pack.packer import pack
+from epaup_tx.read.adapter import Adapter
 
 NAME = "support"
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from epaup.tensorfile import DTYPES, write_tensors
+from epaup.formats.dtypes import DTYPES
+from epaup.formats.safetensors import write_tensors
 
 WEIGHTS = "adapter_model.safetensors"
 BASE = "example/base"

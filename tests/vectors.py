@@ -12,15 +12,17 @@ import numpy as np
 
 from epaup.codec import expand, grid, planes
 from epaup.codec.entropy import pack_streams
+from epaup.formats.dtypes import DTYPES
+from epaup.formats.safetensors import TensorEntry
 from epaup.names import digest_of
-from epaup.signing import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
-from epaup.tensorfile import DTYPES, TensorEntry
+from epaup.trust.dsse import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
 from epaup_proto.v1.release_pb2 import Manifest, Pointer, Record
 from epaup_proto.v1.trust_pb2 import Head, Keyring, PublisherKey
 from epaup_tx import Publisher
-from epaup_tx.factor import Budget
-from epaup_tx.home import Home
-from epaup_tx.keys import load_key
+from epaup_tx.fleet.home import Home
+from epaup_tx.fleet.key_files import load_key
+from epaup_tx.fleet.setup import ensure_set_up
+from epaup_tx.reduce.budget import Budget
 from tests.synthetic import Training, square
 
 NAME, NOW = "support", 1_800_000_000
@@ -48,7 +50,7 @@ def method_model():
     import transformers
 
     from epaup_tx.method import attach
-    from epaup_tx.method.settings import SCALE
+    from epaup_tx.read.e_paup.settings import SCALE
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -259,7 +261,7 @@ def main(out):
         for key in [key for key in os.environ if key.startswith("EPAUP_")]:
             del os.environ[key]
         os.environ["EPAUP_HOME"] = str((home := Home(Path(scratch) / "home")).path)
-        home.ensure_set_up()
+        ensure_set_up(home)
         (model, method), random = method_model(), np.random.default_rng(0)
         files = {
             "method": method,

@@ -17,11 +17,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from epaup.base import Matrix
-from epaup.blas import one_blas_thread
 from epaup.errors import CorruptError
+from epaup.formats.base_model import Matrix
 from epaup.limits import LIMITS
-from epaup.workers import in_order
+from epaup.system.blas import one_blas_thread
+from epaup.system.parallel import in_order
 
 Floats = NDArray[np.float32]
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from epaup import disk
 from epaup.codec import planes
 from epaup.codec.entropy import Bytes
 from epaup.errors import CorruptError, RefusedError
+from epaup.system import disk
 from epaup_proto.v1 import release_pb2 as pb
 
 if TYPE_CHECKING:

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from epaup.codec.entropy import Bytes, Streams, pack_streams
 from epaup.errors import CorruptError
+from epaup.formats.dtypes import CODES, DTYPES, from_bfloat16
+from epaup.formats.safetensors import TensorEntry
 from epaup.limits import LIMITS
-from epaup.tensorfile import CODES, DTYPES, TensorEntry, from_bfloat16
 
 GRID_DTYPES = ("F32", "BF16", "F16")
 MAX_CODE = (1 << 15) - 1

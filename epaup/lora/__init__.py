@@ -1,209 +1,35 @@
 """What PEFT makes of an adapter's config and tensor names, worked out with no torch."""
 
-import math
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
-
-from epaup.errors import InputError
-from epaup.lora.config import CONFIG as CONFIG
-from epaup.lora.config import Config as Config
-from epaup.lora.config import is_lora as is_lora
-from epaup.lora.config import plain_config as plain_config
-from epaup.lora.config import read_config as read_config
-from epaup.lora.patterns import Matcher, Patterns, endings
-from epaup.tensorfile import TensorEntry
-
-Tensors = Mapping[str, TensorEntry]
-Kind = Literal["linear", "embedding", "convolution", "parameter"]
-
-WEIGHTS = "adapter_model.safetensors"
-
-PREFIX = "base_model.model."
-"""What PEFT puts before the base model's own names."""
-
-VARIANTS = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "monteclora_config",
-    "velora_config",
+from epaup.lora.config import CONFIG, Config, is_lora, plain_config, read_config
+from epaup.lora.layers import (
+    PREFIX,
+    VARIANTS,
+    WEIGHTS,
+    Kind,
+    Module,
+    Rules,
+    Tensors,
+    features,
+    modules,
+    other_tensors,
+    rewrites_base,
 )
-"""Options under which a layer computes something else than W x + scale · B A x."""
 
-_OPTIONS = (
-    *VARIANTS,
-    "use_rslora",
-    "rank_pattern",
-    "alpha_pattern",
-    "lora_bias",
-    "modules_to_save",
-    "trainable_token_indices",
-    "target_parameters",
-    "layer_replication",
-    "ensure_weight_tying",
-    "megatron_config",
-)
-_REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-_PAIRS = {".lora_A.weight": ".lora_B.weight", ".lora_embedding_A": ".lora_embedding_B"}
-_CHECK_BOTH = "the two files must come from the same save; save the adapter again"
-_MATCH_SECONDS = 2.0
-
-
-class Module(NamedTuple):
-    """One adapted layer. Its update is scale · B A, with B (outputs, rank) and A (rank, inputs).
-
-    With several experts, A's rows run expert by expert and B's columns rank by rank.
-    """
-
-    name: str
-    """As in the base model."""
-    a: str
-    b: str
-    """The keys of the two factors."""
-    rank: int
-    scale: float
-    """NaN if only the base model can tell: a pattern parts the parameters of one module."""
-    inputs: int
-    outputs: int
-    kind: Kind = "linear"
-    experts: int = 1
-
-
-def modules(config: Config, tensors: Tensors) -> list[Module]:
-    """The LoRA layers of a file, in its order. Refuses tensors that the config does not explain."""
-    if not is_lora(config):
-        return []
-    rules, found = Rules(config), []
-    for key in tensors:
-        for a, b in _PAIRS.items():
-            if key.endswith((a, b)):
-                stem = key[: -len(a)]
-                for needed in (stem + a, stem + b):
-                    if needed not in tensors:
-                        raise InputError(f"the weights have {key} but no {needed}", _CHECK_BOTH)
-                if key.endswith(a):
-                    found.append(_module(rules, stem, tensors[key], tensors[stem + b]))
-    return found
-
-
-def other_tensors(tensors: Tensors) -> list[str]:
-    """The keys that are no A or B factor: biases, magnitudes, heads, whole matrices."""
-    factors = (*_PAIRS, *_PAIRS.values())
-    return [key for key in tensors if not key.endswith(factors)]
-
-
-def features(config: Config, tensors: Tensors) -> list[str]:
-    """What an adapter uses beyond A and B on linear layers at the scale alpha / r.
-
-    Options go by their names in the config. The others are "bias", "embedding", "convolution",
-    "other_tensors" and "rewrites_base". A method that is not LoRA has only its own name.
-    """
-    if not is_lora(config):
-        return [str(config.get("peft_type"))]
-    found = {
-        **{option: config.get(option) for option in _OPTIONS},
-        "bias": config.get("bias", "none") != "none",
-        "embedding": any(key.endswith(".lora_embedding_A") for key in tensors),
-        "convolution": any(".lora_A." in key and len(t.shape) > 2 for key, t in tensors.items()),
-        "other_tensors": other_tensors(tensors),
-        "rewrites_base": rewrites_base(config),
-    }
-    return [name for name, used in found.items() if used]
-
-
-def rewrites_base(config: Config) -> str:
-    """The setting with which loading the adapter would change the base's weights, if any."""
-    init = str(config.get("init_lora_weights")).lower()
-    if init.startswith(_REWRITING_INITS):
-        return init
-    return "kasa" if config.get("kasa_config") else ""
-
-
-class Rules:
-    """Which layers a config adapts, and at what rank and alpha."""
-
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self._matcher = Matcher(_MATCH_SECONDS)
-        self._ranks = Patterns(config.get("rank_pattern") or {}, self._matcher)
-        self._alphas = Patterns(config.get("alpha_pattern") or {}, self._matcher)
-        self._lists = {
-            key: frozenset(config[key])
-            for key in ("target_modules", "exclude_modules", "target_parameters")
-            if isinstance(config.get(key), list)
-        }
-        self._parameters: dict[str, list[str]] = {}
-        for target in config.get("target_parameters") or ():
-            parent, _, parameter = target.rpartition(".")
-            self._parameters.setdefault(parent, []).append(parameter)
-
-    def rank_and_scale(self, name: str) -> tuple[int, float]:
-        rank = self._ranks.get(name, self.config.get("r", 8))
-        alpha = self._alphas.get(name, self.config.get("lora_alpha", 8))
-        return rank, alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
-
-    def parameters(self, name: str) -> list[str]:
-        """The full names of the parameters of a module that `target_parameters` may mean."""
-        if not self._parameters:
-            return []
-        return [
-            f"{name}.{p}" for end in (*endings(name), "") for p in self._parameters.get(end, ())
-        ]
-
-    def targets(self, name: str) -> bool:
-        """Whether PEFT adapts this module. Without `target_modules`, any may be."""
-        if self._names("exclude_modules", name):
-            return False
-        if self.config.get("target_modules") in (None, "all-linear"):
-            return True
-        if not self._names("target_modules", name):
-            return False
-        layers = self.config.get("layers_to_transform")
-        if layers in (None, []) or name in self._lists.get("target_modules", (name,)):
-            return True
-        return self._layer(name) in (layers if isinstance(layers, list) else [layers])
-
-    def _names(self, key: str, name: str) -> bool:
-        if key in self._lists:
-            return not self._lists[key].isdisjoint(endings(name))
-        pattern = self.config.get(key)
-        self._matcher.allow()
-        return bool(pattern and self._matcher.match(rf"(?:{pattern})\Z", name))
-
-    def _layer(self, name: str) -> int | None:
-        given = self.config.get("layers_pattern") or []
-        starts = [rf"(?:^|.*?\.){p}" for p in ([given] if isinstance(given, str) else given)]
-        for start in starts or [r".*?\.[^.]*"]:
-            if match := self._matcher.match(rf"{start}\.(?P<layer>\d+)\.", name):
-                return int(match["layer"]) if match["layer"] else None
-        return None
-
-
-def _module(rules: Rules, stem: str, a: TensorEntry, b: TensorEntry) -> Module:
-    name = stem.removeprefix(PREFIX).replace(".base_layer", "")
-    if min(len(a.shape), len(b.shape)) < 2 or 0 in a.shape + b.shape:
-        raise InputError(f"{name} has factors of shapes {a.shape} and {b.shape}", _CHECK_BOTH)
-    stored, experts = a.shape[0], 1
-    parameters = rules.parameters(name)
-    kind: Kind
-    if parameters and not (rules.config.get("target_modules") and rules.targets(name)):
-        kind = "parameter"
-        (rank, scale), *others = {rules.rank_and_scale(parameter) for parameter in parameters}
-        rank, scale = (stored, math.nan) if others else (rank, scale)
-        experts = max(1, stored // rank)
-    else:
-        kind = "embedding" if a.name.endswith("_A") else "linear"
-        kind = "convolution" if len(a.shape) > 2 else kind
-        rank, scale = rules.rank_and_scale(name)
-    blocks = rules.config.get("use_bdlora") or kind == "convolution"
-    if stored != rank * experts or (b.shape[1] != stored and not blocks):
-        raise InputError(
-            f"the config gives {name} rank {rank}, but its factors have shapes "
-            f"{list(a.shape)} and {list(b.shape)}",
-            _CHECK_BOTH,
-        )
-    inputs = math.prod(a.shape[1:])
-    return Module(name, a.name, b.name, rank, scale, inputs, b.shape[0], kind, experts)
+__all__ = [
+    "CONFIG",
+    "PREFIX",
+    "VARIANTS",
+    "WEIGHTS",
+    "Config",
+    "Kind",
+    "Module",
+    "Rules",
+    "Tensors",
+    "features",
+    "is_lora",
+    "modules",
+    "other_tensors",
+    "plain_config",
+    "read_config",
+    "rewrites_base",
+]

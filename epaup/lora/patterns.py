@@ -57,7 +57,7 @@ def _bounded(pattern: str) -> str:
     return pattern
 
 
-class Patterns:
+class PatternTable:
     """`rank_pattern` or `alpha_pattern`: the first key that matches the end of a name wins."""
 
     def __init__(self, values: Mapping[str, Any], matcher: Matcher) -> None:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from epaup.lazy import exports
+from epaup.system.lazy import exports
 
 if TYPE_CHECKING:
     from epaup_rx.beside import borrow

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from epaup import disk
 from epaup.errors import NotFoundError, TrustError
-from epaup.home import find_home
+from epaup.formats.messages import parse
 from epaup.names import check_name
 from epaup.status import phase_name
 from epaup.store import Store, receiver_id
-from epaup.trust import parse, verify_head
+from epaup.system import disk
+from epaup.system.home import find_home
+from epaup.trust.rules import verify_head
 from epaup_proto.v1.transmitter_pb2 import NameReport
 from epaup_proto.v1.trust_pb2 import Run
 from epaup_rx.lease import Lease
@@ -44,7 +45,7 @@ class LocalStatus:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class ReleaseCheck:
     name: str
     version: int
     path: Path
@@ -115,12 +116,12 @@ def local_status(store: StorePath = None) -> LocalStatus:
     )
 
 
-def verify_store(store: StorePath = None) -> list[Verdict]:
+def verify_store(store: StorePath = None) -> list[ReleaseCheck]:
     """Check each live release from its signature down to its bytes."""
     owner = _existing(store)
     runs = {name: owner.ledger(name).live for name in owner.names()}
     return [
-        Verdict(
+        ReleaseCheck(
             name,
             run.release.version,
             owner.folder(name, run.release.release),

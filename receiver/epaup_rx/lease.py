@@ -49,7 +49,7 @@ class Lease:
             return tensors
         if not self._mapped:
             require_extra("torch", "mapping tensors")
-            from epaup_rx.mapping import map_tensors
+            from epaup_rx.mapping.tensors import map_tensors
 
             files = sorted(self.path.glob("*.safetensors"))
             self._mapped.update(

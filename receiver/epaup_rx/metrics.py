@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
 from epaup.status import phase_name
-from epaup_rx.follow import Follower
+from epaup_rx.sync.follower import Follower
 
 
 def render(follower: Follower) -> bytes:

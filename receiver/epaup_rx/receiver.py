@@ -24,18 +24,18 @@ from epaup.errors import (
     WaitError,
     require_extra,
 )
-from epaup.home import find_home, make_home
-from epaup.invite import InviteSource, given_invite, home_invite
 from epaup.limits import LONGEST_WAIT
 from epaup.names import check_name, check_patterns, matches, split_version
 from epaup.store import Store
+from epaup.system.home import find_home, make_home
+from epaup.trust.invite import InviteSource, given_invite, home_invite
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Invite
 from epaup_rx.defaults import GRACE_SECONDS, MAX_LOADED
-from epaup_rx.engines import Engine, StoredRelease
-from epaup_rx.follow import Follower
+from epaup_rx.engines.protocol import Engine, StoredRelease
 from epaup_rx.lease import Lease
-from epaup_rx.switchboard import Slot, Switchboard
+from epaup_rx.slots import Slot, Slots
+from epaup_rx.sync.follower import Follower
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -96,12 +96,12 @@ class Receiver:
             self.engine: Engine[Any] | None
             if model is not None:
                 require_extra("peft", "running a model")
-                from epaup_rx.engines.pytorch import PyTorchEngine
+                from epaup_rx.engines.pytorch.engine import PyTorchEngine
 
                 source = os.fspath(model) if isinstance(model, os.PathLike) else model
                 self.engine = PyTorchEngine(source, device, allow_base_mismatch)
             elif isinstance(engine, str):
-                from epaup_rx.engines.external import open_engine
+                from epaup_rx.engines.registry import open_engine
 
                 self.engine = open_engine(
                     engine,
@@ -115,7 +115,7 @@ class Receiver:
             if self.engine:
                 stack.callback(self.engine.close)
             grace = (GRACE_SECONDS if engine else 0) if grace is None else grace
-            self._board = Switchboard(self.engine, max_loaded, grace)
+            self._board = Slots(self.engine, max_loaded, grace)
             label = label or socket.gethostname()
             self._follower = Follower(
                 owned,

@@ -6,9 +6,9 @@ from epaup.errors import InputError
 from epaup_rx import Receiver
 from epaup_tx import Publisher
 from epaup_tx.admin import Admin
-from epaup_tx.backends import Backends
-from epaup_tx.home import Home
-from epaup_tx.service.bucket import BucketBlobs
+from epaup_tx.fleet.home import Home
+from epaup_tx.storage.backends import Backends
+from epaup_tx.storage.bucket import BucketBlobs
 from tests.cluster.servers import CREDENTIALS, PASSWORD, Seaweed, new_backends, running
 from tests.fleet import Fleet
 from tests.synthetic import Training, weights_of

@@ -4,13 +4,13 @@ import os
 import ssl
 import subprocess
 
-from epaup.invite import SERVER_NAME, decode_invite
+from epaup.trust.invite import SERVER_NAME, decode_invite
 from epaup_proto.v1.trust_pb2 import Head
 from epaup_tx import Publisher
 from epaup_tx.admin import Admin
 from tests.cluster.servers import ROOT, program
 from tests.synthetic import Training, square, weights_of
-from tests.test_vectors import FOLDER, build_all
+from tests.system.test_vectors import FOLDER, build_all
 
 
 def run(*command, **variables):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from epaup.lora import CONFIG, WEIGHTS
 from epaup_proto.v1.release_pb2 import Base
-from epaup_rx.engines import StoredRelease
+from epaup_rx.engines.protocol import StoredRelease
 
 
 def stored(folder, version=1, base=None, name="support"):

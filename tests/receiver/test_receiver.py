@@ -14,8 +14,9 @@ import pytest
 
 from epaup import Client
 from epaup.errors import ConflictError, NotFoundError, RefusedError, UnavailableError, WaitError
-from epaup_rx import Receiver, borrow, follow
-from epaup_rx.engines import StoredRelease
+from epaup_rx import Receiver, borrow
+from epaup_rx.engines.protocol import StoredRelease
+from epaup_rx.sync import follower
 from epaup_tx import Publisher
 from tests.fleet import eventually
 from tests.synthetic import Training, square, weights_of
@@ -78,7 +79,7 @@ class StandInEngine:
 
 @pytest.fixture(autouse=True)
 def quick_checks(monkeypatch):
-    monkeypatch.setattr(follow, "_ENGINE_CHECK_SECONDS", 0.125)
+    monkeypatch.setattr(follower, "_ENGINE_CHECK_SECONDS", 0.125)
 
 
 @pytest.fixture
@@ -227,7 +228,7 @@ def test_no_link_outlives_a_revocation_or_a_narrower_follow(fleet, publish, engi
     with Receiver(engine=engine, store=fleet.home / "store"):
         publish("b"), publish()
     with (
-        Receiver(engine=engine, store=fleet.home / "store", follow="a") as receiver,
+        Receiver(engine=engine, store=fleet.home / "store", follower="a") as receiver,
         Client() as client,
     ):
         with pytest.raises(RefusedError):
@@ -298,7 +299,7 @@ def test_a_store_has_one_owner_and_each_receiver_takes_its_own(fleet):
 
 def test_callbacks_hear_of_each_change_even_if_one_fails(publish):
     heard = []
-    with Receiver(follow="a*") as receiver, Publisher() as publisher:
+    with Receiver(follower="a*") as receiver, Publisher() as publisher:
         receiver.on_change(lambda name, release: 1 / 0)
         receiver.on_change(lambda name, release: heard.append(release and release.label))
         publish(), publish("b", wait=False), publish()

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 from epaup_tx import inspection
-from epaup_tx.factor import Budget, factor
 from epaup_tx.inspection import inspect
-from epaup_tx.pack import full_size
+from epaup_tx.pack.packer import full_size
+from epaup_tx.reduce.budget import Budget
+from epaup_tx.reduce.reducer import reduce_adapter
 from tests.forms import form
 from tests.loras import dense, lora_of, random_factors
 from tests.synthetic import Training, square
@@ -20,7 +21,7 @@ def test_spectra_and_sizes_are_the_real_ones():
     assert (kind.energy_share, kind.rank_for_90_percent) == (pytest.approx(1), 3)
     sizes = {option.flags: option.wire_bytes for option in found.options}
     assert sizes[""] == full_size(adapter)
-    assert sizes["--max-error 0.1"] == full_size(factor(adapter, Budget(max_error=0.1)))
+    assert sizes["--max-error 0.1"] == full_size(reduce_adapter(adapter, Budget(max_error=0.1)))
     assert list(sizes.values()) == sorted(sizes.values(), reverse=True)
 
 

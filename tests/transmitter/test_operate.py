@@ -4,18 +4,22 @@ import contextlib
 import json
 import shutil
 import stat
+from dataclasses import replace
 
 import httpx
 import pytest
 
 from epaup import Client
 from epaup.errors import ConflictError, InputError, NotFoundError, TrustError
-from epaup.invite import decode_invite
 from epaup.limits import LIMITS
+from epaup.trust.invite import decode_invite
 from epaup_rx import Receiver
-from epaup_tx import Admin, Publisher, certificates
-from epaup_tx.keys import ensure_key, make_publisher_key
-from epaup_tx.tip import Tip
+from epaup_tx import Admin, Publisher
+from epaup_tx.fleet import certificates
+from epaup_tx.fleet.key_files import ensure_key
+from epaup_tx.heads.next_head import CurrentHead
+from epaup_tx.heads.session import Session
+from epaup_tx.keys import make_publisher_key
 from tests.fleet import Fleet, eventually
 from tests.synthetic import Training, square, weights_of
 
@@ -116,15 +120,15 @@ def test_a_rollback_that_loses_a_race_fails(fleet, trainer, tmp_path, monkeypatc
             "invite": admin.invite("publish").invite,
             "key": fleet.home / "keys/publisher.pem",
         }
-    sign = Tip.sign
+    sign = CurrentHead.sign
 
     def sign_late(tip, aim, key):
-        monkeypatch.setattr(Tip, "sign", sign)
+        monkeypatch.setattr(CurrentHead, "sign", sign)
         with Trainer(tmp_path / "rival", home=tmp_path / "elsewhere", **options) as rival:
             rival.step(rate=1e-3)
         return sign(tip, aim, key)
 
-    monkeypatch.setattr(Tip, "sign", sign_late)
+    monkeypatch.setattr(CurrentHead, "sign", sign_late)
     with pytest.raises(ConflictError):
         trainer.rollback("a")
     assert trainer.list()[0].version == 3
@@ -158,7 +162,7 @@ def test_collection_keeps_every_route_that_is_needed(fleet, trainer, tmp_path):
 
 def test_a_blob_collected_under_a_publish_is_sent_again(trainer, monkeypatch):
     trainer.step()
-    upload = trainer._upload
+    upload = Session.upload
 
     def upload_then_collect(*arguments):
         upload(*arguments)
@@ -167,7 +171,7 @@ def test_a_blob_collected_under_a_publish_is_sent_again(trainer, monkeypatch):
             assert admin.gc().blobs == 0
             assert admin.gc(grace=0).blobs == 1
 
-    monkeypatch.setattr(trainer, "_upload", upload_then_collect)
+    monkeypatch.setattr(Session, "upload", upload_then_collect)
     trainer.step()
     assert weights_of(trainer.fetch("a")) == trainer.contents[2]
 
@@ -234,11 +238,14 @@ def test_a_name_is_won_back_from_a_key_that_exhausted_it(fleet, trainer, tmp_pat
     _, key = enrolled_key(fleet, tmp_path)
     with Receiver() as receiver, Trainer(tmp_path / "b", key=key) as thief:
         trainer.step(wait=True)
-        tip = thief._tip
-        monkeypatch.setattr(
-            thief, "_tip", lambda *a: Tip(**vars(tip(*a)) | {"next_sequence": LIMITS.sequence})
-        )
-        thief.step(rate=1e-3, wait=True)
+        read = Session._read_current
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                Session,
+                "_read_current",
+                lambda session: replace(read(session), next_sequence=LIMITS.sequence),
+            )
+            thief.step(rate=1e-3, wait=True)
         with pytest.raises(TrustError, match="exhausted"):
             trainer.step()
         fleet.json("epaup-tx", "keys", "revoke", "trainer", "--no-resign")

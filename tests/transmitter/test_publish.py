@@ -11,7 +11,7 @@ import pytest
 
 from epaup import Client
 from epaup.errors import InputError, WaitError
-from epaup.tensorfile import read_tensors, write_tensors
+from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup_rx import Receiver
 from epaup_tx import Admin, Publisher
 from tests.fleet import BIN, Fleet

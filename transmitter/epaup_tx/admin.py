@@ -7,28 +7,31 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from epaup import disk
+from epaup.client import Client
 from epaup.errors import EpaupError, InputError, NotFoundError, TrustError
-from epaup.invite import anchor_of, encode_invite
 from epaup.limits import LIMITS
 from epaup.names import check_patterns, digest_of, matches, split_address
-from epaup.progress import Progress, silent
-from epaup.signing import KEYRING_TYPE, PrivateKey, public_bytes, sign
 from epaup.status import HeadInfo, format_time
-from epaup.trust import TrustedKeyring, accept_keyring
+from epaup.system import disk
+from epaup.system.progress import Progress, silent
+from epaup.trust.dsse import KEYRING_TYPE, PrivateKey, public_bytes, sign
+from epaup.trust.invite import anchor_of, encode_invite
+from epaup.trust.rules import TrustedKeyring, accept_keyring
 from epaup_proto.v1.trust_pb2 import Envelope, Keyring, PublisherKey
-from epaup_tx import certificates
-from epaup_tx.backup import Moved, back_up, move
 from epaup_tx.defaults import KEEP_VERSIONS, LISTEN, UPLOAD_GRACE_SECONDS
-from epaup_tx.first_run import make_invite
-from epaup_tx.keys import ensure_key, load_key, read_public
-from epaup_tx.recovery import Recovered, evidence, missed_keyrings, tip_above
-from epaup_tx.service.catalog import reading, writing
-from epaup_tx.service.collect import Collected, collect
-from epaup_tx.service.schema import Database
-from epaup_tx.signer import Signer
-from epaup_tx.tip import Aim
-from epaup_tx.tokens import Grant, new_token
+from epaup_tx.fleet import certificates
+from epaup_tx.fleet.backup import Moved, back_up, move
+from epaup_tx.fleet.key_files import ensure_key, load_key, read_public
+from epaup_tx.fleet.locator import HomeLocator
+from epaup_tx.fleet.setup import make_invite
+from epaup_tx.fleet.tokens import new_token
+from epaup_tx.heads.next_head import Target
+from epaup_tx.heads.recovery import Recovered, current_above, evidence, missed_keyrings
+from epaup_tx.heads.session import Signer
+from epaup_tx.storage.access import Grant
+from epaup_tx.storage.catalog import reading, writing
+from epaup_tx.storage.retention import Collected, collect
+from epaup_tx.storage.schema import Database
 
 PathLike = str | os.PathLike[str]
 
@@ -59,7 +62,7 @@ class KeyInfo:
     names: tuple[str, ...]
 
 
-class Admin(Signer):
+class Admin(Client):
     """`root_key` is by default EPAUP_ROOT_KEY, or else the home's."""
 
     def __init__(
@@ -69,8 +72,10 @@ class Admin(Signer):
         key: PathLike | None = None,
         root_key: PathLike | None = None,
     ) -> None:
-        super().__init__(home, key=key)
-        self._given = None  # Whatever EPAUP_INVITE says, these verbs are about this home.
+        # Whatever EPAUP_INVITE says, these verbs are about this home.
+        self._signer = Signer(HomeLocator(home, None), key)
+        super().__init__(_locator=self._signer.locator)
+        self._home = self._signer.locator.files
         self._root_path = Path(root_key or os.environ.get("EPAUP_ROOT_KEY") or self._home.root_key)
 
     def invite(
@@ -85,7 +90,7 @@ class Admin(Signer):
         token, grant = new_token(role, check_patterns(names), label)
         address = address or self._public_address()
         split_address(address)
-        self._home.ensure_set_up()
+        self._signer.locator.set_up()
         with writing(self._database()) as catalog:
             catalog.set_grant(grant)
             return NewInvite(grant.id, address, encode_invite(make_invite(catalog, token, address)))
@@ -101,7 +106,7 @@ class Admin(Signer):
             grant = grants[
                 _pick("invite", id, {hash: g.label for hash, g in grants.items()}, "invites")
             ]
-            if grant.hash == digest_of(self._invite().token.encode()):
+            if grant.hash == digest_of(self._locator.invite().token.encode()):
                 raise InputError(
                     "that is this home's own invite",
                     f"delete {self._home.invite} and restart the server, which makes another; then revoke it",
@@ -148,17 +153,19 @@ class Admin(Signer):
         to_sign = [
             h for h in heads if (h.key == keyid if resign else h.key != keyid and h.name in names)
         ]
-        if to_sign and digest_of(public_bytes(self._key)) == keyid:
+        if to_sign and digest_of(public_bytes(self._signer.key)) == keyid:
             raise InputError(
                 "the key to revoke is the one that would sign again",
                 "make and enrol another, and give it with --key",
             )
         # Signed anew first, so that no receiver has a gap.
         for head in to_sign:
-            with self._signing(head.name) as store:
-                tip = self._tip(store, head.name)
-                clean = None if head.version in self._brought(keyid, head) else tip.aim.stable
-                self._commit(store, tip, tip.sign(tip.aim if resign else Aim(clean), self._key))
+            with self._signer.session(head.name) as session:
+                target = session.current.target
+                if not resign:
+                    is_tainted = head.version in self._brought(keyid, head)
+                    target = Target(None if is_tainted else target.stable)
+                session.commit(session.sign(target))
         self._change_keyring(
             lambda publishers: {id: p for id, p in publishers.items() if id != keyid}
         )
@@ -192,49 +199,48 @@ class Admin(Signer):
             )
         with writing(self._database()) as catalog:
             catalog.set_tls(tls)
-        invite = self._invite()
+        invite = self._locator.invite()
         invite.ca_certificate, invite.server_name = tls.tls_authority, tls.tls_name.decode()
         disk.write_file(self._home.invite, encode_invite(invite).encode())
         return format_time(certificates.expiry(tls.tls_chain).timestamp())
 
     def gc(self, keep: int = KEEP_VERSIONS, grace: float = UPLOAD_GRACE_SECONDS) -> Collected:
         """Delete all but the last `keep` versions of each name, its canary, and what receivers run."""
-        return collect(self._repository(), None, keep, grace)
+        return collect(self._signer.locator.repository(), None, keep, grace)
 
     def backup(self, folder: PathLike) -> Path:
         """Copy the home's catalog, blobs and keys, while it serves. The copy is itself a home."""
-        return back_up(self._repository(), self._home, Path(folder))
+        return back_up(self._signer.locator.repository(), self._home, Path(folder))
 
     def move(
         self, catalog: str | None = None, blobs: str | None = None, progress: Progress = silent
     ) -> Moved:
         """Take the home's catalog and blobs to other back ends, which it then remembers."""
         moved = move(self._home, catalog, blobs, progress)
-        if self._opened:
-            self._opened.close()
-            self._opened = None
+        self._signer.locator.close_repository()
         return moved
 
     def recover(self) -> list[Recovered]:
         """After a restore, sign each name again above the highest head that the fleet has seen."""
-        repository, store = self._repository(), self._store()
+        repository, store = self._signer.locator.repository(), self._signer.store()
         status = repository.status("")
-        keyring = accept_keyring(anchor_of(self._invite()), status.state.keyrings)
+        keyring = accept_keyring(anchor_of(self._locator.invite()), status.state.keyrings)
         with writing(repository.database) as catalog:
             for missed in missed_keyrings(keyring, status, store):
                 catalog.add_keyring(missed, missed.root != keyring.root)
                 keyring = missed
         recovered = []
         for name, ahead in sorted(evidence(keyring, status, store).items()):
-            with self._signing(name):
-                if tip := tip_above(keyring, repository.state([name]), name, ahead):
-                    version = tip.aim.stable.version if tip.aim.stable else None
-                    self._commit(store, tip, tip.sign(tip.aim, self._key))
-                    recovered.append(
-                        Recovered(
-                            name, tip.next_sequence, version, ahead.body.stable.version or None
-                        )
-                    )
+            with self._signer.session(name) as session:
+                current = current_above(keyring, repository.state([name]), name, ahead)
+                if current is None:
+                    continue
+                session.build_on(current)
+                head = session.sign(current.target)
+                session.commit(head)
+            version = head.body.stable.version or None
+            lost_version = ahead.body.stable.version or None
+            recovered.append(Recovered(name, head.body.sequence, version, lost_version))
         return recovered
 
     def _brought(self, keyid: str, head: HeadInfo) -> set[int | None]:
@@ -245,12 +251,14 @@ class Admin(Signer):
         return versions & {info.sequence for info in earlier if info.key == keyid}
 
     def _database(self) -> Database:
-        return self._repository().database
+        return self._signer.locator.repository().database
 
     def _current_keyring(self) -> TrustedKeyring:
         """Checked against this account's own memory, so the root never signs over an old one."""
         with reading(self._database()) as catalog:
-            return self._store().accept_keyring(anchor_of(self._invite()), catalog.keyrings())
+            return self._signer.store().accept_keyring(
+                anchor_of(self._locator.invite()), catalog.keyrings()
+            )
 
     def _root(self) -> PrivateKey:
         """The root key. A rotation that reached the catalog is finished here."""

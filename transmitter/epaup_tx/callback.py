@@ -13,11 +13,11 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from epaup.errors import EpaupError, UnavailableError, explain
 from epaup.names import check_name
-from epaup_tx.adapter import Adapter
-from epaup_tx.adapters import read_adapter
-from epaup_tx.method.release import capture, is_attached
-from epaup_tx.method.settings import check_count
 from epaup_tx.publisher import Published, Publisher
+from epaup_tx.read.adapter import Adapter
+from epaup_tx.read.e_paup.settings import check_count
+from epaup_tx.read.from_e_paup import capture, is_attached
+from epaup_tx.read.reader import read_adapter
 
 log = logging.getLogger("epaup.callback")
 

@@ -12,17 +12,18 @@ from pathlib import Path
 import numpy as np
 
 from epaup import lora
+from epaup.formats.safetensors import read_layout, read_tensors, write_tensors
 from epaup.lora import CONFIG, WEIGHTS
+from epaup.lora.compatibility import Verdict, verdicts
 from epaup.names import is_name
-from epaup.progress import Progress, silent
-from epaup.support import Verdict, verdicts
-from epaup.tensorfile import read_layout, read_tensors, write_tensors
-from epaup_tx.adapter import Adapter
-from epaup_tx.adapters import Source, read_adapter
-from epaup_tx.factor import EXACT, Budget, factor
-from epaup_tx.factor import source as factoring
-from epaup_tx.factor.updates import why_not_factored
-from epaup_tx.pack import full_size
+from epaup.system.progress import Progress, silent
+from epaup_tx.pack.packer import full_size
+from epaup_tx.read.adapter import Adapter
+from epaup_tx.read.reader import Source, read_adapter
+from epaup_tx.reduce import original as factoring
+from epaup_tx.reduce.budget import EXACT, Budget
+from epaup_tx.reduce.reducer import reduce_adapter
+from epaup_tx.reduce.updates import why_not_factored
 
 _ERRORS = (0.01, 0.03, 0.1, 0.2)
 # Past twice either of these, budgets are tried on a sample of about that size.
@@ -141,7 +142,7 @@ def _options(
 ) -> Iterator[Option]:
     tried, share, others = _sample(adapter)
     for flags, budget in budgets.items():
-        reduced = factor(tried, budget, None, progress)
+        reduced = reduce_adapter(tried, budget, None, progress)
         size = round(full_size(reduced) / share + others * exact_bytes)
         yield Option(flags, reduced.error, size, estimated=tried is not adapter)
 
@@ -170,7 +171,7 @@ def _sample(adapter: Adapter) -> tuple[Adapter, float, float]:
 
 
 def _layers(adapter: Adapter, progress: Progress) -> list[Layer]:
-    source = factoring.Source(adapter, EXACT, progress)
+    source = factoring.Original(adapter, EXACT, progress)
     return [
         Layer(m.name, (m.outputs, m.inputs), m.rank, m.scale, spectrum.values.tolist())
         for update, spectrum in zip(source.originals, source.spectra, strict=True)

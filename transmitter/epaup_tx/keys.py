@@ -1,64 +1,15 @@
-"""Private keys on disk. Only first-run set-up and the signing verbs come here."""
+"""Making a publisher's key, on a machine that may have no fleet yet."""
 
 from pathlib import Path
 
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
-
-from epaup import disk
-from epaup.errors import InputError
-from epaup.home import find_home, make_home
 from epaup.names import digest_of
-from epaup.signing import PrivateKey, load_public, new_key, public_bytes
-from epaup_tx.home import Home
-
-
-def load_key(path: Path, hint: str) -> PrivateKey:
-    if (pem := disk.read_file(path)) is None:
-        raise InputError(f"there is no key at {path}", hint)
-    try:
-        key = serialization.load_pem_private_key(pem, None)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, PrivateKey) or key.curve.name != "secp256r1":
-        raise InputError(f"{path} is not an unencrypted ECDSA P-256 private key in PEM", hint)
-    return key
-
-
-def ensure_key(path: Path) -> PrivateKey:
-    """The key at `path`, made if there is none, with its public half beside it as NAME.pub."""
-    with disk.lock(disk.make_folder(path.parent, 0o700)):
-        if not path.exists():
-            disk.write_file(path, private_pem(new_key()))
-        key = load_key(path, "move it away, and a new one is made")
-        disk.write_file(path.with_suffix(".pub"), public_pem(key), mode=0o644)
-    return key
+from epaup.system.home import find_home, make_home
+from epaup.trust.dsse import public_bytes
+from epaup_tx.fleet.home import Home
+from epaup_tx.fleet.key_files import ensure_key
 
 
 def make_publisher_key(path: Path | None = None) -> tuple[str, Path]:
     """Make a key, by default the home's, unless it exists. Gives its id and its public file."""
     path = path or Home(make_home(find_home())).publisher_key
     return digest_of(public_bytes(ensure_key(path))), path.with_suffix(".pub")
-
-
-def private_pem(key: PrivateKey) -> bytes:
-    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption())
-
-
-def public_pem(key: PrivateKey) -> bytes:
-    return key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
-
-
-def read_public(path: Path) -> bytes:
-    """A public key's PEM file, as the bytes that a keyring lists."""
-    try:
-        key = serialization.load_pem_public_key(path.read_bytes())
-    except (ValueError, UnsupportedAlgorithm, FileNotFoundError):
-        raise InputError(
-            f"{path} is not a public key in PEM",
-            "give the .pub file that `epaup-tx keys make` names",
-        ) from None
-    der = key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
-    load_public(der)
-    return der

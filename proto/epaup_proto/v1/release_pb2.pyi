@@ -88,18 +88,23 @@ class File(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     SHA256_FIELD_NUMBER: builtins.int
+    BLAKE3_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Relative, with "/" between parts. No part starts with "."."""
     size: builtins.int
     sha256: builtins.str
+    """In format 1."""
+    blake3: builtins.str
+    """From format 2 on, in its place."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         size: builtins.int = ...,
         sha256: builtins.str = ...,
+        blake3: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "sha256", b"sha256", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blake3", b"blake3", "name", b"name", "sha256", b"sha256", "size", b"size"]) -> None: ...
 
 global___File = File
 
@@ -187,6 +192,22 @@ class Record(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     FORMAT_FIELD_NUMBER: builtins.int
     MANIFEST_FIELD_NUMBER: builtins.int
     MODEL_SIGNATURE_FIELD_NUMBER: builtins.int
@@ -194,6 +215,7 @@ class Record(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     CHANGES_FIELD_NUMBER: builtins.int
     CHAIN_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     format: builtins.int
     """1. A reader refuses a higher one."""
     manifest: builtins.bytes
@@ -210,6 +232,10 @@ class Record(google.protobuf.message.Message):
 
     @property
     def chain(self) -> global___Chain: ...
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The publisher's own, such as step=120. From format 2 on."""
+
     def __init__(
         self,
         *,
@@ -220,9 +246,10 @@ class Record(google.protobuf.message.Message):
         error: builtins.float = ...,
         changes: collections.abc.Iterable[builtins.str] | None = ...,
         chain: global___Chain | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chain", b"chain"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chain", b"chain", "changes", b"changes", "error", b"error", "format", b"format", "manifest", b"manifest", "model_signature", b"model_signature", "recipes", b"recipes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chain", b"chain", "changes", b"changes", "error", b"error", "format", b"format", "labels", b"labels", "manifest", b"manifest", "model_signature", b"model_signature", "recipes", b"recipes"]) -> None: ...
 
 global___Record = Record
 

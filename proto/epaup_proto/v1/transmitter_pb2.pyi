@@ -60,6 +60,8 @@ class _PhaseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     PHASE_FAILING: _Phase.ValueType  # 5
     """Retried with backoff."""
     PHASE_RETIRED: _Phase.ValueType  # 6
+    PHASE_OTHER_BASE: _Phase.ValueType  # 7
+    """It has never run the name, which is for another base model."""
 
 class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper): ...
 
@@ -73,6 +75,8 @@ PHASE_REFUSED: Phase.ValueType  # 4
 PHASE_FAILING: Phase.ValueType  # 5
 """Retried with backoff."""
 PHASE_RETIRED: Phase.ValueType  # 6
+PHASE_OTHER_BASE: Phase.ValueType  # 7
+"""It has never run the name, which is for another base model."""
 global___Phase = Phase
 
 @typing.final
@@ -122,18 +126,22 @@ class ReceiverIdentity(google.protobuf.message.Message):
 
     SECRET_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
+    INSTANCE_FIELD_NUMBER: builtins.int
     secret: builtins.bytes
     """The receiver's lasting id is the first 16 hex digits of this secret's digest,
     so that no receiver can speak for another.
     """
     label: builtins.str
+    instance: builtins.str
+    """New at each start, so that receivers that run from copies of one store can be told apart."""
     def __init__(
         self,
         *,
         secret: builtins.bytes = ...,
         label: builtins.str = ...,
+        instance: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["label", b"label", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["instance", b"instance", "label", b"label", "secret", b"secret"]) -> None: ...
 
 global___ReceiverIdentity = ReceiverIdentity
 
@@ -275,6 +283,8 @@ class NameReport(google.protobuf.message.Message):
     DETAIL_FIELD_NUMBER: builtins.int
     ENGINE_NAME_FIELD_NUMBER: builtins.int
     DAMAGED_RECORDS_FIELD_NUMBER: builtins.int
+    FETCHING_FIELD_NUMBER: builtins.int
+    HELD_AT_FIELD_NUMBER: builtins.int
     name: builtins.str
     sequence: builtins.int
     """The head that `phase` is about."""
@@ -286,6 +296,8 @@ class NameReport(google.protobuf.message.Message):
     """How it is served, such as the path that its tensors took to a device."""
     engine_name: builtins.str
     """What a request sent straight to the engine calls the live release."""
+    held_at: builtins.int
+    """The version that --follow NAME@V holds it at. No publish waits for it."""
     @property
     def live(self) -> epaup_proto.v1.release_pb2.Pointer:
         """What takes requests now, whatever the phase."""
@@ -300,6 +312,10 @@ class NameReport(google.protobuf.message.Message):
     def damaged_records(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Those with a blob that was missing or corrupt."""
 
+    @property
+    def fetching(self) -> epaup_proto.v1.release_pb2.Pointer:
+        """What a fetch under way aims at. Collection keeps its blobs."""
+
     def __init__(
         self,
         *,
@@ -313,9 +329,11 @@ class NameReport(google.protobuf.message.Message):
         detail: builtins.str = ...,
         engine_name: builtins.str = ...,
         damaged_records: collections.abc.Iterable[builtins.str] | None = ...,
+        fetching: epaup_proto.v1.release_pb2.Pointer | None = ...,
+        held_at: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ahead", b"ahead", "live", b"live"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "damaged_records", b"damaged_records", "detail", b"detail", "engine_name", b"engine_name", "fetched_bytes", b"fetched_bytes", "live", b"live", "name", b"name", "phase", b"phase", "reason", b"reason", "sequence", b"sequence"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ahead", b"ahead", "fetching", b"fetching", "live", b"live"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "damaged_records", b"damaged_records", "detail", b"detail", "engine_name", b"engine_name", "fetched_bytes", b"fetched_bytes", "fetching", b"fetching", "held_at", b"held_at", "live", b"live", "name", b"name", "phase", b"phase", "reason", b"reason", "sequence", b"sequence"]) -> None: ...
 
 global___NameReport = NameReport
 

@@ -8,10 +8,53 @@ import collections.abc
 import epaup_proto.v1.release_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import sys
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Action:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ActionEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Action.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    ACTION_UNSPECIFIED: _Action.ValueType  # 0
+    """A head from before format 2."""
+    ACTION_PUBLISH: _Action.ValueType  # 1
+    ACTION_CANARY: _Action.ValueType  # 2
+    ACTION_PROMOTE: _Action.ValueType  # 3
+    ACTION_ROLLBACK: _Action.ValueType  # 4
+    ACTION_RETIRE: _Action.ValueType  # 5
+    ACTION_DELETE: _Action.ValueType  # 6
+    """A retirement after which everyone erases the name's weights."""
+    ACTION_RESIGN: _Action.ValueType  # 7
+    """Signed again because a key was revoked."""
+    ACTION_RECOVER: _Action.ValueType  # 8
+
+class Action(_Action, metaclass=_ActionEnumTypeWrapper):
+    """What made a head."""
+
+ACTION_UNSPECIFIED: Action.ValueType  # 0
+"""A head from before format 2."""
+ACTION_PUBLISH: Action.ValueType  # 1
+ACTION_CANARY: Action.ValueType  # 2
+ACTION_PROMOTE: Action.ValueType  # 3
+ACTION_ROLLBACK: Action.ValueType  # 4
+ACTION_RETIRE: Action.ValueType  # 5
+ACTION_DELETE: Action.ValueType  # 6
+"""A retirement after which everyone erases the name's weights."""
+ACTION_RESIGN: Action.ValueType  # 7
+"""Signed again because a key was revoked."""
+ACTION_RECOVER: Action.ValueType  # 8
+global___Action = Action
 
 @typing.final
 class Envelope(google.protobuf.message.Message):
@@ -146,6 +189,9 @@ class Head(google.protobuf.message.Message):
     CANARY_SHARE_FIELD_NUMBER: builtins.int
     SIGNED_AT_FIELD_NUMBER: builtins.int
     EXPIRES_AT_FIELD_NUMBER: builtins.int
+    FALLBACK_FIELD_NUMBER: builtins.int
+    ACTION_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     fleet: builtins.str
     name: builtins.str
     sequence: builtins.int
@@ -158,12 +204,19 @@ class Head(google.protobuf.message.Message):
     """Seconds since 1970."""
     expires_at: builtins.int
     """Not accepted from then on. Zero: never."""
+    action: global___Action.ValueType
+    reason: builtins.str
+    """In the signer's own words."""
     @property
     def stable(self) -> epaup_proto.v1.release_pb2.Pointer:
         """Absent: the name is retired."""
 
     @property
     def canary(self) -> epaup_proto.v1.release_pb2.Pointer: ...
+    @property
+    def fallback(self) -> epaup_proto.v1.release_pb2.Pointer:
+        """For a receiver that cannot run what it is assigned: the last version that a follower ran."""
+
     def __init__(
         self,
         *,
@@ -175,9 +228,12 @@ class Head(google.protobuf.message.Message):
         canary_share: builtins.float = ...,
         signed_at: builtins.int = ...,
         expires_at: builtins.int = ...,
+        fallback: epaup_proto.v1.release_pb2.Pointer | None = ...,
+        action: global___Action.ValueType = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["canary", b"canary", "stable", b"stable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["canary", b"canary", "canary_share", b"canary_share", "expires_at", b"expires_at", "fleet", b"fleet", "name", b"name", "sequence", b"sequence", "signed_at", b"signed_at", "stable", b"stable"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["canary", b"canary", "fallback", b"fallback", "stable", b"stable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "canary", b"canary", "canary_share", b"canary_share", "expires_at", b"expires_at", "fallback", b"fallback", "fleet", b"fleet", "name", b"name", "reason", b"reason", "sequence", b"sequence", "signed_at", b"signed_at", "stable", b"stable"]) -> None: ...
 
 global___Head = Head
 

@@ -1,13 +1,1 @@
-"""The `epaup-rx` command."""
-
-from epaup.command import run
-from epaup_rx.cli.local import status, verify
-from epaup_rx.cli.pull import pull
-from epaup_rx.cli.serve import serve
-
-
-def main() -> None:
-    run(
-        "Receive signed adapters, and switch them into running models.",
-        [serve, pull, status, verify],
-    )
+"""The `epaup-rx` command. A verb parses, calls the SDK and prints."""

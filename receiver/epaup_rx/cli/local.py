@@ -4,9 +4,9 @@ from pathlib import Path
 
 from click import command
 
-from epaup.command import json_option
+from epaup.cli.command import json_option
+from epaup.cli.terminal import print_json, print_table, printable
 from epaup.errors import CorruptError
-from epaup.terminal import print_json, print_table, printable
 from epaup_rx.cli.serve import store_option
 
 

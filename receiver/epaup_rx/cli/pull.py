@@ -2,8 +2,8 @@ from pathlib import Path
 
 from click import argument, command, option
 
-from epaup.command import PATH, invite_option, json_option, mirror_option
-from epaup.terminal import print_json, progress_bar
+from epaup.cli.command import PATH, invite_option, json_option, mirror_option
+from epaup.cli.terminal import print_json, progress_bar
 
 
 @command()

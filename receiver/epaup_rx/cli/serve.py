@@ -6,7 +6,7 @@ from pathlib import Path
 
 from click import FloatRange, command
 
-from epaup.command import (
+from epaup.cli.command import (
     PATH,
     become_daemon,
     invite_option,
@@ -76,14 +76,14 @@ def serve(
 
     EPAUP_API_KEY guards --listen, and EPAUP_ENGINE_API_KEY is sent to the engine.
     """
-    from epaup.home import find_home, make_home
+    from epaup.system.home import find_home, make_home
     from epaup_rx.beside import daemon_store
     from epaup_rx.receiver import Receiver
 
     become_daemon(log_json)
     api_key = os.environ.get("EPAUP_API_KEY")
     if listen:
-        from epaup_rx.front import bind_front, serve_front
+        from epaup_rx.front.app import bind_front, serve_front
 
         bind_front(listen, api_key).close()  # Fails now, not after a model has loaded.
     if store is None:

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from epaup import lora
 from epaup.errors import RefusedError
+from epaup.formats.safetensors import write_tensors
 from epaup.lora import CONFIG, WEIGHTS
-from epaup.tensorfile import write_tensors
-from epaup_rx.engines.vetting import ServedBase, Vetted
+from epaup_rx.engines.checks.vetting import ServedBase, Vetted
 
 
 def stage(

@@ -21,11 +21,12 @@ import httpx
 from epaup.codec.expand import Embedding
 from epaup.errors import RefusedError, UnavailableError
 from epaup.lora import Module
-from epaup_rx.engines import Answer, Endpoint, StoredRelease, probe
+from epaup_rx.engines.checks import probe
+from epaup_rx.engines.checks.describe import describe_base
+from epaup_rx.engines.checks.vetting import ServedBase, Vetted, vet
 from epaup_rx.engines.convert import stage
-from epaup_rx.engines.describe import describe_base
+from epaup_rx.engines.protocol import Answer, Endpoint, StoredRelease
 from epaup_rx.engines.upstream import Upstream, complaint
-from epaup_rx.engines.vetting import ServedBase, Vetted, vet
 
 log = logging.getLogger("epaup.engine")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from epaup.lora import Module
-from epaup.support import missing_partners
+from epaup.lora.compatibility import missing_partners
 from epaup_rx.engines.remote import ASK_SECONDS, RemoteEngine
 
 

@@ -12,7 +12,7 @@ import aiohttp
 import httpx
 
 from epaup.errors import UnavailableError
-from epaup_rx.engines import Answer, Endpoint
+from epaup_rx.engines.protocol import Answer, Endpoint
 
 _CONNECT_SECONDS = 5.0
 _IDLE_SECONDS = 2.0  # Under the servers' own 5, so that no request meets a closing connection.

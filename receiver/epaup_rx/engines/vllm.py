@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-from epaup_rx.engines import probe
+from epaup_rx.engines.checks import probe
 from epaup_rx.engines.remote import TIDY_SECONDS, RemoteEngine
 
 SETTLE_SECONDS = 5.0

@@ -13,8 +13,8 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file
 
-from epaup.base import identify
-from epaup_rx.engines import StoredRelease
+from epaup.formats.base_model import identify
+from epaup_rx.engines.protocol import StoredRelease
 
 LETTERS = [chr(code) for code in range(33, 127)]
 """Token i is LETTERS[i]. The tokens after them have zero weights, so none is ever chosen."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from epaup.tensorfile import read_tensors
+from epaup.formats.safetensors import read_tensors
 
 
 class Handler(BaseHTTPRequestHandler):

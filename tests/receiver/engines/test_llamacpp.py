@@ -12,10 +12,10 @@ import numpy as np
 import psutil
 import pytest
 
-from epaup.base import stored_matrices
 from epaup.errors import InputError, RefusedError, UnavailableError
-from epaup_rx.engines.external import open_engine
+from epaup.formats.base_model import stored_matrices
 from epaup_rx.engines.llamacpp.model import GgufModel
+from epaup_rx.engines.registry import open_engine
 from tests.fleet import eventually
 from tests.receiver.engines import models
 from tests.receiver.engines.calls import ask, live

@@ -9,11 +9,11 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from epaup.errors import RefusedError, UnavailableError
+from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import WEIGHTS
-from epaup.tensorfile import read_tensors, write_tensors
 from epaup_rx.engines import remote, vllm
-from epaup_rx.engines.external import open_engine
-from epaup_rx.engines.vetting import ServedBase
+from epaup_rx.engines.checks.vetting import ServedBase
+from epaup_rx.engines.registry import open_engine
 from tests.fleet import eventually
 from tests.receiver.engines import models
 from tests.receiver.engines.calls import ask, live

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from epaup.base import stored_matrices
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError, UnavailableError
+from epaup.formats.base_model import stored_matrices
+from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import WEIGHTS
-from epaup.tensorfile import read_tensors, write_tensors
 from epaup_rx.engines import remote, vllm
-from epaup_rx.engines.external import open_engine
-from epaup_rx.engines.probe import Prober
+from epaup_rx.engines.checks.probe import Prober
+from epaup_rx.engines.registry import open_engine
 from tests.receiver.engines import models
 from tests.receiver.engines.calls import ask, live
 from tests.receiver.engines.standins import SglangStandIn, VllmStandIn

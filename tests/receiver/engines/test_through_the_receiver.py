@@ -5,7 +5,7 @@ import pytest
 
 from epaup.errors import RefusedError
 from epaup_rx import Receiver
-from epaup_rx.front import serve_front
+from epaup_rx.front.app import serve_front
 from epaup_tx import Publisher
 from tests.fleet import eventually
 from tests.receiver.engines import models

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from epaup.errors import InputError
-from epaup_tx.method.data import Example, read_examples
-from epaup_tx.method.tokens import collate, tokenize
+from epaup_tx.method.training.data import Example, read_examples
+from epaup_tx.method.training.tokens import collate, tokenize
 from tests.transmitter.method import tiny
 
 PAIRS = [("Où, then?", 'In "Köln"'), ("2+2", "4")]

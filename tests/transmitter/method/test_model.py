@@ -5,9 +5,9 @@ import transformers as tf
 from torch.testing import assert_close
 
 from epaup.errors import InputError
-from epaup_tx.adapters import read_adapter
 from epaup_tx.method import attach, load
-from epaup_tx.method.folder import is_epaup
+from epaup_tx.read.e_paup.folder import is_epaup
+from epaup_tx.read.reader import read_adapter
 from tests.forms import BASES
 from tests.transmitter.method import tiny
 

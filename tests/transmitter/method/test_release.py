@@ -10,13 +10,14 @@ from torch.testing import assert_close
 
 from epaup.codec import expand
 from epaup.errors import InputError
-from epaup.home import find_home
+from epaup.formats.safetensors import read_layout, read_tensors
 from epaup.lora import WEIGHTS
-from epaup.tensorfile import read_layout, read_tensors
+from epaup.system.home import find_home
 from epaup_tx import Budget, Publisher
-from epaup_tx.adapters import read_adapter
-from epaup_tx.method import attach, basis
-from epaup_tx.method.folder import FACTORS
+from epaup_tx.linalg import basis
+from epaup_tx.method import attach
+from epaup_tx.read.e_paup.folder import FACTORS
+from epaup_tx.read.reader import read_adapter
 from tests.fleet import Fleet
 from tests.forms import make_form
 from tests.loras import dense, distance

@@ -6,8 +6,9 @@ import torch
 
 from epaup.errors import InputError
 from epaup_tx import Publisher
-from epaup_tx.method.job import Job
-from epaup_tx.method.settings import Settings
+from epaup_tx.method.training.job import Job
+from epaup_tx.method.training.run import run_job
+from epaup_tx.read.e_paup.settings import Settings
 from tests.transmitter.method import tiny
 
 
@@ -33,15 +34,15 @@ def test_the_command_trains_and_publishes_an_adapter_that_gives_the_answer(fleet
 
 
 def test_an_adapter_is_replaced_or_trained_on_only_when_asked(job):
-    first = job.run()
+    first = run_job(job)
     with pytest.raises(InputError, match="--overwrite"):
-        job.run()
+        run_job(job)
     (job.out / "README.md").write_text("mine")
     with pytest.raises(InputError, match="keeps the adapter's"):
-        dataclasses.replace(job, resume=True, settings=Settings(rank=2)).run()
-    second = dataclasses.replace(job, resume=True).run()
+        run_job(dataclasses.replace(job, resume=True, settings=Settings(rank=2)))
+    second = run_job(dataclasses.replace(job, resume=True))
     assert second.loss_before == first.loss_after > second.loss_after
-    assert dataclasses.replace(job, overwrite=True).run() == first
+    assert run_job(dataclasses.replace(job, overwrite=True)) == first
     assert (job.out / "README.md").read_text() == "mine"
 
 
@@ -59,11 +60,11 @@ def test_an_adapter_is_replaced_or_trained_on_only_when_asked(job):
 )
 def test_a_bad_job_is_refused_and_leaves_nothing(job, change, message):
     with pytest.raises(InputError, match=message):
-        dataclasses.replace(job, **change).run()
+        run_job(dataclasses.replace(job, **change))
     assert {path.name for path in job.out.parent.iterdir()} <= {"data.jsonl", "home"}
 
 
 def test_a_base_without_a_tokenizer_is_refused(job, tmp_path):
     tiny.base("gpt2").save_pretrained(tmp_path / "base")
     with pytest.raises(InputError, match="okenizer"):
-        dataclasses.replace(job, base=str(tmp_path / "base")).run()
+        run_job(dataclasses.replace(job, base=str(tmp_path / "base")))

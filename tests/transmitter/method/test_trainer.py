@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from epaup_tx.adapters import read_adapter
 from epaup_tx.method import RCRA, attach, load
+from epaup_tx.read.reader import read_adapter
 from tests.forms import lora
 from tests.transmitter.method import tiny
 

@@ -2,9 +2,9 @@ from pathlib import Path
 
 from click import command, option
 
-from epaup.command import PATH, json_option
-from epaup.progress import format_bytes
-from epaup.terminal import print_json, printable, progress_bar
+from epaup.cli.command import PATH, json_option
+from epaup.cli.terminal import print_json, printable, progress_bar
+from epaup.system.progress import format_bytes
 
 
 @command()
@@ -35,8 +35,8 @@ def extract(
     as_json: bool,
 ) -> None:
     """Turn a full fine-tune into an adapter."""
-    from epaup_tx import extract as extraction
-    from epaup_tx.factor import Budget
+    from epaup_tx.extract import extraction as extraction
+    from epaup_tx.reduce.budget import Budget
 
     budget = Budget(rank=rank, max_error=max_error, max_size=max_size, dtype=dtype)
     with progress_bar() as progress:

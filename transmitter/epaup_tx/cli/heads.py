@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from click import IntRange, argument, command, option
 
-from epaup.command import invite_option, json_option
-from epaup.terminal import count, print_json, print_table
-from epaup_tx.cli.options import signing_options
+from epaup.cli.command import invite_option, json_option
+from epaup.cli.terminal import count, print_json, print_table
+from epaup_tx.cli.options import open_client, signing_options
 
 if TYPE_CHECKING:
     from epaup.status import HeadInfo, NameStatus
@@ -24,9 +24,7 @@ def list_(pattern: str, invite: Path | None, as_json: bool) -> None:
 
     PATTERN is a name, or a prefix and '*'.
     """
-    from epaup_tx.signer import Signer
-
-    with Signer(invite=invite) as client:
+    with open_client(invite) as client:
         heads = client.list(pattern)
     _print_heads("NAME", [head.name for head in heads], heads, as_json)
 
@@ -40,9 +38,7 @@ def list_(pattern: str, invite: Path | None, as_json: bool) -> None:
 @json_option
 def history(name: str, limit: int, invite: Path | None, as_json: bool) -> None:
     """Show who signed what for a name, and when."""
-    from epaup_tx.signer import Signer
-
-    with Signer(invite=invite) as client:
+    with open_client(invite) as client:
         heads = client.history(name, limit)
     _print_heads("HEAD", [head.sequence or "-" for head in heads], heads, as_json)
 

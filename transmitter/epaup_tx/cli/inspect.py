@@ -2,9 +2,9 @@ from pathlib import Path
 
 from click import argument, command
 
-from epaup.command import invite_option, json_option
-from epaup.progress import format_bytes
-from epaup.terminal import print_json, print_table, progress_bar, wrapped
+from epaup.cli.command import invite_option, json_option
+from epaup.cli.terminal import print_json, print_table, progress_bar, wrapped
+from epaup.system.progress import format_bytes
 from epaup_tx.cli.options import base_option
 
 

@@ -2,8 +2,8 @@ import sys
 
 from click import argument, command, option
 
-from epaup.command import json_option
-from epaup.terminal import print_json, print_table
+from epaup.cli.command import json_option
+from epaup.cli.terminal import print_json, print_table
 from epaup_tx.cli.options import label_option
 
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 from click import argument, confirm, option
 
-from epaup.command import PATH, Verbs, json_option
+from epaup.cli.command import PATH, Verbs, json_option
+from epaup.cli.terminal import print_json, print_table, report
 from epaup.errors import InputError
-from epaup.terminal import print_json, print_table, report
 from epaup_tx.cli.options import key_option, label_option, root_key_option
 
 keys = Verbs("keys", help="Make, enrol and revoke keys, and renew the TLS certificate.")

@@ -1,9 +1,15 @@
 """Options that several verbs share."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 from click import FloatRange, option
 
-from epaup.command import PATH, F, invite_option, json_option, setting
+from epaup.cli.command import PATH, F, invite_option, json_option, setting
 from epaup_tx.defaults import KEEP_VERSIONS
+
+if TYPE_CHECKING:
+    from epaup.client import Client
 
 wait_option = option(
     "--wait", is_flag=True, help="Return once every receiver that follows the name has acted on it."
@@ -42,3 +48,12 @@ base_option = option(
 def signing_options(verb: F) -> F:
     """Those of every verb that signs a head."""
     return wait_option(timeout_option(key_option(invite_option(json_option(verb)))))
+
+
+def open_client(invite: Path | None) -> "Client":
+    """A client that can read this home's catalog even when its server is not running."""
+    from epaup.client import Client
+    from epaup.trust.invite import given_invite
+    from epaup_tx.fleet.locator import HomeLocator
+
+    return Client(_locator=HomeLocator(None, given_invite(invite)))

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 from click import argument, command, option
 
-from epaup.command import PATH, invite_option, json_option
+from epaup.cli.command import PATH, invite_option, json_option
+from epaup.cli.terminal import count, print_json, printable, progress_bar
 from epaup.errors import InputError
-from epaup.progress import format_bytes
-from epaup.terminal import count, print_json, printable, progress_bar
+from epaup.system.progress import format_bytes
 from epaup_tx.cli.options import base_option, key_option, name_option, timeout_option, wait_option
 
 if TYPE_CHECKING:
@@ -70,13 +70,13 @@ def publish(
     """
     if max_kl is not None and not check:
         raise InputError("--max-kl needs prompts to measure on", "give them with --check FILE")
-    from epaup_tx.factor import Budget
     from epaup_tx.publisher import Publisher
+    from epaup_tx.reduce.budget import Budget
 
     budget = Budget(project=project, rank=rank, max_error=max_error, max_size=max_size, dtype=dtype)
     comparison = None
     if check:
-        from epaup_tx.check import Check
+        from epaup_tx.reduce.check import Check
 
         comparison = Check(check) if max_kl is None else Check(check, max_kl)
     with Publisher(invite=invite, key=key) as publisher, progress_bar() as progress:

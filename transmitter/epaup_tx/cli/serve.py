@@ -1,6 +1,6 @@
 from click import command
 
-from epaup.command import become_daemon, log_json_option, setting
+from epaup.cli.command import become_daemon, log_json_option, setting
 from epaup_tx.cli.options import blobs_option, catalog_option, keep_option
 from epaup_tx.defaults import LISTEN
 
@@ -50,9 +50,9 @@ def serve(
     log_json: bool,
 ) -> None:
     """Serve adapters to receivers. The first run makes keys and a catalog in EPAUP_HOME."""
-    from epaup.home import find_home
-    from epaup_tx.home import Home
-    from epaup_tx.service import server
+    from epaup.system.home import find_home
+    from epaup_tx.fleet.home import Home
+    from epaup_tx.server import server
 
     become_daemon(log_json)
     options = server.Options(listen, metrics, mirror_listen, presign, keep, replica)

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from click import argument, command, option
 
-from epaup.command import invite_option, json_option
+from epaup.cli.command import invite_option, json_option
+from epaup.cli.terminal import print_json, printable, table_lines, wrapped
 from epaup.errors import UnavailableError
-from epaup.terminal import print_json, printable, table_lines, wrapped
 from epaup_tx.cli.heads import describe
+from epaup_tx.cli.options import open_client
 
 if TYPE_CHECKING:
     from epaup.client import Client
@@ -26,9 +27,7 @@ if TYPE_CHECKING:
 @json_option
 def status(name: str | None, watch: bool, invite: Path | None, as_json: bool) -> None:
     """Show which receivers run what, and which lag, refused or went silent."""
-    from epaup_tx.signer import Signer
-
-    with Signer(invite=invite) as client:
+    with open_client(invite) as client:
         names = client.status(name)
         if watch:
             with contextlib.suppress(KeyboardInterrupt):

@@ -3,9 +3,9 @@ from pathlib import Path
 
 from click import command, option
 
-from epaup.command import PATH, collect_garbage_as_usual
+from epaup.cli.command import PATH, collect_garbage_as_usual
+from epaup.cli.terminal import count, print_json, printable, progress_bar
 from epaup.errors import InputError
-from epaup.terminal import count, print_json, printable, progress_bar
 from epaup_tx.cli.options import (
     name_option,
     signing_options,
@@ -85,9 +85,10 @@ def train(
 ) -> None:
     """Train an E-PAUP adapter on a file of examples."""
     from epaup.names import check_name
-    from epaup_tx.method.job import Job
-    from epaup_tx.method.settings import Settings
+    from epaup_tx.method.training.job import Job
+    from epaup_tx.method.training.run import run_job
     from epaup_tx.publisher import Publisher
+    from epaup_tx.read.e_paup.settings import Settings
 
     collect_garbage_as_usual()
     if (name or wait) and not publish:
@@ -113,7 +114,7 @@ def train(
     )
     with Publisher(invite=invite, key=key) if publish else contextlib.nullcontext() as publisher:
         with progress_bar() as progress:
-            trained = job.run(progress)
+            trained = run_job(job, progress)
         if not as_json:
             print(f"saved {printable(str(trained.path))}: {trained.parameters:,} parameters")
             print(f"  {count(trained.steps, 'step')} on {count(trained.examples, 'example')}")

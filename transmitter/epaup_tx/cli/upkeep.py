@@ -4,9 +4,9 @@ from pathlib import Path
 
 from click import FloatRange, argument, command, option
 
-from epaup.command import PATH, json_option
-from epaup.progress import format_bytes
-from epaup.terminal import count, print_json, print_table, progress_bar, report
+from epaup.cli.command import PATH, json_option
+from epaup.cli.terminal import count, print_json, print_table, progress_bar, report
+from epaup.system.progress import format_bytes
 from epaup_tx.cli.options import blobs_option, catalog_option, keep_option, key_option
 from epaup_tx.defaults import UPLOAD_GRACE_SECONDS
 

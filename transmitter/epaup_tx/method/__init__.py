@@ -6,7 +6,7 @@ These names import torch, transformers and PEFT when they are first used.
 from typing import TYPE_CHECKING
 
 from epaup.errors import require_extra
-from epaup.lazy import exports
+from epaup.system.lazy import exports
 
 if TYPE_CHECKING:
     from epaup_tx.method.model import EpaupModel, attach, load

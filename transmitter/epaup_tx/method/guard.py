@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from epaup.progress import Progress, silent
+from epaup.system.progress import Progress, silent
 
 _TEXTS, _TOKENS = 32, 64
 _SHARE = 8  # At most an eighth of a layer's inputs is guarded, and of the tokens that it saw.

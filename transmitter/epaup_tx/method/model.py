@@ -17,14 +17,13 @@ from transformers.pytorch_utils import Conv1D
 from epaup.errors import InputError
 from epaup.lora import PREFIX
 from epaup.lora.patterns import endings
-from epaup.progress import Progress, silent
-from epaup_tx.method.basis import directions, loaded_embedding
-from epaup_tx.method.folder import FACTORS, is_epaup
+from epaup.system.progress import Progress, silent
+from epaup_tx.linalg.basis import directions
+from epaup_tx.linalg.projection import projected_sides
 from epaup_tx.method.guard import find_guards
-from epaup_tx.method.project import projected_sides
-from epaup_tx.method.release import check_table, describe_table
-from epaup_tx.method.settings import SCALE, Form, Settings
-from epaup_tx.method.state import (
+from epaup_tx.read.e_paup.folder import FACTORS, is_epaup
+from epaup_tx.read.e_paup.settings import SCALE, Form, Settings
+from epaup_tx.read.e_paup.state import (
     BASIS,
     EMBEDDING,
     Side,
@@ -33,6 +32,8 @@ from epaup_tx.method.state import (
     read_state,
     write_state,
 )
+from epaup_tx.read.embedding import loaded_embedding
+from epaup_tx.read.from_e_paup import check_table, describe_table
 
 _ADAPTER = "default"
 _SLOTS = {"left": "lora_B", "right": "lora_A"}

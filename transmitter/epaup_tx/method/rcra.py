@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from epaup.errors import InputError
-from epaup_tx.method.basis import directions, loaded_embedding
+from epaup_tx.linalg.basis import directions
+from epaup_tx.read.embedding import loaded_embedding
 
 IGNORED = -100
 

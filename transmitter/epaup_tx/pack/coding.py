@@ -8,10 +8,10 @@ from epaup.codec import planes
 from epaup.codec.entropy import Bytes
 from epaup.codec.frames import WORD_BYTES, read_spans
 from epaup.errors import InputError
-from epaup.tensorfile import DTYPES, WIDTHS
+from epaup.formats.dtypes import DTYPES, WIDTHS
 from epaup_proto.v1 import release_pb2 as pb
-from epaup_tx.adapter import Adapter
 from epaup_tx.pack.pieces import Content, Piece
+from epaup_tx.read.adapter import Adapter
 
 _EXPONENT_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
 _SAMPLES, _SAMPLE_BYTES = 6, 8192

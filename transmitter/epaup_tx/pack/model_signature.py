@@ -4,9 +4,8 @@ import base64
 import json
 
 from epaup.names import digest_of
-from epaup.signing import PrivateKey, sign
+from epaup.trust.dsse import PrivateKey, public_pem, sign
 from epaup_proto.v1.release_pb2 import Manifest
-from epaup_tx.keys import public_pem
 
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from epaup.formats.dtypes import WIDTHS
+from epaup.formats.release import check_files
+from epaup.formats.safetensors import Layout, TensorEntry, read_layout
 from epaup.limits import LIMITS, MIB, check_limit
 from epaup.lora import WEIGHTS
-from epaup.release import check_files
-from epaup.tensorfile import WIDTHS, Layout, TensorEntry, read_layout
 from epaup_proto.v1 import release_pb2 as pb
-from epaup_tx.adapter import Adapter
+from epaup_tx.read.adapter import Adapter
 
 FRAME_BYTES = MIB
 _PLANES = {

@@ -5,8 +5,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from epaup_rx.engines.checks.vetting import Vetted
 from epaup_rx.engines.llamacpp.model import GgufModel, row_order
-from epaup_rx.engines.vetting import Vetted
 
 
 def write_adapter(adapter: Vetted, model: GgufModel, path: Path) -> None:

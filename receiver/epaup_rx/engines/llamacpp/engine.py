@@ -16,13 +16,14 @@ from typing import Any
 
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError, UnavailableError
-from epaup_rx.engines import Answer, Endpoint, StoredRelease, probe
+from epaup_rx.engines.checks import probe
+from epaup_rx.engines.checks.vetting import EMBEDDING, HEAD, Vetted, vet
 from epaup_rx.engines.convert import link_or_copy
 from epaup_rx.engines.llamacpp.adapter import write_adapter
 from epaup_rx.engines.llamacpp.model import GgufModel
 from epaup_rx.engines.llamacpp.server import Server
+from epaup_rx.engines.protocol import Answer, Endpoint, StoredRelease
 from epaup_rx.engines.upstream import complaint
-from epaup_rx.engines.vetting import EMBEDDING, HEAD, Vetted, vet
 
 _PROBE_SECONDS = 120.0
 

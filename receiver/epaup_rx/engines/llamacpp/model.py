@@ -11,9 +11,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from epaup.base import Matrix
 from epaup.errors import InputError
-from epaup_rx.engines.vetting import EMBEDDING, HEAD, ServedBase
+from epaup.formats.base_model import Matrix
+from epaup_rx.engines.checks.vetting import EMBEDDING, HEAD, ServedBase
 
 # llama.cpp's converter reorders the rows of q and k for the first group and leaves the second
 # alone. Others are changed in ways of their own, so an adapter for them would be silently wrong.

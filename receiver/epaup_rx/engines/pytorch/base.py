@@ -11,11 +11,11 @@ import transformers
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
-from epaup.base import LoadedMatrix, Matrix
 from epaup.errors import InputError
+from epaup.formats.base_model import LoadedMatrix, Matrix
 from epaup.lora import CONFIG
 from epaup_rx.engines.pytorch.copies import copy_tree
-from epaup_rx.mapping import find_device
+from epaup_rx.mapping.tensors import find_device
 
 _UNQUANTISED = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 

@@ -1,0 +1,54 @@
+"""Synthetic adapters of each size and shape, written a module at a time so that any size fits."""
+
+import contextlib
+import json
+import math
+
+from epaup.formats.dtypes import WIDTHS
+from tests.synthetic import WEIGHTS, Training, factor_shapes, llama, save_config, square
+
+
+def experts(count):
+    """The modules of a mixture of experts, whose adapter has two small tensors for each."""
+    return {
+        f"model.layers.{n // 128}.mlp.experts.{n % 128}.up_proj": (256, 96) for n in range(count)
+    }
+
+
+# Modules and rank, named for the size in 16 bits.
+ADAPTERS = {
+    "100KB": (square(6, 512), 8),
+    "1MB": (square(30, 1024), 8),
+    "10MB": (llama(4), 16),
+    "84MB": (llama(), 16),
+    "100MB": (llama(40), 16),
+    "840MB": (llama(), 160),
+    "2GB": (llama(), 384),
+    "10GB": (llama(160), 384),
+    "20GB": (llama(320), 384),
+    "moe": (experts(15_000), 8),
+    "moe-x10": (experts(150_000), 8),
+}
+DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+
+
+def save_steps(folders, adapter, dtype="bfloat16", seed=0, rate=1e-5):
+    """Fill each folder with the adapter one training step after the last."""
+    (modules, rank), code = ADAPTERS[adapter], DTYPES[dtype]
+    header, end = {}, 0
+    for name, shape in factor_shapes(modules, rank).items():
+        start, end = end, end + math.prod(shape) * WIDTHS[code]
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with contextlib.ExitStack() as stack:
+        files = []
+        for folder in folders:
+            save_config(folder, modules, rank)
+            files.append(stack.enter_context((folder / WEIGHTS).open("wb")))
+            files[-1].write(len(text).to_bytes(8, "little") + text)
+        for number, (name, shape) in enumerate(modules.items()):
+            training = Training({name: shape}, rank, code, (seed, number))
+            for file in files:
+                file.writelines(t.tobytes() for t in training.step(rate).tensors().values())
+    return folders

@@ -1,0 +1,1 @@
+"""What the two commands share: options, errors as exit codes, and printing."""

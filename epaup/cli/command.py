@@ -1,0 +1,143 @@
+"""Running a command line: shared options, errors as exit codes, and a daemon's log."""
+
+import atexit
+import contextlib
+import gc
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from epaup.cli.terminal import printable
+from epaup.errors import EpaupError, explain
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PATH = click.Path(readable=False, path_type=Path)
+_USUAL_THRESHOLDS = gc.get_threshold()
+_INTERRUPTED = 130
+
+
+def setting(flag: str, **details: Any) -> Callable[[F], F]:
+    """An option that also has a variable: by default, --max-loaded has EPAUP_MAX_LOADED."""
+    variable = "EPAUP_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, **{"envvar": variable, "show_envvar": True, **details})
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+invite_option = setting(
+    "--invite",
+    type=PATH,
+    envvar="EPAUP_INVITE_FILE",
+    metavar="FILE",
+    help="A file with the string from `epaup-tx invite`. EPAUP_INVITE may hold the string.",
+)
+mirror_option = setting(
+    "--mirror",
+    metavar="URL",
+    help="An HTTP cache or CDN to read blobs from. It is not trusted, and never sees the token.",
+)
+log_json_option = setting("--log-json", is_flag=True, help="Log one JSON object a line.")
+
+
+class Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order given, so that the main ones come first."""
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # click's own code for it is 1, which scripts take for a failure.
+            ctx.exit(_INTERRUPTED)
+
+
+def run(summary: str, verbs: Sequence[click.Command]) -> None:
+    """Run a command line, turning our errors into a message and an exit code."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say what went wrong, once.
+    # By default numpy's idle threads spin for a tenth of a second once it is imported.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `finally` blocks run.
+    gc.set_threshold(200_000)  # Imports make many objects, and no garbage.
+    program = click.version_option(package_name="epaup")(Verbs(commands=verbs, help=summary))
+    exit_code = 1
+
+    @atexit.register  # After any handlers that the verb registers, since they run in reverse.
+    def leave() -> None:
+        """Taking numpy and gRPC apart takes longer than the work of most verbs."""
+        with contextlib.suppress(OSError):  # Said already, if anyone is listening.
+            _flush()
+        os._exit(exit_code)
+
+    exit_code = _exit_code_of(program)
+    sys.exit(exit_code)
+
+
+def _exit_code_of(program: click.Command) -> int:
+    try:
+        try:
+            program.main(
+                help_option_names=["-h", "--help"], show_default=True, max_content_width=110
+            )
+        except SystemExit as exit:
+            _flush()
+            return int(exit.code or 0)
+    except BrokenPipeError:
+        return 1
+    except (EpaupError, OSError) as failure:
+        error = explain(failure)
+        print(f"error: {printable(error.message)}", file=sys.stderr)
+        if error.hint:
+            print(f"  {printable(error.hint)}", file=sys.stderr)
+        return error.exit_code
+
+
+def _flush() -> None:
+    for stream in filter(None, [sys.stderr, sys.stdout]):
+        stream.flush()
+
+
+def collect_garbage_as_usual() -> None:
+    """For a command that runs long."""
+    gc.set_threshold(*_USUAL_THRESHOLDS)
+
+
+def become_daemon(as_json: bool = False) -> None:
+    """Log one line an event, and collect garbage as often as a long life needs."""
+    collect_garbage_as_usual()
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        _JsonLine() if as_json else _TextLine("%(asctime)s %(levelname)s %(message)s")
+    )
+    logger = logging.getLogger("epaup")
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def wait_for_stop() -> None:
+    """Sleep until SIGTERM or Ctrl-C."""
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(0.2)  # `signal.pause` would sleep on if another thread took the signal.
+
+
+class _TextLine(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record).replace("\n  ", "; "))
+
+
+class _JsonLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        event = {"time": record.created, "level": record.levelname.lower(), "logger": record.name}
+        trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
+        return json.dumps({**event, "message": record.getMessage(), **trace})

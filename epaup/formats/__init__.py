@@ -1,0 +1,1 @@
+"""The files that both ends read: releases, safetensors and base models."""

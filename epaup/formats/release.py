@@ -1,0 +1,147 @@
+"""A release, as its signed record describes it. Pure, like the trust rules."""
+
+import hashlib
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from epaup.errors import CorruptError, InputError, RefusedError, TrustError
+from epaup.formats.messages import parse
+from epaup.limits import LIMITS, check_limit
+from epaup.names import digest_of, is_digest
+from epaup_proto.v1.release_pb2 import File, Frame, Manifest, Pointer, Recipe, Record
+
+FORMAT = 1
+SIGNATURE_FILE = "model.sig"
+
+
+@dataclass(frozen=True)
+class Release:
+    """A record that hangs from a trusted head by its digest, and is safe to act on."""
+
+    name: str
+    pointer: Pointer
+    record: Record
+    manifest: Manifest
+    encoded: bytes
+
+    @property
+    def digest(self) -> str:
+        return self.pointer.release
+
+    @property
+    def version(self) -> int:
+        return self.pointer.version
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.manifest.files)
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedFrame:
+    """A frame, and where in the release its bytes go."""
+
+    frame: Frame
+    file: File
+    offset: int
+
+
+def open_release(name: str, pointer: Pointer, encoded: bytes) -> Release:
+    """Check a record against the pointer that names it, and against the format's rules."""
+    label = f"{name}@{pointer.version}"
+    if digest_of(encoded) != pointer.record:
+        raise CorruptError(f"the record of {label} is not the one that was signed", "publish again")
+    record = parse(Record, encoded)
+    check_format(f"the record of {label}", record.format)
+    if digest_of(record.manifest) != pointer.release:
+        raise TrustError(f"the record of {label} describes another release", "publish again")
+    release = Release(name, pointer, record, parse(Manifest, record.manifest), encoded)
+    check_format(f"the manifest of {label}", release.manifest.format)
+    try:
+        check_files([file.name for file in release.manifest.files], release.size)
+        check_limit("recipes", len(record.recipes), 8)
+        for recipe in record.recipes:
+            _check_recipe(release, recipe)
+    except InputError as error:
+        raise TrustError(f"{label} is malformed: {error.message}", "publish again") from None
+    return release
+
+
+def check_format(what: str, found: int) -> None:
+    if found > FORMAT:
+        raise RefusedError(
+            f"{what} has format {found}, and this epaup reads up to {FORMAT}", "upgrade epaup"
+        )
+
+
+def check_files(names: list[str], size: int) -> None:
+    """Each name stays inside its folder, and means its own file on any file system."""
+    check_limit("files in a release", len(names), LIMITS.files)
+    check_limit("bytes in a release", size, LIMITS.release_bytes)
+    folded = {unicodedata.normalize("NFD", name).casefold() for name in [*names, SIGNATURE_FILE]}
+    for name in names:
+        plain = name.isprintable() and "\\" not in name and len(name.encode()) <= 255
+        if not plain or any(part[:1] in ("", ".") for part in name.split("/")):
+            raise InputError(f"a release cannot hold a file named {name[:80]!r}", "rename it")
+    folders = {str(parent) for name in folded for parent in PurePosixPath(name).parents}
+    if len(folded) != len(names) + 1 or folded & folders:
+        raise InputError(
+            f"file names clash with each other or with {SIGNATURE_FILE}", "rename one of them"
+        )
+
+
+def place_frames(release: Release, recipe: Recipe) -> Iterator[PlacedFrame]:
+    frames = iter(recipe.frames)
+    for file in release.manifest.files:
+        offset = 0
+        while offset < file.size and (frame := next(frames, None)):
+            yield PlacedFrame(frame, file, offset)
+            offset += frame.size
+        if offset != file.size:
+            raise InputError(f"a recipe's frames do not fill {file.name}")
+    if next(frames, None):
+        raise InputError("a recipe has more frames than its files hold")
+
+
+def blob_id(recipe: Recipe) -> str:
+    return hashlib.sha256(b"".join(frame.sha256 for frame in recipe.frames)).hexdigest()
+
+
+def blob_size(recipe: Recipe) -> int:
+    return sum(frame.coded_size for frame in recipe.frames)
+
+
+def source_of(recipe: Recipe) -> Pointer | None:
+    return recipe.source if recipe.HasField("source") else None
+
+
+def route_recipe(record: Record) -> Recipe:
+    """The last step of the route from nothing: the `full`, or else the first delta."""
+    plain = [recipe for recipe in record.recipes if not recipe.embedding]
+    if not plain:
+        raise TrustError("a release has no recipe that every receiver can follow", "publish again")
+    return min(plain, key=lambda recipe: recipe.HasField("source"))
+
+
+def check_frames(recipe: Recipe) -> None:
+    """What can be checked of a recipe without its release."""
+    check_limit("bytes in a blob", blob_size(recipe), 2 * LIMITS.release_bytes)
+    for frame in recipe.frames:
+        check_limit("bytes in a frame", max(frame.size, frame.coded_size), LIMITS.frame_bytes)
+        referenced = sum(span.size for span in frame.reference)
+        if not frame.size or len(frame.sha256) != 32 or referenced not in (0, frame.size):
+            raise InputError("a frame is malformed")
+        if any(span.offset > LIMITS.release_bytes for span in frame.reference):
+            raise InputError("a frame refers to bytes past any file's end")
+        if frame.reference and source_of(recipe) is None:
+            raise InputError("a frame refers to a source, but its recipe has none")
+
+
+def _check_recipe(release: Release, recipe: Recipe) -> None:
+    check_frames(recipe)
+    list(place_frames(release, recipe))
+    source = source_of(recipe)
+    if source is not None and not (is_digest(source.release) and is_digest(source.record)):
+        raise InputError("a delta's source is not named by digests")

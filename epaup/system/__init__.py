@@ -1,0 +1,1 @@
+"""The disk, threads and time, with nothing about adapters."""

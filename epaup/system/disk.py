@@ -1,0 +1,160 @@
+"""Writes that survive a crash whole or not at all, and locks that die with their process."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from epaup.errors import UnavailableError
+
+LOST = (errno.ENOENT, errno.EIO)
+"""What the system says of a file that is gone, or that the disk can no longer read."""
+
+Stamp = tuple[int, int, int]
+
+_PARTIAL = ".partial-"
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if sys.platform == "darwin":
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # Its fsync stops at the drive's cache.
+        else:
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path, mode: int = 0o777) -> Path:
+    """Make a folder and its parents, durably."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(mode, exist_ok=True)
+        sync(path.parent)
+    return path
+
+
+def write_file(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
+    """Replace a file in one step."""
+    sweep(make_folder(path.parent))
+    # In a folder, since NFS would lock a file only if it were open for writing.
+    with scratch_folder(path.parent) as scratch:
+        draft = scratch / path.name
+        draft.touch(0o600)
+        draft.write_bytes(data)
+        draft.chmod(mode)
+        if durable:
+            sync(draft)
+        draft.replace(path)
+    if durable:
+        sync(path.parent)
+
+
+@contextlib.contextmanager
+def allocated(path: Path, size: int) -> Iterator[int]:
+    """A file with its space reserved, so that a full disk shows before the work, not after."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        path.chmod(0o644)  # A crash may have come just after it was made read-only.
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+    try:
+        if size and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(descriptor, 0, size)
+            except OSError as error:
+                raise UnavailableError(
+                    f"cannot reserve {size:,} bytes for {path.name}: {error.strerror}",
+                    "free some space on that disk",
+                ) from None
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    """`pwrite`, until all is written: on a filling disk it may write only part."""
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
+
+
+def read_file(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None
+
+
+def stamp(path: Path) -> Stamp:
+    """A value that changes whenever the file or folder does."""
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+
+
+def listing(folder: Path) -> list[Path]:
+    """What a folder holds, without drafts. Nothing, if there is no such folder."""
+    return [folder / name for name in sorted(_names_in(folder)) if not name.startswith(".")]
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A private folder that goes when the block ends, or at a `sweep` if the process dies."""
+    while True:
+        folder = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
+        # A sweep may take the folder before it is locked.
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(lock(folder))
+            except FileNotFoundError:
+                continue
+            if folder.exists():
+                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+                yield folder
+                return
+
+
+def sweep(parent: Path) -> None:
+    """Remove the scratch folders of processes that died."""
+    for folder in (parent / name for name in _names_in(parent) if name.startswith(_PARTIAL)):
+        with contextlib.suppress(BlockingIOError, FileNotFoundError), lock(folder, wait=False):
+            shutil.rmtree(folder)
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)  # noqa: PTH208 (Several times quicker, and it runs at each step.)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+@contextlib.contextmanager
+def lock(path: Path, *, wait: bool = True, shared: bool = False) -> Iterator[None]:
+    """Hold `flock` on a file or folder. Without `wait`, BlockingIOError if another does."""
+    descriptor, owner = os.open(path, os.O_RDONLY), os.getpid()
+    try:
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
+        yield
+    finally:
+        # Closing is not enough: a child forked meanwhile shares the lock, and would keep it.
+        if os.getpid() == owner:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a process holds the exclusive lock."""
+    try:
+        with lock(path, wait=False, shared=True):
+            return False
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True

@@ -1,0 +1,1 @@
+"""The ways to a transmitter: gRPC, and HTTP for blobs."""

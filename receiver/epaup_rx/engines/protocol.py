@@ -1,0 +1,101 @@
+"""What runs a release. The receiver owns the order: load, probe, switch, drain, unload, delete."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncGenerator, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from epaup.codec.expand import Embedding
+    from epaup.errors import EpaupError
+    from epaup_proto.v1.release_pb2 import Base
+
+Endpoint = Literal["completions", "chat/completions"]
+
+
+@dataclass(frozen=True)
+class StoredRelease:
+    """A verified release in the store. Its folders outlive every engine's use of them."""
+
+    name: str
+    version: int
+    digest: str
+    base: Base
+    path: Path
+    """The release's own folder, which is read-only."""
+    derived: Path
+    """Where an engine may put a converted copy. Not made in advance; deleted with `path`."""
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """What its publisher said of it, such as the training step."""
+
+    @property
+    def label(self) -> str:
+        """What a response calls the version that answered."""
+        return f"{self.name}@{self.version}"
+
+
+class Loaded(Protocol):
+    """A release inside an engine."""
+
+    @property
+    def engine_name(self) -> str:
+        """What a request sent straight to the engine calls it. Empty for an in-process engine."""
+
+    @property
+    def detail(self) -> str:
+        """A few words for status on how it is served."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An OpenAI response whose `model` is the release's label. The front always closes `body`."""
+
+    status: int
+    content_type: str
+    body: AsyncGenerator[bytes, None]
+
+
+def error_body(status: int, error: EpaupError) -> bytes:
+    """An error as OpenAI's clients read it."""
+    fields = {
+        "message": error.line,
+        "type": "invalid_request_error" if status < 500 else "server_error",
+        "param": None,
+        "code": error.status.lower(),
+    }
+    return json.dumps({"error": fields}).encode()
+
+
+L = TypeVar("L", bound=Loaded)
+
+
+class Engine(Protocol[L]):
+    """Raises RefusedError where retrying cannot help, and UnavailableError where it may.
+
+    `load`, `probe`, `unload` and `lost` are called one at a time, from any thread, while
+    answers are under way.
+    """
+
+    def embedding(self) -> Embedding | None:
+        """The base's input embedding, if it is at hand, for the `expand` recipe."""
+
+    def load(self, release: StoredRelease) -> L:
+        """Check the base and the adapter, convert what would be misread, and load it."""
+
+    def probe(self, loaded: L) -> None:
+        """Show that it can answer. After a failure the receiver unloads it."""
+
+    def unload(self, loaded: L) -> None:
+        """Return only once the engine will never read the release's folders again."""
+
+    def lost(self, loaded: Collection[L]) -> Collection[L]:
+        """Those that the engine has forgotten, as by a restart. They are loaded anew."""
+
+    async def answer(self, loaded: L, endpoint: Endpoint, request: dict[str, Any]) -> Answer:
+        """Run one OpenAI request. Closing the body stops the work, and returns when it has."""
+
+    def close(self) -> None:
+        """Stop what the engine started. Called once, last."""

@@ -1,0 +1,1 @@
+"""Putting an adapter's tensors into a PEFT model of its own."""

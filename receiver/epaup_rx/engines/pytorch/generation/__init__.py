@@ -1,0 +1,1 @@
+"""Answering an OpenAI request with a bound model."""

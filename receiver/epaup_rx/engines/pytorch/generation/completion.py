@@ -1,0 +1,122 @@
+"""A request's prompts in, the pieces of its choices out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from epaup.errors import InputError
+from epaup_rx.engines.pytorch.generation.generate import NextToken, generate, new_generator
+from epaup_rx.engines.pytorch.generation.request import Request
+from epaup_rx.engines.pytorch.generation.text import Detokenizer, StopFinder
+from epaup_rx.engines.pytorch.generation.vocabulary import Vocabulary, as_tokens
+
+_USUAL_CONTEXT = 4096
+# Far above any tokenizer's average, so that a huge prompt is refused without tokenizing it.
+_CHARACTERS_PER_TOKEN = 32
+
+
+@dataclass(frozen=True)
+class ChoiceDelta:
+    """What one token adds to one choice."""
+
+    choice: int
+    step: NextToken
+    text: str
+    finish_reason: str | None
+
+
+def with_prompt(model: Any, vocabulary: Vocabulary, chat: Request) -> Request:
+    """A chat, with its messages written out as the prompt."""
+    characters = sum(len(message["content"]) + 1 for message in chat.messages)
+    _check_length(max(len(chat.messages), characters // _CHARACTERS_PER_TOKEN), _context(model))
+    return replace(chat, prompts=[vocabulary.render(chat.messages)])
+
+
+class Completion:
+    """Raises InputError, before any token is made, for a request that this model cannot take."""
+
+    def __init__(self, model: Any, vocabulary: Vocabulary, request: Request) -> None:
+        base, config = model.get_base_model(), model.active_peft_config
+        generates = hasattr(base, "can_generate") and base.can_generate()
+        if not generates or hasattr(config, "n_tasks") or hasattr(config, "num_tasks"):
+            raise InputError(
+                f"a {type(base).__name__} with this adapter cannot complete text alone",
+                "run it through the SDK, as `adapter.model`",
+            )
+        self._model, self._request = model, request
+        self.tokenizer = vocabulary.require_tokenizer()
+        self._ends = (
+            vocabulary.end_tokens
+            | as_tokens(base.generation_config.eos_token_id)
+            | as_tokens(self.tokenizer.eos_token_id)
+        )
+        self._seq2seq = base.config.is_encoder_decoder
+        self._size, self._context = base.config.get_text_config().vocab_size, _context(model)
+        self.prompts = [self._encode(prompt) for prompt in request.prompts]
+        if any(token >= self._size for token in request.sampling.logit_bias):
+            raise InputError(f"logit_bias names a token outside this model's {self._size:,}")
+
+    def pieces(self) -> Iterator[ChoiceDelta]:
+        generator, n = new_generator(self._request.sampling.seed), self._request.n
+        for choice in range(len(self.prompts) * n):
+            yield from self._choice(choice, self.prompts[choice // n], generator)
+
+    def _choice(
+        self, index: int, prompt: list[int], draws: torch.Generator
+    ) -> Iterator[ChoiceDelta]:
+        request = self._request
+        continues = not (request.messages or self._seq2seq)
+        words = Detokenizer(self.tokenizer, prompt if continues else [])
+        stops, most = StopFinder(request.stop), request.max_tokens or self._room(prompt)
+        for count, step in enumerate(generate(self._model, prompt, request.sampling, draws), 1):
+            ended = step.token in self._ends
+            last = ended or count == most
+            text = "" if ended else words.add(step.token)
+            text = stops.add(text + words.rest() if last else text, last)
+            reason = "stop" if ended or stops.found else "length" if last else None
+            yield ChoiceDelta(index, step, text, reason)
+            if reason:
+                return
+
+    def _room(self, prompt: list[int]) -> int:
+        return self._context - (1 if self._seq2seq else len(prompt))
+
+    def _encode(self, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, str):
+            _check_length(len(prompt) // _CHARACTERS_PER_TOKEN, self._context)
+            try:
+                prompt.encode()
+            except UnicodeEncodeError:
+                raise InputError("the prompt holds half of a surrogate pair") from None
+            # A chat template has written the special tokens already.
+            special = not self._request.messages
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=special, verbose=False)
+        tokens = [int(token) for token in prompt or as_tokens(self.tokenizer.bos_token_id)]
+        _check_length(len(tokens), self._context)
+        if not tokens:
+            raise InputError("the prompt is empty")
+        if not 0 <= min(tokens) <= max(tokens) < self._size:
+            raise InputError(f"the prompt has a token outside this model's {self._size:,}")
+        if (wanted := self._request.max_tokens or 1) > self._room(tokens):
+            raise InputError(
+                f"{len(tokens):,} tokens of prompt and {wanted:,} of answer are more than "
+                f"this model's context of {self._context:,}",
+                "shorten the prompt, or lower max_tokens",
+            )
+        return tokens
+
+
+def _context(model: Any) -> int:
+    """The most tokens that a prompt and its answer can have together."""
+    config = model.get_base_model().config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
+    return positions - getattr(model.active_peft_config, "num_virtual_tokens", 0)
+
+
+def _check_length(tokens: int, context: int) -> None:
+    if tokens > context:
+        raise InputError(
+            f"the prompt is longer than this model's context of {context:,} tokens", "shorten it"
+        )

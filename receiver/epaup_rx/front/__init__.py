@@ -1,0 +1,1 @@
+"""The receiver's HTTP endpoint: the inference API, health and metrics."""

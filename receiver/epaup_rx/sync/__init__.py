@@ -1,0 +1,1 @@
+"""Keeping a store and an engine in step with a transmitter. Start at follower.py."""

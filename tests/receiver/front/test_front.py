@@ -1,0 +1,265 @@
+"""The front over real sockets, before a scripted stand-in for the receiver and its engine."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import threading
+from types import SimpleNamespace
+
+import httpx
+import openai
+import pytest
+
+from epaup.errors import InputError, NotFoundError, RefusedError, UnavailableError
+from epaup.limits import Limits
+from epaup_rx.engines.protocol import Answer, StoredRelease
+from epaup_rx.front import app
+from epaup_rx.front.app import serve_front
+from tests.fleet import eventually
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+BODY = {"model": "support", "prompt": "hello"}
+
+
+class StandIn:
+    """The prompt says how the engine behaves."""
+
+    def __init__(self):
+        self.engine, self.ready, self.events = self, True, []
+        self.release = StoredRelease("support", 3, "ab" * 32, None, None, None)
+        self.go_on = threading.Event()
+
+    def live(self):
+        return {"support": self.release}
+
+    def metrics(self):
+        return b"epaup_up 1\n"
+
+    @contextlib.asynccontextmanager
+    async def use_async(self, name, timeout):
+        if name not in ("support", "support@3"):
+            raise NotFoundError(f"{name} is not live")
+        self.events.append("leased")
+        try:
+            yield SimpleNamespace(loaded="weights", label="support@3", digest=self.release.digest)
+        finally:
+            self.events.append("released")
+
+    async def answer(self, loaded, endpoint, request):
+        script = request.get("prompt")
+        if script == "think":
+            await asyncio.sleep(600)
+        if failure := {"down": UnavailableError, "bad": RefusedError, "bug": KeyError}.get(script):
+            raise failure("secret" if script == "bug" else script)
+        kind = "text/event-stream" if request.get("stream") else "application/json"
+        return Answer(200, kind, self._body(endpoint, script, request.get("stream")))
+
+    async def _body(self, endpoint, script, stream):
+        data = json.dumps({"model": "support@3", "id": endpoint, "choices": []}).encode()
+        try:
+            if script == "late":
+                raise UnavailableError("late")
+            yield b"data: %b\n\n" % data if stream else data
+            while script == "pause" and not self.go_on.is_set():
+                await asyncio.sleep(0.005)
+            while script == "flood":
+                yield b": padding\n" * 100_000
+            if script == "cut":
+                raise UnavailableError("the engine went away")
+            yield b"data: [DONE]\n\n" if stream else b""
+        except (GeneratorExit, asyncio.CancelledError):
+            await asyncio.sleep(0.01)
+            raise
+        finally:
+            self.events.append("stopped")
+
+
+@pytest.fixture
+def receiver():
+    return StandIn()
+
+
+@pytest.fixture
+def address(receiver):
+    with serve_front(receiver, "127.0.0.1:0", None) as address:
+        yield address
+
+
+@pytest.fixture
+def http(address):
+    with httpx.Client(base_url=f"http://{address}", trust_env=False, verify=False) as client:
+        yield client
+
+
+@pytest.fixture
+def client(http):
+    return openai_client(http.base_url, "none")
+
+
+def openai_client(url, key):
+    plain = openai.DefaultHttpxClient(trust_env=False, verify=False)
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=plain)
+
+
+def post_raw(address, body, length=None):
+    host, port = address.split(":")
+    connection, data = socket.create_connection((host, int(port)), 30), json.dumps(body).encode()
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: {address}\r\n"
+    connection.sendall(f"{head}Content-Length: {length or len(data)}\r\n\r\n".encode() + data)
+    return connection
+
+
+def wait_for(receiver, event):
+    eventually(lambda: event in receiver.events)
+
+
+@pytest.mark.parametrize("model", ["support", "support@3"])
+def test_the_openai_client_learns_which_version_answered(client, model):
+    raw = client.completions.with_raw_response.create(model=model, prompt="hello")
+    chat = client.chat.completions.create(model=model, messages=[])
+
+    assert raw.parse().model == raw.headers["x-epaup-version"] == "support@3"
+    assert raw.headers["x-epaup-digest"] == "ab" * 32
+    assert (raw.parse().id, chat.id) == ("completions", "chat/completions")
+    assert [(entry.id, entry.version) for entry in client.models.list()] == [("support", 3)]
+    assert client.models.retrieve(model).digest == "ab" * 32
+
+
+@pytest.mark.parametrize("model", ["other", "support@2", "org/Base-Model", "support@x", "", "../a"])
+def test_an_unknown_model_is_404_and_never_reaches_the_engine(client, receiver, model):
+    with pytest.raises(openai.NotFoundError):
+        client.completions.create(model=model, prompt="hello")
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("support@2")
+    assert not receiver.events
+
+
+def test_a_receiver_that_is_starting_asks_for_a_retry(http, receiver):
+    receiver.ready = False
+    assert http.post("/v1/completions", json=BODY | {"model": "other"}).status_code == 503
+    assert [http.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 503]
+
+
+def test_health_and_metrics_need_no_engine(http, receiver):
+    receiver.engine = None
+    assert [http.get(path).status_code for path in ("/healthz", "/readyz", "/x")] == [200, 200, 404]
+    assert http.get("/metrics").content == b"epaup_up 1\n"
+    assert "--model" in http.post("/v1/completions", json=BODY).json()["error"]["message"]
+
+
+def test_a_stream_flows_at_once_and_holds_its_lease_to_the_end(client, receiver):
+    stream = client.completions.create(model="support", prompt="pause", stream=True)
+    assert next(stream).model == "support@3" and receiver.events == ["leased"]
+
+    receiver.go_on.set()
+    assert not list(stream)
+    wait_for(receiver, "released")
+    assert receiver.events == ["leased", "stopped", "released"]
+
+
+@pytest.mark.parametrize("prompt", ["think", "pause"])
+def test_a_dropped_client_stops_the_work_and_then_frees_its_lease(address, receiver, prompt):
+    with post_raw(address, BODY | {"prompt": prompt, "stream": True}) as connection:
+        wait_for(receiver, "leased")
+        assert prompt == "think" or connection.recv(12) == b"HTTP/1.1 200"
+    wait_for(receiver, "released")
+    assert receiver.events[1:-1] == ["stopped"] * (prompt == "pause")
+
+
+def test_a_client_that_stops_reading_loses_its_lease(address, receiver, monkeypatch):
+    monkeypatch.setattr(app, "_STALL_SECONDS", 0.2)
+    with post_raw(address, BODY | {"prompt": "flood", "stream": True}):
+        wait_for(receiver, "released")
+    assert receiver.events == ["leased", "stopped", "released"]
+
+
+def test_stopping_the_front_frees_the_leases_of_answers_that_will_not_end(receiver, monkeypatch):
+    monkeypatch.setattr("epaup.transport.http._SHUTDOWN_SECONDS", 0.1)
+    with contextlib.ExitStack() as clients, serve_front(receiver, "127.0.0.1:0", None) as address:
+        stream = post_raw(address, BODY | {"prompt": "pause", "stream": True})
+        assert clients.enter_context(stream).recv(12) == b"HTTP/1.1 200"
+    assert (receiver.events[0], receiver.events[-1]) == ("leased", "released")
+
+
+@pytest.mark.parametrize(("prompt", "status"), [("down", 503), ("late", 503), ("bug", 500)])
+def test_an_engines_failure_has_a_status_and_frees_the_lease(http, receiver, prompt, status):
+    response = http.post("/v1/completions", json=BODY | {"prompt": prompt})
+    assert (response.status_code, response.json()["error"]["type"]) == (status, "server_error")
+    assert "secret" not in response.text and receiver.events[-1] == "released"
+
+
+def test_an_answer_that_is_cut_never_looks_whole(client):
+    with pytest.raises(openai.APIError, match="the engine went away"):
+        list(client.completions.create(model="support", prompt="cut", stream=True))
+    with pytest.raises(openai.APIConnectionError):
+        client.completions.create(model="support", prompt="cut")
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"model": 3}', b"{}"]
+)
+def test_a_body_that_is_no_request_is_400(http, body):
+    response = http.post("/v1/completions", content=body)
+    assert response.status_code == 400 and response.json()["error"]["message"]
+
+
+def test_a_body_past_the_limit_is_refused_before_it_has_all_come(address, http, monkeypatch):
+    with post_raw(address, BODY, length=1 << 40) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    monkeypatch.setattr(app, "LIMITS", Limits(request_bytes=1000))
+    assert http.post("/v1/completions", content=iter([b" " * 600] * 2)).status_code == 413
+
+
+def test_a_body_that_never_comes_is_given_up(address, monkeypatch):
+    monkeypatch.setattr(app, "_STALL_SECONDS", 0.05)
+    with post_raw(address, BODY, length=1000) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://page.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "page.example:8000"}, 403),
+        ({"Host": "127.0.0.1.page.example"}, 403),
+        ({"Host": "localhost:8000"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "[::1]"}, 200),
+    ],
+)
+def test_with_no_key_a_web_page_is_not_answered(http, receiver, headers, status):
+    assert http.post("/v1/completions", json=BODY, headers=headers).status_code == status
+    assert http.get("/v1/models", headers=headers).status_code == status
+    assert bool(receiver.events) == (status == 200)
+
+
+def test_a_key_guards_all_but_health(receiver):
+    with serve_front(receiver, "127.0.0.1:0", "sesame\n") as address:
+        url, paths = f"http://{address}", ["/healthz", "/readyz", "/metrics", "/v1/models"]
+        with httpx.Client(base_url=url, trust_env=False, verify=False) as http:
+            assert [http.get(path).status_code for path in paths] == [200, 200, 401, 401]
+            for wrong in [b"Bearer", b"sesame", b"Basic sesame", b"Bearer s\xe9same"]:
+                assert http.get("/metrics", headers={b"Authorization": wrong}).status_code == 401
+            named = {"Authorization": "bearer sesame", "Host": "adapters.example"}
+            assert http.get("/metrics", headers=named).status_code == 200
+        with pytest.raises(openai.AuthenticationError):
+            openai_client(url, "sesam").completions.create(**BODY)
+        assert not receiver.events
+        assert openai_client(url, "sesame").completions.create(**BODY).model == "support@3"
+
+
+@pytest.mark.parametrize("key", [None, "", " \n"])
+@pytest.mark.parametrize("listen", ["0.0.0.0:0", "[::]:0"])
+def test_off_loopback_it_does_not_start_without_a_key(receiver, listen, key):
+    with pytest.raises(InputError, match="EPAUP_API_KEY"), serve_front(receiver, listen, key):
+        pass
+
+
+def test_an_address_that_cannot_be_had_is_named(receiver, address):
+    with pytest.raises(UnavailableError, match=address), serve_front(receiver, address, None):
+        pass
+    with pytest.raises(InputError, match="HOST:PORT"), serve_front(receiver, "8000", None):
+        pass

@@ -1,0 +1,71 @@
+"""What was stored in each format version opens whole, and a newer version is refused."""
+
+import contextlib
+import json
+import sqlite3
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from epaup import Client
+from epaup.names import digest_of
+from epaup.trust.invite import decode_invite, encode_invite
+from epaup_rx import Receiver
+from epaup_tx import Publisher
+from tests.fleet import Fleet
+from tests.synthetic import Training, square, weights_of
+
+ARCHIVES = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*.tar.gz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name)
+def stored(request, tmp_path):
+    """A home and a store, whose keys were made for this test alone."""
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="tar")
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+def test_a_store_serves_with_no_transmitter(stored, tmp_path):
+    with Receiver(home=tmp_path / "empty", store=tmp_path / "store") as receiver:
+        for label in ("support@3", "support-small@2"):
+            with receiver.use(label) as adapter:
+                assert digest_of(weights_of(adapter.path)) == stored["weights"][label]
+
+
+def test_a_home_serves_every_version_to_an_old_invite_and_carries_on(stored, tmp_path):
+    fleet = Fleet(tmp_path)
+    fleet.json("epaup-tx", "keys", "renew-tls")  # The stored certificate ends one day.
+    fleet.json("epaup-tx", "keys", "rotate-root")
+    with fleet:
+        invite = decode_invite(stored["invite"], "the fixture")
+        invite.address = fleet.address
+        with Client(invite=encode_invite(invite)) as client:
+            for label, digest in stored["weights"].items():
+                assert digest_of(weights_of(client.fetch(label, tmp_path / label))) == digest
+        with (
+            Receiver(invite=encode_invite(invite), store=tmp_path / "store"),
+            Publisher() as publisher,
+        ):
+            adapter = Training(square(2, 128), rank=4).save(tmp_path / "adapter")
+            published = publisher.publish(adapter, "support", wait=True)
+    assert published.version == published.receivers[0].version == 4
+    assert "delta" in published.recipes
+
+
+def test_a_newer_store_or_catalog_is_refused(stored, tmp_path):
+    (tmp_path / "store/format").write_text("99\n")
+    with (
+        contextlib.closing(sqlite3.connect(tmp_path / "home/transmitter/catalog.db")) as catalog,
+        catalog,
+    ):
+        catalog.execute("UPDATE meta SET format = 99")
+    fleet = Fleet(tmp_path)
+    for done in (
+        fleet.rx("serve", "--store", tmp_path / "store"),
+        fleet.tx("serve"),
+        fleet.tx("list"),
+    ):
+        assert done.returncode == 10
+        assert "format 99" in done.stderr and "upgrade epaup" in done.stderr

@@ -1,0 +1,179 @@
+import asyncio
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from epaup.errors import ConflictError, NotFoundError, RefusedError
+from epaup.store import Store
+from epaup.trust.invite import anchor_of, home_invite
+from epaup_proto.v1 import transmitter_pb2 as pb
+from epaup_tx import Publisher
+from epaup_tx.admin import Admin
+from epaup_tx.fleet.key_files import load_key
+from epaup_tx.heads.next_head import Target, read_current
+from epaup_tx.server.feed import Feed
+from epaup_tx.server.presence_writer import PresenceWriter
+from epaup_tx.storage import presence, schema
+from epaup_tx.storage.catalog import Catalog, reading, writing
+from epaup_tx.storage.retention import collect
+from tests.synthetic import Training, weights_of
+
+
+@pytest.fixture
+def publish(home, tmp_path):
+    training = Training()
+    with Publisher() as publisher:
+        yield lambda name="support": publisher.publish(training.step().save(tmp_path / "a"), name)
+
+
+def arrive(database, id, patterns, server="a", session=None):
+    (batch := presence.Batch()).arrive(id, f"label {id}", patterns, server, session or id + server)
+    batch.write(database)
+
+
+def test_patterns_choose_names_and_are_never_sql(repository, publish):
+    for name in ("a_b", "a-b", "axb"):
+        publish(name)
+
+    def listed(*patterns):
+        return [named.name for named in repository.state(patterns).heads]
+
+    assert listed("*") == ["a-b", "a_b", "axb"]
+    assert listed("a_*") == listed("a_b", "absent") == ["a_b"]
+    assert listed() == []
+
+
+def test_of_racing_commits_exactly_one_wins(home, repository, publish, tmp_path):
+    publish()
+    store, anchor = Store(tmp_path / "store").create(), anchor_of(home_invite(home.path))
+    tip, key = read_current(repository, store, anchor, "support"), load_key(home.publisher_key, "")
+
+    def commit(racer):
+        head = tip.sign(Target(tip.aim.stable, lifetime=1000 * racer), key)
+        request = pb.CommitRequest(name="support", previous=tip.previous, head=head.envelope)
+        with contextlib.closing(home.open_repository()) as own, contextlib.suppress(ConflictError):
+            own.commit(request)
+            own.commit(request)  # The same head twice succeeds.
+            return head.envelope
+
+    with ThreadPoolExecutor(6) as pool:
+        (winner,) = filter(None, pool.map(commit, range(1, 7)))
+    newest, _ = repository.history("support", 0).heads
+    assert newest.head == winner
+
+
+def test_a_failed_write_leaves_nothing(repository, publish):
+    publish()
+    with pytest.raises(ZeroDivisionError), writing(repository.database) as catalog:
+        assert catalog.keep_records("support", []) == 1
+        raise ZeroDivisionError
+    with reading(repository.database) as catalog:
+        assert len(catalog.records("support")) == 1
+
+
+def test_a_snapshot_neither_sees_nor_holds_up_a_publish(repository, publish):
+    publish("first")
+    with repository.database.snapshot() as connection:
+        assert Catalog(connection).count_names() == 1
+        publish("second")
+        assert Catalog(connection).count_names() == 1
+
+
+def test_collection_keeps_the_newest_and_what_a_receiver_runs(repository, tmp_path):
+    with Publisher() as publisher:
+        for seed in range(5):
+            publisher.publish(Training(rank=1 + seed).save(tmp_path / str(seed)), "support")
+            if seed == 0:
+                with reading(repository.database) as catalog:
+                    (record,) = catalog.records("support")
+        report = pb.NameReport(name="support", live={"record": record})
+        (batch := presence.Batch()).report("r", pb.ReportRequest(reports=[report]))
+        batch.write(repository.database)
+        collected = collect(repository, keep=2)
+        assert (collected.releases, collected.blobs) == (2, 2)
+        for version in (1, 4, 5):
+            fetched = publisher.fetch(f"support@{version}")
+            assert weights_of(fetched) == weights_of(tmp_path / str(version - 1))
+        with pytest.raises(NotFoundError):
+            publisher.fetch("support@2")
+
+
+def test_followers_are_those_of_every_live_server(repository):
+    database = repository.database
+    for server in "ab":
+        presence.heartbeat(database, server)
+    arrive(database, "1", ["support"], "a")
+    arrive(database, "2", ["sup*"], "b")
+    arrive(database, "3", ["other"], "b")
+    arrive(database, "4", ["*"], "never heard from")
+    assert sorted(presence.followers(database, "support")) == ["1", "2"]
+    presence.sign_off(database, "b")
+    presence.forget_absent(database)
+    found = {status.id: status.connected for status in presence.statuses(database, ["support"])}
+    assert found == {"1": True, "2": False, "4": False}
+
+
+def test_a_late_word_from_one_replica_does_not_disconnect_a_receiver_of_another(repository):
+    database = repository.database
+    for server in "ab":
+        presence.heartbeat(database, server)
+    arrive(database, "1", ["*"], "b")
+    arrive(database, "1", ["*"], "a", "old")
+    (batch := presence.Batch()).depart("old")
+    batch.write(database)
+    assert presence.followers(database, "support") == ["1"]
+
+
+def test_a_thousand_reports_share_one_transaction(repository):
+    writes = []
+
+    async def report_all():
+        clerk = PresenceWriter(repository.database, lambda: writes.append(1))
+        task = asyncio.create_task(clerk.run())
+        requests = [
+            pb.ReportRequest(receiver={"secret": b"%16d" % n}, reports=[{"name": "support"}])
+            for n in range(1000)
+        ]
+        await asyncio.gather(*map(clerk.report, requests))
+        task.cancel()
+
+    asyncio.run(report_all())
+    with repository.database.reading() as connection:
+        assert len(connection.execute(schema.reports.select()).all()) == 1000
+    assert len(writes) == 1
+
+
+def test_the_feed_follows_a_catalog_that_has_gone_back(repository, publish):
+    publish("kept")
+    publish("lost")
+
+    async def follow():
+        feed = Feed(repository.database)
+        await feed.refresh()
+        with repository.database.writing() as connection:
+            connection.execute(schema.names.delete().where(schema.names.c.name == "lost"))
+            connection.execute(schema.meta.update().values(change=schema.meta.c.change - 1))
+        await feed.refresh()
+        return list(feed.heads)
+
+    assert asyncio.run(follow()) == ["kept"]
+
+
+def test_a_newer_catalog_is_refused(home, repository):
+    with repository.database.writing() as connection:
+        connection.execute(schema.meta.update().values(format=2))
+    with pytest.raises(RefusedError, match="upgrade"):
+        home.open_repository()
+
+
+def test_a_backup_is_an_embedded_home(publish, tmp_path, monkeypatch):
+    publish()
+    publish()
+    with Admin() as admin:
+        copy = admin.backup(tmp_path / "copy")
+    for variable in ("EPAUP_CATALOG", "EPAUP_BLOBS"):
+        monkeypatch.delenv(variable, raising=False)
+    with Publisher(copy) as restored:
+        assert weights_of(restored.fetch("support")) == weights_of(tmp_path / "a")
+    assert (copy / "transmitter/catalog.db").exists()

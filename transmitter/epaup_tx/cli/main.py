@@ -1,0 +1,19 @@
+"""The `epaup-tx` command."""
+
+from epaup.cli.command import run
+from epaup_tx.cli import heads, invites, upkeep
+from epaup_tx.cli.extract import extract
+from epaup_tx.cli.inspect import inspect
+from epaup_tx.cli.keys import keys
+from epaup_tx.cli.publish import publish
+from epaup_tx.cli.serve import serve
+from epaup_tx.cli.status import status
+from epaup_tx.cli.train import train
+
+
+def main() -> None:
+    verbs = [serve, publish, status, train, extract, inspect]
+    verbs += [heads.list_, heads.history, heads.rollback, heads.promote, heads.retire]
+    verbs += [invites.invite, invites.invites, invites.uninvite, keys]
+    verbs += [upkeep.gc, upkeep.backup, upkeep.recover, upkeep.move]
+    run("Train, sign and send adapters to a fleet of running models.", verbs)

@@ -1,0 +1,1 @@
+"""Signing and committing heads, and waiting for receivers to follow them."""

@@ -1,0 +1,1 @@
+"""What `epaup-tx train` runs. Start at run.py."""

@@ -1,0 +1,78 @@
+"""What `epaup-tx train` is asked to do, checked before any model is loaded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from epaup.errors import InputError
+from epaup.system.disk import listing
+from epaup_tx.read.e_paup.folder import is_epaup
+from epaup_tx.read.e_paup.settings import Settings, check_count
+
+_FEWEST_STEPS = 50
+
+
+@dataclass(frozen=True)
+class Trained:
+    path: Path
+    examples: int
+    held_out: int
+    """The sequences that were kept out of training, to measure the two losses."""
+    loss_before: float | None
+    loss_after: float | None
+    steps: int
+    parameters: int
+
+
+@dataclass(frozen=True)
+class Job:
+    base: str
+    data: Path
+    out: Path
+    settings: Settings = field(default_factory=Settings)
+    columns: Sequence[str] = ()
+    steps: int | None = None
+    epochs: float | None = None
+    batch_size: int = 8
+    rate: float = 1e-3
+    rcra: float = 0.0
+    max_length: int = 1024
+    held_out: float = 0.1
+    device: str | None = None
+    seed: int = 0
+    resume: bool = False
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("--steps", 1 if self.steps is None else self.steps, 1)
+        check_count("--batch-size", self.batch_size, 1)
+        check_count("--max-length", self.max_length, 2)
+        for flag, value, fits, allowed in (
+            ("--lr", self.rate, 0 < self.rate <= 1, "above 0, up to 1"),
+            ("--epochs", self.epochs, self.epochs is None or 0 < self.epochs < 1e9, "above 0"),
+            ("--rcra", self.rcra, 0 <= self.rcra < math.inf, "from 0 up"),
+            ("--held-out", self.held_out, 0 <= self.held_out <= 0.5, "from 0 to 0.5"),
+            ("--seed", self.seed, 0 <= self.seed < 1 << 63, "from 0 to 2^63"),
+        ):
+            if not fits:
+                raise InputError(f"{flag} cannot be {value}", f"use a number {allowed}")
+        if self.steps and self.epochs:
+            raise InputError("--steps and --epochs both set the length", "give one of them")
+
+    def steps_for(self, sequences: int) -> int:
+        epoch = math.ceil(sequences / self.batch_size)
+        if self.epochs:
+            return math.ceil(self.epochs * epoch)
+        return self.steps or max(epoch, _FEWEST_STEPS)
+
+    def check_out(self) -> None:
+        if self.out.exists() and not self.out.is_dir():
+            raise InputError(f"{self.out} is a file", "give a folder as --out")
+        if self.resume and not is_epaup(self.out):
+            raise InputError(f"{self.out} holds no E-PAUP adapter", "leave out --resume")
+        if not (self.resume or self.overwrite) and listing(self.out):
+            raise InputError(
+                f"{self.out} is not empty",
+                "give a new folder, or --resume to train on, or --overwrite to start again",
+            )

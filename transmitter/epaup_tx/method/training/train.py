@@ -1,0 +1,126 @@
+"""From examples to a saved adapter: load the base, attach, fit, measure."""
+
+import math
+from collections.abc import Sequence
+from random import Random
+from typing import Any
+
+import torch
+import transformers
+
+from epaup.errors import InputError, UnavailableError
+from epaup.lora import CONFIG, WEIGHTS
+from epaup.system import disk
+from epaup.system.progress import Progress
+from epaup_tx.method.model import EpaupModel, initial_state, load
+from epaup_tx.method.rcra import RCRA, cross_entropy
+from epaup_tx.method.training.data import Example
+from epaup_tx.method.training.fit import fit, in_order, mean_loss, shuffled
+from epaup_tx.method.training.job import Job, Trained
+from epaup_tx.method.training.tokens import Tokens, tokenize
+from epaup_tx.read.base_model import check_base_name
+from epaup_tx.read.e_paup.folder import FACTORS
+from epaup_tx.read.e_paup.settings import Settings
+
+_MOST_HELD_OUT = 200
+
+
+def train(job: Job, examples: Sequence[Example], progress: Progress) -> Trained:
+    transformers.logging.disable_progress_bar()
+    name, device = check_base_name(job.base), _device(job.device)
+    config = _pretrained(transformers.AutoConfig, name).get_text_config()
+    length = min(job.max_length, getattr(config, "max_position_embeddings", None) or job.max_length)
+    sequences = tokenize(examples, _tokenizer(name), length, progress)
+    if max(int(sequence.ids.max()) for sequence in sequences) >= config.vocab_size:
+        raise InputError(
+            f"the tokenizer of {name} has tokens that its model lacks", "use another base"
+        )
+    training, held_out = _split(sequences, job.held_out)
+    steps = job.steps_for(len(training))
+    # Made first, so that a folder that cannot be written costs no training.
+    with disk.scratch_folder(
+        job.out if job.out.is_dir() else disk.make_folder(job.out.parent)
+    ) as draft:
+        progress("loading the base", 0, 1)
+        half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        dtype = torch.bfloat16 if half else torch.float32
+        base = _pretrained(
+            transformers.AutoModelForCausalLM, name, dtype=dtype, use_safetensors=True
+        )
+        try:
+            model, losses = _fitted(job, base.to(device), training, held_out, steps, progress)
+        except torch.OutOfMemoryError:
+            raise UnavailableError(
+                f"{device} ran out of memory", "lower --batch-size or --max-length"
+            ) from None
+        model.save_pretrained(draft)
+        disk.make_folder(job.out)
+        for file in (CONFIG, WEIGHTS, FACTORS):
+            (draft / file).replace(job.out / file)
+    before, after = losses or (None, None)
+    parameters = model.get_nb_trainable_parameters()[0]
+    return Trained(job.out, len(examples), len(held_out), before, after, steps, parameters)
+
+
+def _fitted(
+    job: Job,
+    base: Any,
+    training: Sequence[Tokens],
+    held_out: Sequence[Tokens],
+    steps: int,
+    progress: Progress,
+) -> tuple[EpaupModel, list[float]]:
+    def measure() -> list[float]:
+        progress("measuring held-out loss", 0, 1)
+        return [mean_loss(model, in_order(held_out, job.batch_size))] if held_out else []
+
+    torch.manual_seed(job.seed)
+    if job.resume:
+        model = load(base, job.out)
+        if job.settings not in (Settings(), saved := model.epaup_state().settings):
+            raise InputError(f"--resume keeps the adapter's {saved}", "leave out the new settings")
+    else:
+        model = EpaupModel(base, initial_state(base, job.settings, progress=progress))
+    loss = RCRA(model, job.rcra) if job.rcra else cross_entropy
+    before = measure()
+    fit(model, shuffled(training, job.batch_size, job.seed), steps, job.rate, loss, progress)
+    return model, before + measure()
+
+
+def _split(sequences: Sequence[Tokens], share: float) -> tuple[list[Tokens], list[Tokens]]:
+    """The same split at every run. Copies of a held-out sequence are not trained on."""
+    keys = [sequence.ids.numpy().tobytes() for sequence in sequences]
+    distinct = dict(zip(keys, sequences, strict=True))
+    count = min(math.ceil(share * len(distinct)), len(distinct) - 1, _MOST_HELD_OUT)
+    held = {key: distinct[key] for key in Random(0).sample(list(distinct), count)}
+    return [s for key, s in zip(keys, sequences, strict=True) if key not in held], [*held.values()]
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return torch.zeros(
+            1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"the device {name!r} cannot be used: {str(error).splitlines()[0]:.200}",
+            "use cpu, or cuda on a machine with a GPU",
+        ) from None
+
+
+def _tokenizer(name: str) -> Any:
+    tokenizer = _pretrained(transformers.AutoTokenizer, name)
+    # Without its files, transformers may make a tokenizer that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"{name} has no tokenizer", "save its tokenizer in the same folder")
+    return tokenizer
+
+
+def _pretrained(kind: Any, name: str, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # Each of the libraries under transformers has errors of its own.
+        raise InputError(
+            f"{kind.__name__} cannot load {name!r}: {str(error).strip().partition(chr(10))[0]:.300}",
+            "give a causal language model with safetensors weights and its tokenizer",
+        ) from error

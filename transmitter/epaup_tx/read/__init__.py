@@ -1,0 +1,1 @@
+"""Reading whatever a user has into an `Adapter`. Start at reader.py."""

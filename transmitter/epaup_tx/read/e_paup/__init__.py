@@ -1,0 +1,1 @@
+"""E-PAUP adapters as they are saved, and as stock LoRAs."""

@@ -1,0 +1,42 @@
+"""What an E-PAUP adapter is made of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from epaup.errors import InputError
+from epaup_tx.linalg.projection import Sides
+
+Form = Literal["attention", "vocab", "both"]
+
+SCALE = 2.0
+"""Each update is SCALE · left @ right.T, as in a LoRA whose alpha is twice its rank."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    form: Form = "attention"
+    rank: int = 8
+    k: int | None = None
+    """How many of E's leading directions `attention` may use. A quarter, unless given."""
+    targets: Sequence[str] = ()
+    """The endings of the names of the layers for `attention`. All but the head, unless given."""
+    sides: Sides = "written"
+    """Project only what layers write to the residual stream, or each side of E's width."""
+    guard: int = 64
+    """How many directions of ordinary text each layer's update is kept from reading."""
+
+    def __post_init__(self) -> None:
+        for name, kind in (("form", Form), ("sides", Sides)):
+            if (value := getattr(self, name)) not in (known := get_args(kind)):
+                raise InputError(f"{name} cannot be {value!r}", f"use one of {', '.join(known)}")
+        check_count("rank", self.rank, 1)
+        check_count("k", 1 if self.k is None else self.k, 1)
+        check_count("guard", self.guard, 0)
+        names = [self.targets] if isinstance(self.targets, str) else self.targets
+        object.__setattr__(self, "targets", tuple(n for n in names if n != "all-linear"))
+
+
+def check_count(name: str, value: int, least: int) -> None:
+    if type(value) is not int or value < least:
+        raise InputError(f"{name} cannot be {value!r}", f"use a whole number from {least} up")

@@ -1,0 +1,1 @@
+"""Budgets: replacing an adapter with a nearby one that costs fewer bytes."""

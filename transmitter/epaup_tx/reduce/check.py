@@ -1,0 +1,208 @@
+"""The user's own prompts, run through an adapter before and after it is reduced."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import tempfile
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from epaup import lora
+from epaup.errors import InputError, require_extra
+from epaup.formats.base_model import download_base
+from epaup.formats.safetensors import read_layout
+from epaup.lora import CONFIG, WEIGHTS
+from epaup.system.progress import Progress, silent
+from epaup_tx.read.adapter import Adapter
+from epaup_tx.read.base_model import HEADS, VOCABULARY
+from epaup_tx.read.files import write_folder
+from epaup_tx.reduce.prompts import Prompt, read_prompts
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+DEFAULT_MAX_KL = 0.01
+REPLY_TOKENS = 32
+_BATCH = 8
+_MODELS = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    """The original adapter answers each prompt, and both are scored on each token of that answer.
+
+    The result is the mean of KL(original ‖ reduced), in nats a token. A prompt's own tokens are
+    left out, so that a long prompt cannot hide a changed answer.
+    """
+
+    prompts: Path
+    max_kl: float = DEFAULT_MAX_KL
+
+    def __post_init__(self) -> None:
+        if not self.max_kl >= 0:
+            raise InputError(f"--max-kl must be 0 or more, not {self.max_kl}")
+
+    def run(self, original: Adapter, reduced: Adapter, progress: Progress = silent) -> float:
+        """The divergence. Raises InputError if it is over `max_kl`."""
+        given = read_prompts(Path(self.prompts))
+        if original.files == reduced.files:
+            return 0.0
+        require_extra("peft", "--check")
+        with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+            pair = _Pair(original, reduced, Path(scratch))
+            prompts = sorted((pair.encode(prompt) for prompt in given), key=len)
+            divergences: list[float] = []
+            for done in range(0, len(prompts), _BATCH):
+                progress("checking prompts", done, len(prompts))
+                divergences += pair.divergences(prompts[done : done + _BATCH])
+        mean = max(sum(divergences) / len(divergences), 0.0)
+        if not mean <= self.max_kl:
+            raise InputError(
+                f"on {len(prompts)} prompts, the reduced adapter diverges by a KL of {mean:.3g} "
+                f"nats a token, over the limit of {self.max_kl:g}",
+                "allow less error, or accept this much with --max-kl",
+            )
+        return mean
+
+
+class _Pair:
+    """Both adapters on stock PEFT, over one copy of the base's weights."""
+
+    def __init__(self, original: Adapter, reduced: Adapter, scratch: Path) -> None:
+        import peft
+        import torch
+        import transformers
+
+        config = lora.read_config(original.files[CONFIG])
+        self._task = config.get("task_type") or "CAUSAL_LM"
+        if self._task not in _MODELS:
+            raise InputError(f"--check cannot score the task {self._task}", "leave --check out")
+        if not original.base:
+            raise InputError("--check needs the base model", "give --base")
+        folder, rows = download_base(original.base), _saved_rows(original)
+        write_folder(scratch / "original", original.files)
+        write_folder(scratch / "reduced", reduced.files)
+        own_tokenizer = "tokenizer_config.json" in original.files
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        options = {"num_labels": rows["head"]} if "head" in rows and "CLS" in self._task else {}
+        # Its bar would cut through the caller's progress, or land in a pipe.
+        if had_bars := transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+        try:
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                scratch / "original" if own_tokenizer else original.base, trust_remote_code=False
+            )
+            base = getattr(transformers, _MODELS[self._task]).from_pretrained(
+                folder,
+                # On a CPU, half precision would add a divergence of its own.
+                dtype="auto" if self._device == "cuda" else torch.float32,
+                trust_remote_code=False,
+                **options,
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(
+                f"--check cannot load {original.base} and its tokenizer: {error!s:.200}",
+                "give a model that transformers loads with --base",
+            ) from None
+        finally:
+            if had_bars:
+                transformers.logging.enable_progress_bar()
+        if "vocabulary" in rows:
+            base.resize_token_embeddings(rows["vocabulary"], mean_resizing=False)
+        base.to(self._device)
+        twin = copy.deepcopy(base, {id(t): t for t in (*base.parameters(), *base.buffers())})
+        self._models = [
+            peft.PeftModel.from_pretrained(tree, str(scratch / name)).eval()
+            for tree, name in ((base, "original"), (twin, "reduced"))
+        ]
+        self._limit = getattr(base.config.get_text_config(), "max_position_embeddings", None)
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        from jinja2 import TemplateError
+
+        if isinstance(prompt.content, list):
+            try:
+                ids = self._tokenizer.apply_chat_template(
+                    prompt.content, add_generation_prompt=True, return_dict=False
+                )
+            except (TemplateError, ValueError, TypeError) as error:
+                raise InputError(
+                    f"{prompt.place} does not fit a chat template: {error!s:.200}",
+                    "give it as a plain prompt",
+                ) from None
+        else:
+            ids = self._tokenizer.encode(prompt.content, verbose=False)
+        room = (self._limit or len(ids) + REPLY_TOKENS) - REPLY_TOKENS * (self._task == "CAUSAL_LM")
+        if not 0 < len(ids) <= room:
+            raise InputError(
+                f"{prompt.place} has {len(ids):,} tokens, and this model takes 1 to {room:,}",
+                "shorten or remove it",
+            )
+        return list(ids)
+
+    def divergences(self, prompts: list[list[int]]) -> list[float]:
+        import torch
+
+        found = []
+        with torch.no_grad():
+            for inputs, scored in self._inputs(prompts):
+                ours, theirs = (
+                    torch.atleast_2d(model(**inputs).logits[0])[scored:].double().log_softmax(-1)
+                    for model in self._models
+                )
+                if ours.shape[-1] == 1:
+                    raise InputError("--check cannot score a single output", "leave --check out")
+                found += (ours.exp() * (ours - theirs)).sum(-1).tolist()
+        return found
+
+    def _inputs(self, prompts: list[list[int]]) -> list[tuple[dict[str, Tensor], int]]:
+        """For each prompt: what both models are given, and the first position that is scored."""
+        if "CLS" in self._task:
+            return [({"input_ids": self._tensor([prompt])}, 0) for prompt in prompts]
+        if self._task == "SEQ_2_SEQ_LM":
+            return [
+                ({"input_ids": ids, "decoder_input_ids": self._answers(ids)[:, :-1]}, 0)
+                for ids in (self._tensor([prompt]) for prompt in prompts)
+            ]
+        width = max(map(len, prompts))
+        ids = self._tensor([[0] * (width - len(p)) + p for p in prompts])
+        mask = self._tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts])
+        ends = self._models[0].generation_config.eos_token_id
+        ends = set(ends) if isinstance(ends, list) else {ends}
+        answers = self._answers(ids, attention_mask=mask)[:, width:-1].tolist()
+        replies = (itertools.takewhile(lambda token: token not in ends, a) for a in answers)
+        return [
+            ({"input_ids": self._tensor([[*prompt, *reply]])}, len(prompt) - 1)
+            for prompt, reply in zip(prompts, replies, strict=True)
+        ]
+
+    def _answers(self, ids: Tensor, **inputs: Tensor) -> Any:
+        return self._models[0].generate(
+            input_ids=ids, **inputs, max_new_tokens=REPLY_TOKENS, do_sample=False, pad_token_id=0
+        )
+
+    def _tensor(self, rows: list[list[int]]) -> Tensor:
+        import torch
+
+        return torch.tensor(rows, device=self._device)
+
+
+def _saved_rows(adapter: Adapter) -> dict[str, int]:
+    """The sizes of a head or a vocabulary that the adapter holds whole."""
+    tensors, rows = read_layout(adapter.files[WEIGHTS]).tensors, {}
+    for key in sorted(lora.other_tensors(tensors)):
+        parts, shape = key.replace(".base_layer", "").split("."), tensors[key].shape
+        if parts[-1] == "weight" and len(parts) > 1 and len(shape) == 2:
+            if VOCABULARY.fullmatch(parts[-2]):
+                rows["vocabulary"] = shape[0]
+            elif parts[-2] in {*HEADS, "out_proj"} - {"pre_classifier"}:
+                rows["head"] = shape[0]
+    return rows

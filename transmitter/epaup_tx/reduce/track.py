@@ -1,0 +1,154 @@
+"""The next version on the last one's grid, so that few of its codes change.
+
+A fresh SVD would turn the factors and change every code. Instead the new update is expressed
+in the last release's own components. Each version is rounded from the new update itself, and
+measured against it, so error never builds up.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from epaup import lora
+from epaup.codec.grid import find_grid, steps
+from epaup.formats.safetensors import read_layout, read_tensors
+from epaup.lora import CONFIG, WEIGHTS
+from epaup_tx.linalg.svd import Array
+from epaup_tx.read.files import BUDGET_KEY
+from epaup_tx.reduce.original import SOURCE_KEY, Draft, Factors, Original, Replace
+from epaup_tx.reduce.plan import Plan, shrinkage
+from epaup_tx.reduce.updates import Update, gram, updates_of
+
+# A code moves only once its value is this far from it, so that none flickers at a boundary.
+_HOLD = 0.6
+# After steps are halved, the loss is this share of the bound, which lasts for many versions.
+_HEADROOM = 0.85
+# A fresh grid is better once changes cost this share of it, or the old one is needlessly fine.
+_COSTLY, _TOO_FINE = 0.7, 0.35
+
+
+class _OffGridError(Exception):
+    """A factor of the last release was rounded too finely to travel as codes."""
+
+
+class Tracker:
+    """The last release's updates, which pair off with the source's."""
+
+    def __init__(self, source: Original, last: list[Update], same_source: bool) -> None:
+        self._source, self._last = source, last
+        self._rank = len(last[0].a)
+        self.same_source = same_source
+        self._bits = np.zeros(len(last))
+        self._noise = np.zeros((len(last), 2, self._rank))
+        self._halvings = np.zeros(self._noise.shape, np.int8)
+
+    @staticmethod
+    def after(
+        previous: Path | None, source: Original, metadata: dict[str, str]
+    ) -> "Tracker | None":
+        """None unless the last release has the same layers, rounded under the same budget."""
+        if previous is None or not (previous / WEIGHTS).is_file():
+            return None
+        layout = read_layout(previous / WEIGHTS)
+        if layout.metadata.get(BUDGET_KEY) != metadata[BUDGET_KEY]:
+            return None
+        found = {m.a: m for m in lora.modules(lora.read_config(previous / CONFIG), layout.tensors)}
+        if found.keys() != {module.a for module in source.modules}:
+            return None
+        last = updates_of([found[m.a] for m in source.modules], read_tensors(previous / WEIGHTS))
+        rank = len(last[0].a)
+        expected = [
+            ((rank, u.module.inputs), (rank, u.module.outputs), source.dtype(u), source.scale)
+            for u in source.originals
+        ]
+        if rank > source.max_rank or expected != [
+            (u.a.shape, u.b.shape, u.a.dtype, u.scale) for u in last
+        ]:
+            return None
+        return Tracker(source, last, layout.metadata.get(SOURCE_KEY) == metadata[SOURCE_KEY])
+
+    def unchanged(self) -> Draft | None:
+        return self._draft(lambda index, a, b: self._held(index, a.dtype), "comparing")
+
+    def follow(self, bound: float, fresh: Plan) -> Draft | None:
+        """A draft whose loss is within `bound`, unless the fresh plan would serve better."""
+        for _ in range(3):
+            draft = self._draft(self._moved, "following the last version")
+            costly = self._bits.sum() / 8 > _COSTLY * fresh.size
+            if draft is None or costly or draft.loss < _TOO_FINE * fresh.loss:
+                return None
+            if draft.loss <= bound:
+                return draft
+            if not self._refine(draft.loss - _HEADROOM * bound):
+                return None
+        return None
+
+    def _draft(self, replace: Replace, task: str) -> Draft | None:
+        try:
+            return self._source.draft(self._rank, replace, task)
+        except _OffGridError:
+            return None
+
+    def _held(self, index: int, dtype: Any) -> Factors:
+        """The last release's codes, doubled wherever a step has since been halved."""
+        codes, exponents, last = [], [], self._last[index]
+        for factor, halvings in zip((last.a, last.b), self._halvings[index], strict=True):
+            if not (found := find_grid(factor, 0)):
+                raise _OffGridError
+            codes.append(found[1].astype(dtype))
+            exponents.append(found[0].exponents - halvings)
+            if halvings.any():
+                codes[-1] *= steps(halvings)
+        return Factors(codes[0], codes[1], np.array(exponents))
+
+    def _moved(self, index: int, a: Array, b: Array) -> Factors:
+        source, held = self._source, self._held(index, a.dtype)
+        assert held.exponents is not None
+        step = 2.0 ** held.exponents[:, :, None].astype(float)
+        ratio, gram_a = source.targets[index].scale / source.scale, source.spectra[index].gram_a
+        # Least squares, twice: the A that suits the last B, then the B that suits that A.
+        last_gram = gram(held.b, held.b) * step[1] * step[1].T
+        to_a = _solve(last_gram, gram(held.b, b) * step[1]) * ratio
+        new_gram = to_a @ gram_a @ to_a.T
+        to_b = _solve(new_gram, to_a @ gram_a) * ratio
+        norms = np.sqrt(np.maximum([np.diag(new_gram), np.diag(last_gram)], 0))[:, :, None]
+        spread = norms / (step * np.sqrt([a.shape[1], b.shape[1]])[:, None, None])
+        gains, self._bits[index] = shrinkage(spread) / step, 0
+        for codes, mix, factor in ((held.a, to_a * gains[0], a), (held.b, to_b * gains[1], b)):
+            distance = mix.astype(factor.dtype) @ factor
+            distance -= codes
+            places = np.flatnonzero((distance > _HOLD) | (distance < -_HOLD))
+            moves = np.rint(distance.reshape(-1)[places])
+            codes.reshape(-1)[places] += moves
+            self._bits[index] += codes.size * _bits_per_change(np.abs(moves).sum() / codes.size)
+        noise = (step * norms[::-1] * source.scale)[:, :, 0] ** 2 / 12
+        can_halve = (spread[:, :, 0] > 1) & (held.exponents > source.finest_exponent(index))
+        self._noise[index] = np.where(can_halve, noise, 0)
+        return held
+
+    def _refine(self, excess: float) -> bool:
+        """Halve the noisiest steps until the loss should fall by `excess`: a bit a value, once."""
+        lengths = np.array([(u.module.inputs, u.module.outputs) for u in self._last])[:, :, None]
+        order = np.argsort(-self._noise, axis=None)
+        saved = np.cumsum((0.75 * self._noise * lengths).reshape(-1)[order])
+        count = int(np.searchsorted(saved, excess * self._source.energy)) + 1
+        if count > len(order) or not saved[-1] > 0:
+            return False
+        self._halvings.reshape(-1)[order[:count]] += 1
+        return True
+
+
+def _solve(matrix: Array, right: Array) -> Array:
+    """matrix⁺ @ right for a Gram matrix. Components that are zero stay zero."""
+    norms = np.sqrt(np.maximum(np.diag(matrix), 0))
+    inverse = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)[:, None]
+    unit = np.nan_to_num(matrix * inverse * inverse.T) + 1e-9 * np.eye(len(matrix))
+    return np.asarray(inverse * np.linalg.solve(unit, inverse * right))
+
+
+def _bits_per_change(mean: float) -> float:
+    """The entropy of a signed, geometric change of this mean size."""
+    if not mean > 0:
+        return 0.0
+    return float((1 + mean) * np.log2(1 + mean) - mean * np.log2(mean) + mean / (1 + mean))

@@ -1,0 +1,1 @@
+"""The running transmitter: the gRPC server and its background jobs."""

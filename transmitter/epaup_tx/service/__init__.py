@@ -1,1 +1,0 @@
-"""The transmitter: its catalog, its blobs, and the gRPC server over them."""

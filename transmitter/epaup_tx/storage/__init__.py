@@ -1,0 +1,1 @@
+"""Where a transmitter keeps heads, records and blobs. Start at repository.py."""
