@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
     from epaup.codec.expand import Expansion
     from epaup.codec.grid import Grid
+    from epaup_proto.v1.release_pb2 import Base
+
+FileData: TypeAlias = Path | bytes | memoryview
+"""A file on disk or in memory. A view is read-only, and stays the same while anyone holds it."""
 
 
 @dataclass(frozen=True)
 class Adapter:
     """The files to ship, and what was done to get them."""
 
-    files: Mapping[str, Path | bytes]
+    files: Mapping[str, FileData]
     """By their names in the release. A path is read when packed, a frame at a time."""
     base: str = ""
     """The base model's folder or Hub id, if known."""
@@ -30,9 +34,14 @@ class Adapter:
     """Tensors of WEIGHTS that are integer codes times step sizes, and travel as such."""
     expansions: Mapping[str, Expansion] = field(default_factory=dict)
     """Tensors of WEIGHTS that a receiver can compute from its base's embedding."""
+    live_base: Base | None = None
+    """The base as a live model held it. Without this, it is identified from its files."""
 
     @property
     def sizes(self) -> dict[str, int]:
         """The bytes of each file."""
-        files = self.files.items()
-        return {name: len(f) if isinstance(f, bytes) else f.stat().st_size for name, f in files}
+        return {name: size_of(data) for name, data in self.files.items()}
+
+
+def size_of(data: FileData) -> int:
+    return data.stat().st_size if isinstance(data, Path) else len(data)
