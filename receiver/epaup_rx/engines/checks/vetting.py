@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from epaup import lora
 from epaup.codec.expand import Embedding
-from epaup.errors import InputError, RefusedError
+from epaup.errors import BaseMismatchError, InputError, RefusedError
 from epaup.formats.base_model import Matrix, check_base, within_rounding
 from epaup.formats.safetensors import read_layout, read_tensors
 from epaup.lora import CONFIG, WEIGHTS, compatibility
@@ -76,7 +76,7 @@ def vet(release: StoredRelease, engine: str, base: ServedBase, allow_mismatch: b
     if bad := next((key for key, value in values.items() if not np.isfinite(value).all()), None):
         raise RefusedError(f"{release.label} has NaN or infinity in {bad}", "train it again")
     if not allow_mismatch:
-        _check_identity(release.base, base)
+        check_identity(release.base, base)
         for key in lora.other_tensors(tensors):
             _check_copy(key, values[key], base)
     return vetted
@@ -101,14 +101,14 @@ def _check_shapes(adapter: Vetted, base: ServedBase) -> None:
             )
 
 
-def _check_identity(expected: Base, base: ServedBase) -> None:
+def check_identity(expected: Base, base: ServedBase) -> None:
     refusals = []
     for name in base.names:
         try:
             return check_base(expected, name, base.weights)
         except RefusedError as refusal:
             refusals.append(refusal)
-    raise refusals[0]
+    raise BaseMismatchError(refusals[0].message, refusals[0].hint)
 
 
 def _check_copy(key: str, copy: NDArray[Any], base: ServedBase) -> None:

@@ -16,8 +16,9 @@ from typing import Any
 
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError, UnavailableError
+from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines.checks import probe
-from epaup_rx.engines.checks.vetting import EMBEDDING, HEAD, Vetted, vet
+from epaup_rx.engines.checks.vetting import EMBEDDING, HEAD, Vetted, check_identity, vet
 from epaup_rx.engines.convert import link_or_copy
 from epaup_rx.engines.llamacpp.adapter import write_adapter
 from epaup_rx.engines.llamacpp.model import GgufModel
@@ -55,6 +56,10 @@ class LlamaCpp:
 
     def embedding(self) -> Embedding | None:
         return self._model.base.embedding
+
+    def check_base(self, base: Base) -> None:
+        if not self._allow_base_mismatch:
+            check_identity(base, self._model.base)
 
     def load(self, release: StoredRelease) -> GgufAdapter:
         vetted = vet(release, "llama.cpp", self._model.base, self._allow_base_mismatch)
