@@ -18,6 +18,7 @@ from epaup.formats.release import Release, open_release, source_of
 from epaup.names import digest_of
 from epaup.store import Store
 from epaup.system import disk
+from epaup.system.cancellation import Cancellation
 from epaup.system.progress import Progress, silent
 from epaup.transport.connection import Connection
 from epaup.transport.origin import Origin
@@ -44,16 +45,21 @@ class Fetcher:
     damaged_records: set[str] = field(default_factory=set)
     _bad_blobs: set[str] = field(default_factory=set)
     _from_nothing: bool = False
+    _cancellation: Cancellation = field(default_factory=Cancellation)
+
+    def cancel(self) -> None:
+        """From any thread: make `run` and `read_record` raise CancelledError."""
+        self._cancellation.cancel()
 
     def run(self, pointer: Pointer) -> Release:
         """Take the cheapest route. If one fails its digests, take the next."""
-        target = self._look_up(pointer)
+        target = self.read_record(pointer)
         label = f"{self.name}@{pointer.version}"
         fault = f"no route to {label} is left"
         damaged: set[str] = set()
         while not self.store.is_intact(target):
             held = set() if self._from_nothing else self.store.held(self.name) - {target.digest}
-            route = plan_route(target, held, self._cost, self._look_up)
+            route = plan_route(target, held, self._cost, self.read_record)
             if route is None:
                 raise CorruptError(f"cannot fetch {label}: {fault}", "publish it again")
             try:
@@ -74,7 +80,9 @@ class Fetcher:
         self.store.remember(target)
         return target
 
-    def _look_up(self, pointer: Pointer) -> Release:
+    def read_record(self, pointer: Pointer) -> Release:
+        """The checked record and manifest that a pointer names, without any of its files."""
+        self._cancellation.check()
         if stored := self.store.release(self.name, pointer):
             return stored
         is_at_hand = digest_of(self.record) == pointer.record
@@ -114,6 +122,7 @@ class Fetcher:
 
         def count(size: int) -> None:
             self.fetched_bytes += size
+            self._cancellation.check()
             self.progress(f"fetching {self.name}", self.fetched_bytes, total)
 
         for delta in assembly.later:

@@ -69,10 +69,10 @@ def open_release(name: str, pointer: Pointer, encoded: bytes) -> Release:
     return release
 
 
-def check_format(what: str, found: int) -> None:
-    if found > FORMAT:
+def check_format(what: str, found: int, newest: int = FORMAT) -> None:
+    if found > newest:
         raise RefusedError(
-            f"{what} has format {found}, and this epaup reads up to {FORMAT}", "upgrade epaup"
+            f"{what} has format {found}, and this epaup reads up to {newest}", "upgrade epaup"
         )
 
 

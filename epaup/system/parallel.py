@@ -1,10 +1,12 @@
-"""Work on frames in parallel, in order, in bounded memory."""
+"""The one parallel map: on the cores that this process may use, in order, in bounded memory."""
 
-import itertools
+import contextlib
+import functools
 import math
 import os
 import threading
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from epaup.limits import MIB
@@ -12,12 +14,19 @@ from epaup.limits import MIB
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Hashing a file is serial, and about this many keep it fed.
-_THREADS = min(6, os.cpu_count() or 1)
+# Past this, threads mostly wait for the interpreter's lock.
+MOST_THREADS = 12
 
-# glibc gives freed memory back to the system, to be faulted in again for the next frame, until it
-# has once seen a block this large freed. Its pages are never touched, so it costs nothing.
-bytes(16 << 20)
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def thread_count() -> int:
+    """How many threads are worth running: affinity and a container's CPU limit both count."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    return math.ceil(min(cores, _cpu_limit(), MOST_THREADS))
 
 
 def in_order(
@@ -25,35 +34,60 @@ def in_order(
     items: Iterable[T],
     finish: Callable[[R], object],
     size: float = math.inf,
+    *,
+    most_threads: int = MOST_THREADS,
 ) -> None:
     """Call `work` on several items at once, and `finish` on each result, in the items' order.
 
-    One thread takes an item from start to finish, so its bytes stay in that core's cache.
+    One thread takes an item from start to finish before it takes another. So at most one result
+    for each thread is in memory, and a result may live in a buffer that its thread reuses.
     After a failure, every item before it is still finished, and none after it. `size` is the
     bytes in all: a thread is worth starting only for a MiB or more.
     """
-    line = _Line(work, items, finish)
-    count = int(min(_THREADS - 1, size / MIB))
-    helpers = [threading.Thread(None, line.run, "epaup-frames", daemon=True) for _ in range(count)]
+    run = _OrderedRun(work, items, finish)
+    count = int(min(thread_count(), most_threads, 1 + size / MIB))
+    helpers = [
+        threading.Thread(target=run.take_part, name="epaup-parallel", daemon=True)
+        for _ in range(count - 1)
+    ]
     for helper in helpers:
         helper.start()
-    line.run()
+    run.take_part()
     for helper in helpers:
         helper.join()
-    if line.failure:
-        raise line.failure
+    if run.failure:
+        raise run.failure
 
 
-class _Line(Generic[T, R]):
+def map_in_order(
+    work: Callable[[T], R],
+    items: Iterable[T],
+    size: float = math.inf,
+    *,
+    most_threads: int = MOST_THREADS,
+) -> list[R]:
+    """`in_order`, for results that are all to be kept."""
+    results: list[R] = []
+    in_order(work, items, results.append, size, most_threads=most_threads)
+    return results
+
+
+class _OrderedRun(Generic[T, R]):
+    """What the threads of one `in_order` share."""
+
     def __init__(
         self, work: Callable[[T], R], items: Iterable[T], finish: Callable[[R], object]
     ) -> None:
         self.failure: BaseException | None = None
-        self._work, self._items, self._finish = work, iter(items), finish
-        self._taking, self._turn = threading.Lock(), threading.Condition()
-        self._taken = self._finished = 0
+        self._work = work
+        self._items = iter(items)
+        self._finish = finish
+        self._taking = threading.Lock()
+        self._taken = 0
+        self._turn = threading.Condition()
+        self._finished = 0
 
-    def run(self) -> None:
+    def take_part(self) -> None:
         try:
             while not self.failure and self._do_one():
                 pass
@@ -63,14 +97,16 @@ class _Line(Generic[T, R]):
                 self._turn.notify_all()
 
     def _do_one(self) -> bool:
-        place = None
+        """False once there is no more to do."""
         try:
             with self._taking:
-                place, self._taken = self._taken, self._taken + 1
-                taken = list(itertools.islice(self._items, 1))
-            if not taken:
-                return False
-            result = self._work(taken[0])
+                place = self._taken
+                self._taken += 1
+                try:
+                    item = next(self._items)
+                except StopIteration:
+                    return False
+            result = self._work(item)
         except Exception:
             self._wait_for_turn(place)
             raise
@@ -82,7 +118,38 @@ class _Line(Generic[T, R]):
             self._turn.notify_all()
         return True
 
-    def _wait_for_turn(self, place: int | None) -> bool:
+    def _wait_for_turn(self, place: int) -> bool:
+        """False if an earlier item has failed."""
         with self._turn:
             self._turn.wait_for(lambda: self._finished == place or self.failure)
             return not self.failure
+
+
+@functools.cache
+def _cpu_limit() -> float:
+    """The tightest CPU quota, in cores, of this process's control groups and their parents."""
+    try:
+        memberships = _OWN_CGROUPS.read_text().splitlines()
+    except OSError:
+        return math.inf
+    limits = [math.inf]
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container sees its own group at the root, whatever path the host gives it.
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            limits.append(_quota_of(_CGROUPS / controllers / folder))
+    return min(limits)
+
+
+def _quota_of(group: Path) -> float:
+    """Version 2 has one file, with "max" for no limit. Version 1 has two, with -1."""
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            words = " ".join((group / name).read_text() for name in names).split()
+            quota, period = map(int, words)
+            if quota > 0:
+                return quota / period
+    return math.inf

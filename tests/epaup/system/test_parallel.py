@@ -8,7 +8,7 @@ from epaup.system import parallel
 
 @pytest.fixture(autouse=True)
 def several_threads(monkeypatch):
-    monkeypatch.setattr(parallel, "_THREADS", 4)
+    monkeypatch.setattr(parallel, "thread_count", lambda: 4)
 
 
 @pytest.mark.parametrize("stage", ["items", "work", "finish", None])

@@ -1,0 +1,46 @@
+"""The digests of a release's files: SHA-256 in format 1, and BLAKE3 from format 2 on."""
+
+import hashlib
+from pathlib import Path
+from typing import Protocol
+
+from blake3 import blake3
+
+from epaup.limits import MIB
+from epaup.system.parallel import thread_count
+from epaup_proto.v1.release_pb2 import File
+
+_BLOCK_BYTES = 2 * MIB
+# One core hashes several GB a second, and so keeps up with this many that code frames.
+_CODERS_FOR_EACH_HASHER = 4
+
+
+class Hash(Protocol):
+    def update(self, data: bytes | memoryview, /) -> object: ...
+
+    def hexdigest(self) -> str: ...
+
+
+def new_blake3(size: int) -> Hash:
+    """For a file of this size. A large one is hashed on several threads."""
+    threads = min(thread_count() // _CODERS_FOR_EACH_HASHER, size // _BLOCK_BYTES)
+    return blake3(max_threads=max(1, threads))
+
+
+def new_hash(file: File) -> Hash:
+    """The kind of hash whose digest a manifest's entry holds."""
+    return new_blake3(file.size) if file.blake3 else hashlib.sha256()
+
+
+def signed_digest(file: File) -> str:
+    return file.blake3 or file.sha256
+
+
+def file_matches(path: Path, file: File) -> bool:
+    """Whether a file is the one that a manifest's entry describes, in either format."""
+    found = new_hash(file)
+    block = memoryview(bytearray(min(file.size + 1, _BLOCK_BYTES)))
+    with path.open("rb", buffering=0) as stream:
+        while size := stream.readinto(block):
+            found.update(block[:size])
+    return found.hexdigest() == signed_digest(file)
