@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import AsyncGenerator, Collection, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from epaup.codec.expand import Embedding
     from epaup.errors import EpaupError
     from epaup_proto.v1.release_pb2 import Base
+    from epaup_rx.engines.upstream import Upstream
 
 Endpoint = Literal["completions", "chat/completions"]
 
@@ -79,7 +80,7 @@ class Engine(Protocol[L]):
     answers are under way. An engine that sets `concurrent = True` lets them overlap, though
     never two for the same release, nor two calls of `lost`.
 
-    It may also be a `BaseChecker`, a `ServesBase` and a `Relaying`.
+    It may also be a `BaseChecker`, and an `ExternalEngine`.
     """
 
     def embedding(self) -> Embedding | None:
@@ -117,23 +118,41 @@ class BaseChecker(Protocol):
 
 @dataclass(frozen=True)
 class EngineFacts:
-    """What an engine says of itself. None stands for what it does not say."""
+    """What an external engine says of itself. None stands for what it does not say."""
 
-    base_name: str
-    """What a request calls the base model."""
-    base_root: str | None = None
+    base_names: tuple[str, ...]
+    """What requests call the base model. The first is its usual name."""
+    base_source: str
     """The path or Hub id that the engine was started on."""
-    max_model_len: int | None = None
+    max_length: int | None = None
     dtype: str | None = None
     """What it computes adapters in, such as "bfloat16"."""
-    max_lora_rank: int | None = None
-    max_loras: int | None = None
+    max_rank: int | None = None
+    slots: int | None = None
     """How many adapters one batch can hold."""
 
 
-@runtime_checkable
-class ServesBase(Protocol):
-    """An engine that answers as the base model when it is given None for a loaded release."""
+@dataclass(frozen=True)
+class Destination:
+    """Where a request goes, and the body to send there."""
 
-    def facts(self) -> EngineFacts | None:
-        """What the last `load` or `lost` learned, if any has yet. It never blocks."""
+    server: Upstream
+    body: dict[str, Any]
+    label: str
+    """What the response's `model` must say."""
+    finished: Callable[[], None] = lambda: None
+    """To be called exactly once, when the response has ended or has failed."""
+
+
+@runtime_checkable
+class ExternalEngine(Protocol):
+    """An engine with an HTTP API of its own, to which the front passes any inference route."""
+
+    async def facts(self) -> EngineFacts:
+        """Returns at once after the first time. Raises UnavailableError until it has answered."""
+
+    def destination(self, loaded: Any, path: str, body: dict[str, Any]) -> Destination:
+        """Aim a request at a loaded release, or at the base model if `loaded` is None.
+
+        It never blocks. Raises InputError if the release cannot be served on this route.
+        """

@@ -5,6 +5,7 @@ A server may read it again long after loading, and vLLM dies if it is gone, so i
 only once the server has dropped the name and no request on it is left.
 """
 
+import asyncio
 import hashlib
 import logging
 import re
@@ -26,7 +27,7 @@ from epaup_rx.engines.checks import probe
 from epaup_rx.engines.checks.describe import describe_base
 from epaup_rx.engines.checks.vetting import ServedBase, Vetted, check_identity, vet
 from epaup_rx.engines.convert import stage
-from epaup_rx.engines.protocol import Answer, Endpoint, EngineFacts, StoredRelease
+from epaup_rx.engines.protocol import Answer, Destination, Endpoint, EngineFacts, StoredRelease
 from epaup_rx.engines.upstream import Upstream, complaint
 
 log = logging.getLogger("epaup.engine")
@@ -98,8 +99,19 @@ class RemoteEngine:
         if not self._allow_base_mismatch:
             check_identity(base, self._describe(self._list()[0]))
 
-    def facts(self) -> EngineFacts | None:
-        return EngineFacts(self._base.names[-1], self._base.names[0]) if self._base else None
+    async def facts(self) -> EngineFacts:
+        if self._base is None:
+            await asyncio.to_thread(lambda: self._describe(self._list()[0]))
+        assert self._base
+        return EngineFacts((self._base.names[-1],), self._base.names[0])
+
+    def destination(
+        self, loaded: RemoteAdapter | None, path: str, body: dict[str, Any]
+    ) -> Destination:
+        body = {key: value for key, value in body.items() if key != "lora_path"}
+        if loaded is None:
+            return Destination(self.server, body, body["model"])
+        return Destination(self.server, {**body, "model": loaded.engine_name}, loaded.label)
 
     def load(self, release: StoredRelease) -> RemoteAdapter:
         card, listed = self._list()
