@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 
 import pytest
@@ -53,6 +55,66 @@ def test_a_column_of_text_keeps_its_commas_and_line_breaks(read):
     assert [e.text for e in read("a.csv", 'text\n"a, b\nc"\n\nd\n')] == ["a, b\nc", "d"]
 
 
+TYPED = [
+    ("When does it leave?", " At 9:15."),
+    ("def one():\n", "    return 1"),
+    ('"Hello" in French?', '"Bonjour"'),
+    ("Long", "x" * 200_000),
+]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_what_the_standard_writer_wrote_is_learned_exactly(read, quoting, delimiter):
+    text, limit = io.StringIO(), csv.field_size_limit()
+    csv.writer(text, delimiter=delimiter, quoting=quoting).writerows([("prompt", "output"), *TYPED])
+    assert [(e.prompt, e.text) for e in read("a.csv", text.getvalue())] == TYPED
+    assert csv.field_size_limit() == limit
+
+
+def test_spaces_after_commas_part_the_cells_if_the_header_has_them(read):
+    (example,) = read("a.csv", 'prompt, completion\nWhere?, "Here, upstairs"\n')
+    assert example.text == "Here, upstairs"
+
+
+def test_quotes_in_a_tsv_are_text(read):
+    pairs = [('"Hello" in French?', "Bonjour"), ("Begin", '"It was late'), ("Which?", 'The 5" one')]
+    text = "".join(f"{prompt}\t{answer}\n" for prompt, answer in [("input", "output"), *pairs])
+    assert [(e.prompt, e.text) for e in read("a.tsv", text)] == pairs
+
+
+def test_one_column_has_no_delimiter(read):
+    assert [e.text for e in read("a.csv", "text\nOne, two; three.\n")] == ["One, two; three."]
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt"),
+    [
+        ({"prompt": "A", "input": "B"}, "A\n\nB"),
+        ({"context": "B", "prompt": "A"}, "A\n\nB"),
+        ({"input": "A", "context": "B"}, "A\n\nB"),
+        ({"instruction": "B", "system": "A"}, "A\n\nB"),
+        ({"system_prompt": "A", "question": "B", "input": "C", "context": "D"}, "A\n\nB\n\nC\n\nD"),
+        ({"instruction": "A", "text": "A, formatted with its answer"}, "A"),
+        ({"instruction": "A", "input": float("nan")}, "A"),
+    ],
+)
+def test_every_part_of_a_prompt_is_learned_from(read, record, prompt):
+    (example,) = read("a.jsonl", json.dumps({**record, "output": "Z"}))
+    assert (example.prompt, example.text) == (prompt, "Z")
+
+
+def test_a_system_field_opens_a_chat(read):
+    turns = [{"role": "user", "content": "B"}, {"role": "assistant", "content": "C"}]
+    for record in ({"messages": turns}, {"prompt": turns[:1], "completion": turns[1:]}):
+        (example,) = read("a.jsonl", json.dumps({"system": "A", **record}))
+        assert example.messages == [{"role": "system", "content": "A"}, *turns]
+
+
+def test_a_number_is_learned_as_typed(read):
+    assert read("a.jsonl", '{"prompt": "Price?", "answer": 1.50}')[0].text == "1.50"
+
+
 def test_plain_text_is_read_by_paragraph(read):
     assert [e.text for e in read("a.txt", "\r\none\r\ntwo \r\n \r\n\r\nthree")] == [
         "one\ntwo",
@@ -71,6 +133,10 @@ def test_plain_text_is_read_by_paragraph(read):
         ("a.csv", CSV + "a\n", "line 4 has 1 cells"),
         ("a.csv", CSV + 'a,"b\nc,d\n', "line 4 opens a quote"),
         ("a.csv", CSV + "a,\n", "line 4 has an empty completion"),
+        ("a.csv", CSV + '"Hi" in French?,b\n', "line 4 opens a quote .* or has text after one"),
+        ("a.tsv", 'input\toutput\na\t"In ""Köln"""\n', "line 2 has a cell in quotes"),
+        ("a.jsonl", '{"prompt": "a", "answer": NaN}', "empty answer"),
+        ("a.jsonl", '{"prompt": "a", "question": "b", "answer": "c"}', "both prompt and question"),
         ("a.csv", "text,Text\na,b\n", "two columns"),
         ("a.jsonl", LINES[:-5], "line 2 is not valid JSON"),
         ("a.jsonl", "[" * 100_000, "not valid JSON"),
