@@ -2,15 +2,19 @@
 
 import contextlib
 import dataclasses
-import itertools
+import io
 import json
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from epaup.system.progress import Progress, silent
+
+_GAP = "  "
+_UNLIMITED = 1 << 30
 
 
 def printable(text: str) -> str:
@@ -36,64 +40,52 @@ def report(value: Any, text: str, as_json: bool) -> None:
 
 
 def wrapped(text: str, indent: str = "", hanging: str = "  ") -> list[str]:
-    """One line in a pipe. On a terminal, as many as it needs, broken at spaces."""
-    return _fill(printable(text).split(" "), indent, hanging)
+    """One line in a pipe. On a terminal it breaks at spaces, so that a path can still be copied."""
+    return textwrap.wrap(
+        printable(text),
+        _screen_width(),
+        initial_indent=indent,
+        subsequent_indent=hanging,
+        break_long_words=False,
+        break_on_hyphens=False,
+    ) or [indent]
 
 
 def table_lines(
     header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = ""
 ) -> list[str]:
     """Aligned columns. In a pipe they are never wrapped, and on a terminal only if they must be."""
-    cells = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    cells = [list(header)]
+    cells += [[printable(str(cell)) for cell in row] for row in rows]
+    room = _screen_width() - len(indent)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    fits = sum(widths) + len(_GAP) * (len(widths) - 1) <= room
+    # rich takes longer to import than most verbs take to run.
+    if fits and all(cell.isascii() for row in cells for cell in row):
+        lines = [_GAP.join(map(str.ljust, row, widths)) for row in cells]
+    else:
+        lines = _lines_by_rich(cells, room)
+    return [indent + line.rstrip() for line in lines]
 
-    def aligned(row: list[str]) -> str:
-        return indent + "  ".join(map(_pad, row, widths)).rstrip()
 
-    lines, room = list(map(aligned, cells)), _room()
-    if max(map(_width, lines)) <= room:
-        return lines
-    # The columns that fit stay aligned, and the others follow each row on lines of their own.
-    ends = itertools.accumulate((width + 2 for width in widths), initial=len(indent) - 2)
-    fitting = max(1, sum(end <= room for end in ends) - 1)
-    lines, margin = [aligned(cells[0][:fitting])], indent + "    "
+def _lines_by_rich(cells: Sequence[Sequence[str]], width: int) -> list[str]:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    columns = [Column(Text(title), overflow="fold") for title in cells[0]]
+    table = Table(*columns, box=None, pad_edge=False)
     for row in cells[1:]:
-        rest = zip(header[fitting:], row[fitting:], strict=True)
-        fields = [f"{title.lower()}: {cell}" for title, cell in rest if cell.strip("-")]
-        pieces = []
-        for field in [f"{field};" for field in fields[:-1]] + fields[-1:]:
-            pieces += [field] if _width(margin + field) <= room else field.split(" ")
-        lines += [aligned(row[:fitting]), *_fill(pieces, margin, margin)]
-    return lines
+        table.add_row(*map(Text, row))
+    output = io.StringIO()
+    Console(file=output, width=width, color_system=None).print(table)
+    return output.getvalue().splitlines()
 
 
-def _fill(pieces: Iterable[str], indent: str, hanging: str) -> list[str]:
-    """Lines that break only between pieces, so that a path or a digest can still be copied."""
-    lines: list[str] = []
-    room = _room()
-    for piece in pieces:
-        if lines and _width(f"{lines[-1]} {piece}") <= room:
-            lines[-1] += f" {piece}"
-        else:
-            lines.append((hanging if lines else indent) + piece)
-    return lines
-
-
-def _room() -> int:
-    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else sys.maxsize
-
-
-def _pad(text: str, width: int) -> str:
-    return text + " " * (width - _width(text))
-
-
-def _width(text: str) -> int:
-    """In a terminal's columns, of which an East Asian character takes two."""
-    if text.isascii():
-        return len(text)
-    from rich.cells import cell_len
-
-    return cell_len(text)
+def _screen_width() -> int:
+    if sys.stdout and sys.stdout.isatty():
+        return shutil.get_terminal_size().columns
+    return _UNLIMITED
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

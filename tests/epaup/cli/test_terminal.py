@@ -33,29 +33,23 @@ def test_a_table_is_folded_only_once_it_is_too_wide(screen):
     assert table_lines(HEADER, ROWS) == WHOLE
     screen(44)
     assert table_lines(HEADER, ROWS) == [
-        "NAME     STATE    SIGNED BY",
-        "edge-1   live     trainer",
-        "edge-22  failing  ops",
-        "    note: the disk is full",
-    ]
-
-
-def test_a_folded_field_stays_whole_if_a_line_can_hold_it(screen):
-    screen(26)
-    assert table_lines(HEADER, ROWS[1:])[1:] == [
-        "edge-22  failing",
-        "    signed by: ops;",
-        "    note: the disk is full",
+        *WHOLE[:2],
+        "edge-22  failing  ops        the disk is",
+        "                             full",
     ]
 
 
 @pytest.mark.parametrize("columns", range(16, 48))
-def test_no_width_loses_a_word_or_overflows(screen, columns):
+def test_no_width_loses_a_character_or_overflows(screen, columns):
     screen(columns)
     lines = table_lines(HEADER, ROWS, "  ")
     assert max(map(len, lines)) <= columns
-    shown = set(" ".join(lines).replace(";", "").split())
-    assert shown >= {word for row in ROWS for cell in row for word in cell.split()} - {"-"}
+    assert sorted("".join("".join(lines).split())) == sorted("".join("".join(WHOLE).split()))
+
+
+def test_a_cell_is_never_read_as_markup(screen):
+    screen(80)
+    assert table_lines(["AT"], [["[red]é[/red] :smile:"]])[1] == "[red]é[/red] :smile:"
 
 
 def test_wide_characters_take_two_columns(screen):
