@@ -19,6 +19,8 @@ class Limits:
     frame_bytes: int = 512 * MIB
     message_bytes: int = 64 * MIB
     request_bytes: int = 32 * MIB
+    request_items: int = 1_000_000
+    connections: int = 10_000
     report_bytes: int = 64 << 10
     training_bytes: int = 1 << 30
     names: int = 10_000

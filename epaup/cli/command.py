@@ -6,6 +6,7 @@ import gc
 import json
 import logging
 import os
+import resource
 import signal
 import sys
 import time
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 import click
 
 from epaup.cli.terminal import printable
-from epaup.errors import EpaupError, explain
+from epaup.errors import EpaupError, InputError, explain
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,6 +32,18 @@ def setting(flag: str, **details: Any) -> Callable[[F], F]:
     return click.option(flag, **{"envvar": variable, "show_envvar": True, **details})
 
 
+def _refuse_visible_password(
+    ctx: click.Context, option: click.Parameter, url: str | None
+) -> str | None:
+    was_typed = ctx.get_parameter_source("mirror") is click.core.ParameterSource.COMMANDLINE
+    if url and "@" in url and was_typed:
+        raise InputError(
+            "--mirror holds a password, which every account can read with ps",
+            "put the URL in EPAUP_MIRROR instead",
+        )
+    return url
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 invite_option = setting(
     "--invite",
@@ -42,6 +55,7 @@ invite_option = setting(
 mirror_option = setting(
     "--mirror",
     metavar="URL",
+    callback=_refuse_visible_password,
     help="An HTTP cache or CDN to read blobs from. It is not trusted, and never sees the token.",
 )
 log_json_option = setting("--log-json", is_flag=True, help="Log one JSON object a line.")
@@ -114,6 +128,7 @@ def collect_garbage_as_usual() -> None:
 def become_daemon(as_json: bool = False) -> None:
     """Log one line an event, and collect garbage as often as a long life needs."""
     collect_garbage_as_usual()
+    _allow_many_sockets()
     handler = logging.StreamHandler()
     handler.setFormatter(
         _JsonLine() if as_json else _TextLine("%(asctime)s %(levelname)s %(message)s")
@@ -122,6 +137,15 @@ def become_daemon(as_json: bool = False) -> None:
     logger.handlers = [handler]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def _allow_many_sockets() -> None:
+    """Each receiver or HTTP client takes one, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 10240):  # macOS refuses its own "unlimited".
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+            return
 
 
 def wait_for_stop() -> None:
