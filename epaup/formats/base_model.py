@@ -1,29 +1,38 @@
-"""A base model's weights, read a few rows at a time, and how two ends agree that it is the same."""
+"""The one reader of a saved base model: its config, its headers, and a few rows at a time."""
 
 import functools
-import re
-from collections.abc import Iterator, Mapping
+import json
+import math
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from epaup.errors import InputError, RefusedError
+from epaup.errors import InputError
 from epaup.formats.dtypes import as_floats
+from epaup.formats.model_names import WeightNames
 from epaup.formats.safetensors import TensorEntry, read_layout
-from epaup_proto.v1.release_pb2 import Base, WeightSample
+from epaup.limits import LIMITS, check_limit
+from epaup.system import disk
+from epaup_proto.v1.release_pb2 import Base
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SAMPLED_TENSORS, _SAMPLED_VALUES = 4, 16
-_SHARDS = "model*.safetensors"
+UNQUANTISED = ("F64", "F32", "F16", "BF16")
+
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_NUMBERED = "model*-of-*.safetensors"
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_SHORTEST_ROW = 16
 
 
 class Matrix(Protocol):
-    """A 2-D weight, in a file or in a loaded model."""
+    """A weight as rows of floats, in a file or in a loaded model."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -49,6 +58,9 @@ class StoredTensor:
         raw = np.fromfile(self.path, np.uint8, (stop - start) * row_bytes, offset=offset)
         return as_floats(raw, self.entry.dtype).reshape(stop - start, *self.shape[1:])
 
+    def as_matrix(self) -> "StoredTensor":
+        return StoredTensor(self.path, self.entry._replace(shape=matrix_shape(self.shape)))
+
 
 @dataclass(frozen=True)
 class LoadedMatrix:
@@ -64,28 +76,148 @@ class LoadedMatrix:
         return self.weight[start:stop].detach().cpu().float().numpy()
 
 
+@dataclass(frozen=True, eq=False)
+class SavedModel:
+    """A model's folder. It is read once, and again only after it has been saved anew."""
+
+    folder: Path
+    config: dict[str, Any]
+    tensors: Mapping[str, StoredTensor]
+    """By their names in the files. Empty if the folder has no safetensors weights."""
+
+    @staticmethod
+    def at(folder: Path) -> "SavedModel":
+        folder = folder.absolute()
+        files = [folder / "config.json", *folder.glob("*.safetensors*")]
+        return _read(folder, frozenset(disk.stamp(file) for file in files if file.exists()))
+
+    @staticmethod
+    def visible(name: str) -> "SavedModel | None":
+        """The model if it is on this machine. Nothing is downloaded."""
+        folder = find_base(name)
+        return SavedModel.at(folder) if folder else None
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return self.config.get("text_config") or self.config
+
+    @property
+    def quantisation(self) -> Any:
+        """Its `quantization_config`, or MLX's `quantization`."""
+        return self.config.get("quantization_config") or self.config.get("quantization")
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.quantisation)
+
+    @property
+    def stores_transposed(self) -> bool:
+        """Whether its layers are Conv1D, whose weights are (inputs, outputs)."""
+        return self.config.get("model_type") in _CONV1D_MODELS
+
+    def weight(self, module: str) -> StoredTensor | None:
+        return self.tensor(f"{module}.weight")
+
+    def tensor(self, name: str) -> StoredTensor | None:
+        """A stored tensor, by its name in the loaded model."""
+        found = self._names.find(name)
+        return self.tensors[found] if found else None
+
+    def layer(self, module: str) -> str | None:
+        """A module's name in the files."""
+        for leaf in ("weight", "qweight", "weight_packed"):
+            tensor = self.tensor(f"{module}.{leaf}")
+            if tensor:
+                return tensor.entry.name.rpartition(".")[0]
+        return None
+
+    @functools.cached_property
+    def layers(self) -> set[str]:
+        """The modules that have a weight, but for experts, which transformers may fuse."""
+        names = [name for name in self.tensors if ".experts." not in name]
+        return {name.removesuffix(".weight") for name in names if name.endswith(".weight")}
+
+    @functools.cached_property
+    def skeleton(self) -> Any:
+        """The model as transformers builds it, with no weights. None if it cannot. Slow."""
+        from epaup.formats.pretrained import build_skeleton
+
+        return build_skeleton(self.folder)
+
+    @functools.cached_property
+    def _names(self) -> WeightNames:
+        return WeightNames(self.tensors)
+
+
+@functools.lru_cache(maxsize=4)  # Each step of a training run asks for the same base.
+def _read(folder: Path, _stamps: frozenset[object]) -> SavedModel:
+    tensors = {}
+    for shard in shards(folder):
+        for name, entry in read_layout(shard).tensors.items():
+            tensors[name] = StoredTensor(shard, entry)
+    return SavedModel(folder, _read_json(folder / "config.json"), tensors)
+
+
+def shards(folder: Path) -> list[Path]:
+    """The files that transformers would load. None unless all of them are there."""
+    if (folder / _WHOLE).is_file():
+        return [folder / _WHOLE]
+    if not (folder / _INDEX).is_file():
+        return sorted(folder.glob(_NUMBERED))
+    files = [folder / name for name in _indexed_shards(folder / _INDEX)]
+    return files if all(file.is_file() for file in files) else []
+
+
+def _indexed_shards(index: Path) -> list[str]:
+    table = _read_json(index).get("weight_map")
+    if not isinstance(table, dict) or not all(isinstance(name, str) for name in table.values()):
+        raise InputError(f"{index} has no weight_map", "download or save the model again")
+    return sorted(set(table.values()))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    check_limit(f"bytes in {path}", path.stat().st_size, LIMITS.header_bytes)
+    hint = "correct it, or save the model again"
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}", hint) from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold one JSON object", hint)
+    return content
+
+
 def find_base(name: str) -> Path | None:
     """The folder of a model that is already on this machine, by path or Hub id. No network."""
-    if (Path(name) / "config.json").is_file():
+    if not name:
+        return None
+    if _has_config(Path(name)):
         return Path(name)
     from huggingface_hub import constants
 
     repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-    reference = repository / "refs" / "main"
-    if not reference.is_file():
+    try:
+        commit = (repository / "refs" / "main").read_text().strip()
+    except (OSError, ValueError):
         return None
-    snapshot = repository / "snapshots" / reference.read_text().strip()
-    return snapshot if (snapshot / "config.json").is_file() else None
+    snapshot = repository / "snapshots" / commit
+    return snapshot if _has_config(snapshot) else None
+
+
+def _has_config(folder: Path) -> bool:
+    # Path.is_file raises on another machine's path that is too long or may not be read here.
+    return os.path.isfile(folder / "config.json")  # noqa: PTH113
 
 
 def download_base(name: str) -> Path:
     """The folder of a model with its safetensors weights, fetched from the Hub if need be."""
-    if (folder := find_base(name)) and shards(folder):
+    folder = find_base(name)
+    if folder and shards(folder):
         return folder
     from huggingface_hub import snapshot_download
 
     try:
-        folder = Path(snapshot_download(name, allow_patterns=["*.json", _SHARDS]))
+        folder = Path(snapshot_download(name, allow_patterns=["*.json", _WHOLE, _NUMBERED]))
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         raise InputError(
             f"the base model {name!r} is neither a folder of safetensors weights nor on the Hub "
@@ -97,9 +229,21 @@ def download_base(name: str) -> Path:
     return folder
 
 
-def shards(folder: Path) -> list[Path]:
-    """The files of a saved model's weights."""
-    return sorted(folder.glob(_SHARDS))
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """Any tensor as rows. A vector is one row, and a convolution's short rows are joined."""
+    if len(shape) == 2:
+        return shape[0], shape[1]
+    columns = 1
+    for size in reversed(shape):
+        if columns < _SHORTEST_ROW:
+            columns *= size
+    return math.prod(shape) // columns, columns
+
+
+def within_rounding(found: ArrayLike, expected: ArrayLike, margin: float = 0.0) -> bool:
+    """Whether these are the same weights, though either may have been rounded to 16 bits."""
+    # bfloat16 keeps 8 bits, and float16's smallest step is 2⁻²⁴.
+    return bool(np.allclose(found, expected, rtol=2**-7, atol=2**-24 + margin))
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
@@ -123,72 +267,12 @@ def stored_matrices(folder: Path) -> dict[str, Matrix]:
 
 
 def identify(name: str) -> Base:
-    """What a release records of its base: the name, and a few weights if they are at hand."""
-    folder = find_base(name) if name else None
-    samples = _samples(folder.absolute(), stamp(folder)) if folder else []
-    return Base(name=_portable(name), samples=samples)
+    from epaup.formats.fingerprint import identify_saved
 
-
-def stamp(folder: Path) -> tuple[int, ...]:
-    """Changes when a model is saved again, so that what was read from it can be kept till then."""
-    return tuple(file.stat().st_mtime_ns for file in [folder / "config.json", *shards(folder)])
-
-
-@functools.lru_cache(maxsize=4)
-def _samples(folder: Path, _stamp: tuple[int, ...]) -> list[WeightSample]:
-    weights, samples = stored_matrices(folder), []
-    names = sorted(weights)
-    for tensor in names[:: max(1, len(names) // _SAMPLED_TENSORS)][:_SAMPLED_TENSORS]:
-        rows, columns = weights[tensor].shape
-        row = rows // 3
-        values = weights[tensor].rows(row, row + 1)[0, :_SAMPLED_VALUES]
-        samples.append(WeightSample(tensor=tensor, row=row, columns=columns, values=values))
-    return samples
+    return identify_saved(name).base
 
 
 def check_base(expected: Base, name: str, weights: Mapping[str, Matrix]) -> None:
-    """Refuse another model than the base: by weights if both ends have them, else by name."""
-    hint = "serve the right base, or accept this one with --allow-base-mismatch"
-    problem = f"the adapter was trained on {expected.name!r}, but this model is {name!r}"
-    compared = list(_comparable(expected, weights))
-    for sample, matrix in compared:
-        if not _agrees(sample, matrix):
-            raise RefusedError(f"{problem}, whose {sample.tensor} differs", hint)
-    if not compared and expected.name and name and _short(expected.name) != _short(name):
-        raise RefusedError(problem, hint)
+    from epaup.formats.base_check import BaseCheck
 
-
-def within_rounding(found: ArrayLike, expected: ArrayLike) -> bool:
-    """Whether these are the same weights, though either may have been rounded to 16 bits."""
-    # bfloat16 keeps 8 bits, and float16's smallest step is 2⁻²⁴.
-    return bool(np.allclose(found, expected, rtol=2**-7, atol=2**-24))
-
-
-def _comparable(base: Base, weights: Mapping[str, Matrix]) -> Iterator[tuple[WeightSample, Matrix]]:
-    for sample in base.samples:
-        # A file may lack the prefix that the loaded model adds, such as GPT-2's "transformer.".
-        names = [sample.tensor, *(n for n in weights if n.partition(".")[2] == sample.tensor)]
-        if found := next((name for name in names if name in weights), None):
-            yield sample, weights[found]
-
-
-def _agrees(sample: WeightSample, matrix: Matrix) -> bool:
-    if matrix.shape[1] != sample.columns or matrix.shape[0] <= sample.row:
-        return False
-    found = matrix.rows(sample.row, sample.row + 1)[0, : len(sample.values)]
-    return within_rounding(found, sample.values)
-
-
-def _portable(name: str) -> str:
-    """A Hub id as it is; of a path, only what means the same on another machine."""
-    path = Path(name)
-    if len(path.parts) > 2 and path.parts[-2] == "snapshots":
-        return path.parts[-3].removeprefix("models--").replace("--", "/")
-    return path.resolve().name if name and (path.is_absolute() or path.is_dir()) else name
-
-
-def _short(name: str) -> str:
-    """Without the owner, or the suffix of a quantised copy."""
-    return re.sub(
-        r"(-unsloth)?(-bnb)?-(4bit|8bit|bf16)$", "", _portable(name).rpartition("/")[2].lower()
-    )
+    BaseCheck([name], weights).check(expected)

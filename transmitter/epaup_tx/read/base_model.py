@@ -1,17 +1,13 @@
 """The base model as the publisher sees it, and whether an adapter fits it."""
 
-import functools
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from epaup import lora
 from epaup.errors import InputError
-from epaup.formats.base_model import StoredTensor, find_base, stamp, stored_tensors
+from epaup.formats.base_model import SavedModel as SavedModel
 from epaup.lora import PREFIX, Config, Tensors
 from epaup_tx.read.locate import HUB_ID
 
@@ -22,93 +18,6 @@ VOCABULARY = re.compile(
     r"|proj_out|vocab_projector"
 )
 """Layers with a row for each token. They may be tied, and so stored once, or grown."""
-
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
-_NESTING = re.compile(r"(?<![^.])(language_)?model\.")
-
-
-@dataclass(frozen=True)
-class SavedModel:
-    """A model's folder. Only its config and headers are read."""
-
-    folder: Path
-    config: dict[str, Any]
-    tensors: dict[str, StoredTensor]
-
-    @staticmethod
-    def at(folder: Path) -> "SavedModel":
-        return _read(folder.absolute(), stamp(folder))
-
-    @staticmethod
-    def visible(name: str) -> "SavedModel | None":
-        """The model if it is on this machine. Nothing is downloaded."""
-        try:
-            folder = find_base(name) if name else None
-        except OSError:  # The name is another machine's path, which this account may not read.
-            return None
-        return SavedModel.at(folder) if folder else None
-
-    @property
-    def text_config(self) -> dict[str, Any]:
-        return self.config.get("text_config") or self.config
-
-    @property
-    def is_quantised(self) -> bool:
-        return bool(self.config.get("quantization_config") or self.config.get("quantization"))
-
-    @property
-    def stores_transposed(self) -> bool:
-        """Whether its layers are Conv1D, whose weights are (inputs, outputs)."""
-        return self.config.get("model_type") in _CONV1D_MODELS
-
-    def weight(self, module: str) -> StoredTensor | None:
-        return self.tensor(f"{module}.weight")
-
-    def tensor(self, name: str) -> StoredTensor | None:
-        """A stored tensor, by its name in the loaded model."""
-        # Files may lack the outermost name, and multimodal models are nested anew as they load.
-        inner = name.partition(".")[2]
-        return (
-            self.tensors.get(name)
-            or (None if inner.startswith("model.") else self.tensors.get(inner))
-            or self._unnested.get(_NESTING.sub("", name))
-        )
-
-    def layer(self, module: str) -> str | None:
-        """A module's name in the files."""
-        weight = self.weight(module) or self.tensor(f"{module}.qweight")
-        return weight.entry.name.rpartition(".")[0] if weight else None
-
-    @functools.cached_property
-    def layers(self) -> set[str]:
-        """The modules that have a weight, but for experts, which transformers may fuse."""
-        parts = (name.rpartition(".") for name in self.tensors if ".experts." not in name)
-        return {layer for layer, _, leaf in parts if leaf == "weight"}
-
-    @functools.cached_property
-    def _unnested(self) -> dict[str, StoredTensor]:
-        nested = "text_config" in self.config or "vision_config" in self.config
-        return {_NESTING.sub("", name): t for name, t in self.tensors.items()} if nested else {}
-
-    @functools.cached_property
-    def skeleton(self) -> Any:
-        """The model as transformers builds it, with no weights. None if it cannot. Slow."""
-        if not (find_spec("torch") and find_spec("transformers")):
-            return None
-        import torch
-        import transformers
-
-        try:
-            config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-            with torch.device("meta"):
-                return getattr(transformers, config.architectures[0])(config)
-        except Exception:  # An unknown architecture fails in ways of its own.
-            return None
-
-
-@functools.lru_cache(maxsize=4)
-def _read(folder: Path, modified: tuple[int, ...]) -> SavedModel:
-    return SavedModel(folder, lora.read_config(folder / "config.json"), stored_tensors(folder))
 
 
 def check_base_name(name: str, role: str = "base") -> str:
