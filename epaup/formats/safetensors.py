@@ -1,4 +1,7 @@
-"""The safetensors layout, with the byte offsets that framing and mapping need, and no torch."""
+"""The safetensors layout, with the byte offsets that framing and mapping need, and no torch.
+
+A file is the header's length in 8 bytes, the header in JSON, and the tensors end to end.
+"""
 
 import functools
 import json
@@ -14,11 +17,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epaup.errors import InputError
-from epaup.formats.dtypes import CODES, DTYPES, NAMES, WIDTHS, as_floats
+from epaup.formats.dtypes import CODES, DTYPES, FLOATS, PACKED, WIDTHS, widen
 from epaup.limits import LIMITS, check_limit
-from epaup.system.garbage import uncollected
+
+FileData = Path | bytes | memoryview
+"""A file on disk, or its bytes in memory."""
+Shape = tuple[int, ...]
+
+LFS_POINTER = b"version https://git-lfs"
+"""How the stub begins that Git leaves in place of a large file."""
 
 _SAVE_AGAIN = "wait until it is fully written or copied, or save it again"
+_MOST_AXES = 32
+_MOST_BYTES = 1 << 48
 
 
 class TensorEntry(NamedTuple):
@@ -26,87 +37,95 @@ class TensorEntry(NamedTuple):
 
     name: str
     dtype: str
-    shape: tuple[int, ...]
+    shape: Shape
     start: int
     end: int
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.startswith(("F", "BF"))
+        return self.dtype in FLOATS
 
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A checked header: the tensors, in file order, fill the file from `data_start` to its end.
+    """A checked header: the tensors, in file order, fill the file from `data_start` to `size`.
 
-    Files with the same header that are read in turn share one, so it can be the key of a cache.
+    Files with the same header that are read in turn share one Layout.
     """
 
     tensors: Mapping[str, TensorEntry]
     metadata: Mapping[str, str]
     data_start: int
+    size: int
 
 
-def read_layout(source: Path | bytes, label: str = "") -> Layout:
-    """Read and check the header of a safetensors file, on disk or in memory."""
-    if isinstance(source, bytes):
-        return _parse(lambda size, at: source[at : at + size], len(source), label or "the weights")
+def read_layout(source: FileData, label: str = "") -> Layout:
+    """Read and check the header of a safetensors file. Errors call the file `label`."""
+    if not isinstance(source, Path):
+        return _read(lambda size, at: bytes(source[at : at + size]), len(source), label)
     with source.open("rb") as file:
-        descriptor = file.fileno()
-        size = os.fstat(descriptor).st_size
-        return _parse(lambda size, at: os.pread(descriptor, size, at), size, label or str(source))
+        read = functools.partial(os.pread, file.fileno())
+        return _read(read, os.fstat(file.fileno()).st_size, label or str(source))
 
 
-def read_tensors(source: Path | bytes) -> dict[str, NDArray[Any]]:
+def read_tensors(source: FileData) -> dict[str, NDArray[Any]]:
     """Read-only arrays over the file's bytes. A file on disk is mapped, not read."""
     layout = read_layout(source)
-    data = (
-        np.frombuffer(source, np.uint8)
-        if isinstance(source, bytes)
-        else np.asarray(np.memmap(source, np.uint8, "r"))
-    )
+    if isinstance(source, Path):
+        data = np.asarray(np.memmap(source, np.uint8, "r"))
+    else:
+        data = np.frombuffer(source, np.uint8)
     return {
         name: data[entry.start : entry.end].view(DTYPES[entry.dtype]).reshape(entry.shape)
         for name, entry in layout.tensors.items()
     }
 
 
-def read_floats(data: bytes) -> dict[str, NDArray[np.float32]]:
-    """Every tensor of a file in memory, as float32."""
-    return {
-        name: as_floats(
-            np.frombuffer(data, np.uint8, entry.end - entry.start, entry.start), entry.dtype
-        ).reshape(entry.shape)
-        for name, entry in read_layout(data).tensors.items()
+def read_floats(source: FileData) -> dict[str, NDArray[np.float32]]:
+    """Every tensor of a file, as float32."""
+    return {name: widen(array) for name, array in read_tensors(source).items()}
+
+
+def write_header(
+    specs: Mapping[str, tuple[str, Shape]], metadata: Mapping[str, str] | None = None
+) -> bytes:
+    """All that comes before the values, for tensors of these dtype codes and shapes."""
+    header: dict[str, Any] = {
+        "__metadata__": dict(sorted({"format": "pt", **(metadata or {})}.items()))
     }
+    start = 0
+    for name in _file_order(specs):
+        code, shape = specs[name]
+        end = start + math.prod(shape) * WIDTHS[code]
+        if code == PACKED:
+            shape = (*shape[:-1], 2 * shape[-1])
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+        start = end
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def write_tensors(
     tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None = None
 ) -> bytes:
     """A safetensors file whose bytes depend only on its content."""
-    header: dict[str, Any] = {
-        "__metadata__": dict(sorted({"format": "pt", **(metadata or {})}.items()))
-    }
-    # Widest words first, so that every tensor is aligned in a mapping.
-    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
-    offset = 0
-    for name, array in ordered:
-        header[name] = {
-            "dtype": CODES[array.dtype.name],
-            "shape": array.shape,
-            "data_offsets": (offset, offset + array.nbytes),
-        }
-        offset += array.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    data = [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for _, array in ordered]
-    return b"".join([len(text).to_bytes(8, "little"), text, *data])
+    specs = {name: (CODES[array.dtype.name], array.shape) for name, array in tensors.items()}
+    arrays = (np.ascontiguousarray(tensors[name]) for name in _file_order(specs))
+    data = [array.reshape(-1).view(np.uint8).data for array in arrays]
+    return b"".join([write_header(specs, metadata), *data])
 
 
-def _parse(read: Callable[[int, int], bytes], size: int, label: str) -> Layout:
+def _file_order(specs: Mapping[str, tuple[str, Shape]]) -> list[str]:
+    """Widest elements first, so that every tensor is aligned in a mapping."""
+    return sorted(specs, key=lambda name: (-WIDTHS[specs[name][0]], name))
+
+
+def _read(read: Callable[[int, int], bytes], size: int, label: str) -> Layout:
+    """`read` takes a size and an offset, as `pread` does."""
+    label = label or "the weights"
     opening = read(32, 0)
-    if opening.startswith(b"version https://git-lfs"):
+    if opening.startswith(LFS_POINTER):
         raise InputError(
             f"{label} is a Git LFS pointer ({size} bytes), not weights",
             "run `git lfs pull` in its folder and try again",
@@ -116,53 +135,75 @@ def _parse(read: Callable[[int, int], bytes], size: int, label: str) -> Layout:
         raise InputError(f"{label} ({size:,} bytes) has no whole safetensors header", _SAVE_AGAIN)
     check_limit(f"bytes in the header of {label}", header_size, LIMITS.header_bytes)
     try:
-        layout, end = _parse_header(read(header_size, 8))
+        layout = _parse_header(read(header_size, 8))
     except InputError as error:
         raise InputError(f"{label}: {error.message}", error.hint) from None
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise InputError(f"{label} has a corrupt header: {error}", "save it again") from None
-    if end != size:
+    if layout.size != size:
         raise InputError(
-            f"{label} has {size:,} bytes, but its header describes {end:,}", _SAVE_AGAIN
+            f"{label} has {size:,} bytes, but its header describes {layout.size:,}", _SAVE_AGAIN
         )
     return layout
 
 
 @functools.lru_cache(maxsize=2)  # Each step of a training run has the same header.
-@uncollected()
-def _parse_header(text: bytes) -> tuple[Layout, int]:
-    """The layout, and where the file must end."""
-    header, data_start = json.loads(text), 8 + len(text)
+def _parse_header(text: bytes) -> Layout:
+    data_start = 8 + len(text)
+    header = json.loads(text, object_hook=_HeaderReader().condense)
+    if not isinstance(header, dict):
+        raise TypeError("it describes one tensor, with no name")
     metadata = dict(header.pop("__metadata__", None) or {})
     check_limit("tensors", len(header), LIMITS.tensors)
-    entries = [_entry(name, fields, data_start) for name, fields in header.items()]
+    entries = []
+    for name, fields in header.items():
+        if not isinstance(fields, tuple):
+            raise TypeError(f"{name!r} lacks a dtype, a shape or offsets")
+        dtype, shape, start, end = fields
+        entries.append(TensorEntry(name, dtype, shape, data_start + start, data_start + end))
     entries.sort(key=operator.attrgetter("start", "end"))
-    end = data_start
+    size = data_start
     for entry in entries:
-        if entry.start != end:
+        if entry.start != size:
             raise ValueError(f"there is a gap or overlap at {entry.name!r}")
-        end = entry.end
-    return Layout({entry.name: entry for entry in entries}, metadata, data_start), end
+        size = entry.end
+    return Layout({entry.name: entry for entry in entries}, metadata, data_start, size)
 
 
-def _entry(name: str, fields: Any, data_start: int) -> TensorEntry:
-    dtype, shape = fields["dtype"], tuple(fields["shape"])
-    start, end = fields["data_offsets"]
-    if len(shape) > 32 or not (type(start) is type(end) is int and 0 <= start < 1 << 48):
-        raise ValueError(f"{name!r} has an impossible shape or offset")
-    try:
-        size = _bytes_in(dtype, *shape)
-    except ValueError as error:
-        raise ValueError(f"{name!r} has {error}") from None
-    if end - start != size:
-        raise ValueError(f"{name!r} has {end - start} bytes for {dtype} {list(shape)}")
-    return TensorEntry(name, dtype, shape, data_start + start, data_start + end)
+class _HeaderReader:
+    """Checks each tensor's object as soon as JSON has parsed it, and keeps only a tuple.
+
+    Kept whole, a large header's dicts and lists would start collections that walk all of torch.
+    """
+
+    def __init__(self) -> None:
+        # Thousands of tensors share a few shapes.
+        self._checked: dict[tuple[str, Shape], tuple[Shape, int]] = {}
+
+    def condense(self, fields: dict[str, Any]) -> Any:
+        if not isinstance(fields.get("data_offsets"), list):
+            return fields
+        start, end = fields["data_offsets"]
+        dtype, shape = fields["dtype"], tuple(fields["shape"])
+        if {type(start), type(end), *map(type, shape)} != {int} or not 0 <= start < _MOST_BYTES:
+            raise ValueError("a tensor has an impossible shape or offset")
+        if (dtype, shape) not in self._checked:
+            self._checked[dtype, shape] = _shape_and_size(dtype, shape)
+        shape, size = self._checked[dtype, shape]
+        if end - start != size:
+            raise ValueError(f"a tensor has {end - start} bytes for {dtype} {list(shape)}")
+        return dtype, shape, start, end
 
 
-@functools.lru_cache(maxsize=256, typed=True)  # Thousands of tensors share a few shapes.
-def _bytes_in(dtype: str, *shape: int) -> int:
-    if dtype not in NAMES:
-        raise ValueError(f"the unsupported dtype {dtype!r}")
-    if any(type(n) is not int or n < 0 for n in shape) or math.prod(filter(None, shape)) >= 1 << 48:
-        raise ValueError("an impossible shape")
-    return math.prod(shape) * WIDTHS[dtype]
+def _shape_and_size(dtype: str, shape: Shape) -> tuple[Shape, int]:
+    """A tensor's shape in elements, and its bytes."""
+    if dtype not in WIDTHS:
+        raise InputError(f"the dtype {dtype!r:.40} is unknown", "save it in another dtype")
+    too_large = len(shape) > _MOST_AXES or math.prod(filter(None, shape)) >= _MOST_BYTES
+    if too_large or min(shape, default=0) < 0:
+        raise ValueError("a tensor has an impossible shape")
+    if dtype == PACKED:
+        if not shape or shape[-1] % 2:
+            raise ValueError(f"the rows of a {PACKED} tensor do not fill whole bytes")
+        shape = (*shape[:-1], shape[-1] // 2)
+    return shape, math.prod(shape) * WIDTHS[dtype]

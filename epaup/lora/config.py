@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from epaup.errors import InputError
+from epaup.formats.safetensors import FileData
 from epaup.limits import LIMITS, check_limit
 
 Config = Mapping[str, Any]
@@ -14,14 +15,14 @@ Config = Mapping[str, Any]
 CONFIG = "adapter_config.json"
 
 
-def read_config(source: Path | bytes, label: str = CONFIG) -> dict[str, Any]:
+def read_config(source: FileData, label: str = CONFIG) -> dict[str, Any]:
     """Parse a config, keeping the order of its keys, and check the values that we rely on."""
     if isinstance(source, Path):
         label = str(source)
         check_limit(f"bytes in {label}", source.stat().st_size, LIMITS.config_bytes)
         source = source.read_bytes()
     try:
-        config = json.loads(source)
+        config = json.loads(bytes(source))
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{label} is not valid JSON: {error}", "correct it, or save the adapter again"

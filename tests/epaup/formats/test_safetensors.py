@@ -3,9 +3,12 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
+import safetensors.torch
+import torch
 
 from epaup.errors import InputError
-from epaup.formats.safetensors import read_layout, read_tensors, write_tensors
+from epaup.formats.dtypes import FLOATS, NAMES
+from epaup.formats.safetensors import read_floats, read_layout, read_tensors, write_tensors
 from epaup.limits import LIMITS
 
 TENSORS = {
@@ -34,6 +37,18 @@ def test_it_agrees_with_the_safetensors_library_both_ways():
         np.testing.assert_equal(found, TENSORS)
 
 
+@pytest.mark.parametrize("code", NAMES)
+def test_every_dtype_agrees_with_torch_both_ways(code):
+    raw = torch.arange(48, dtype=torch.uint8).view(3, 16) % (2 if code == "BOOL" else 48)
+    tensor = raw.view(getattr(torch, NAMES[code]))
+    theirs = safetensors.torch.save({"t": tensor}, {"format": "pt"})
+    found = read_layout(memoryview(theirs)).tensors["t"]
+    assert (found.dtype, found.shape) == (code, tensor.shape)
+    assert write_tensors(read_tensors(theirs)) == theirs
+    if code in FLOATS:
+        np.testing.assert_equal(read_floats(theirs)["t"], tensor.float().numpy())
+
+
 def test_every_cut_is_refused():
     whole = write_tensors(TENSORS)
     for size in range(len(whole)):
@@ -52,6 +67,9 @@ def test_every_cut_is_refused():
         file_with({"a": entry([2], [0, 2], ["U8"])}, b"ab"),
         file_with({"a": entry([0, 2**47, 2**47], [0, 0])}),
         file_with({"a": 1}),
+        file_with(entry([2], [0, 2]), b"ab"),
+        file_with({"a": entry([3], [0, 1], "F4")}, b"a"),
+        file_with({"a": entry([2], [0, 2], "F7")}, b"ab"),
         file_with({"__metadata__": 3}),
         file_with(b'{"a":' + b"[" * 100_000),
         file_with(b'{"\xff": 1}'),
