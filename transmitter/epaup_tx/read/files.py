@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from epaup.errors import InputError
+from epaup.formats.safetensors import LFS_POINTER, FileData
 from epaup.limits import LIMITS, check_limit
+from epaup.system.disk import Stamp, stamp
 
 BUDGET_KEY = "epaup.budget"
 """In the metadata of weights that were quantised, and so lie on a grid."""
 
 
-def snapshot(source: Path | bytes) -> bytes:
+def snapshot(source: FileData) -> bytes | memoryview:
     """A file's bytes at one moment. A mapping would follow a trainer that is saving over it."""
-    if isinstance(source, bytes):
+    if not isinstance(source, Path):
         return source
     with source.open("rb") as file:
         before = os.fstat(file.fileno())
@@ -28,32 +30,43 @@ def snapshot(source: Path | bytes) -> bytes:
     return data
 
 
+def check_one_save(stamps: Mapping[Path, Stamp]) -> None:
+    """Refuse an adapter if a file changed between its stamp and the reading of the last byte."""
+    for path, before in stamps.items():
+        if not path.exists() or stamp(path) != before:
+            raise InputError(
+                f"{path} changed while the adapter was read, so its files may be from two saves",
+                "publish once it is fully saved, or save each version to a folder of its own",
+            )
+
+
 def config_bytes(config: Mapping[str, Any]) -> bytes:
     """Bytes that depend only on the content. A pattern's keys keep their order: the first wins."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, set | frozenset):
-            return sorted(value)
-        raise InputError(f"the config holds {value!r:.60}, which JSON cannot", "use plain values")
-
-    return json.dumps(dict(sorted(config.items())), indent=2, default=plain).encode() + b"\n"
+    return json.dumps(dict(sorted(config.items())), indent=2, default=_as_json).encode() + b"\n"
 
 
-def write_folder(folder: Path, files: Mapping[str, Path | bytes]) -> None:
+def write_folder(folder: Path, files: Mapping[str, FileData]) -> None:
     """The folder appears whole, or not at all. It must be new or empty."""
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".epaup-") as scratch:
+        draft = Path(scratch, "new")
         for name, source in files.items():
-            (path := Path(scratch, "new", name)).parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(snapshot(source))
-        Path(scratch, "new").replace(folder)
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(snapshot(source))
+        draft.replace(folder)
 
 
 def refuse_pointer(path: Path) -> None:
     with path.open("rb") as file:
-        if file.read(32).startswith(b"version https://git-lfs"):
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise InputError(
                 f"{path} is a Git LFS pointer ({path.stat().st_size} bytes), not the file itself",
                 "run `git lfs pull` in its folder and try again",
             )
+
+
+def _as_json(value: Any) -> list[Any]:
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    raise InputError(f"the config holds {value!r:.60}, which JSON cannot", "use plain values")

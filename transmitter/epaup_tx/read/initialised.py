@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from epaup import lora
 from epaup.errors import InputError
 from epaup.formats.base_model import StoredTensor, download_base
-from epaup.formats.safetensors import read_layout, read_tensors
+from epaup.formats.safetensors import FileData, read_layout, read_tensors
 from epaup.lora import Config
 from epaup.system.progress import Progress
 from epaup_tx.read.base_model import SavedModel
@@ -22,7 +22,7 @@ _CONVERT = "convert it as you save: save_pretrained(path_initial_model_for_weigh
 
 
 def undo_initialisation(
-    config: Config, weights: bytes, base: str, progress: Progress
+    config: Config, weights: FileData, base: str, progress: Progress
 ) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
     method = lora.rewrites_base(config)
     if method not in ("pissa", "olora"):

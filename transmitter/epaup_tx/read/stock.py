@@ -3,12 +3,11 @@
 import functools
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from epaup import lora
 from epaup.errors import InputError
-from epaup.formats.safetensors import Layout, read_layout, read_tensors, write_tensors
+from epaup.formats.safetensors import FileData, Layout, read_layout, read_tensors, write_tensors
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, Config, Tensors
 from epaup.system.progress import Progress
 from epaup_tx.read.adapter import Adapter
@@ -32,7 +31,7 @@ _MAGNITUDE = ".lora_magnitude_vector"
 
 def stock_adapter(
     text: bytes,
-    weights: Path | bytes,
+    weights: FileData,
     base: str | None,
     progress: Progress,
     changes: Sequence[str] = (),
@@ -89,7 +88,7 @@ def _examine(text: bytes, layout: Layout) -> tuple[list[lora.Module], list[str]]
     return modules, _undeclared_heads(config, modules, layout.tensors)
 
 
-def _grids(modules: list[lora.Module], weights: bytes) -> "dict[str, Grid]":
+def _grids(modules: list[lora.Module], weights: FileData) -> "dict[str, Grid]":
     from epaup.codec.grid import find_grid
 
     arrays = read_tensors(weights)
