@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
 
+from epaup.transport.inference.answer import Answer as Answer
+from epaup.transport.inference.answer import error_body as error_body
+
 if TYPE_CHECKING:
     from epaup.codec.expand import Embedding
-    from epaup.errors import EpaupError
+    from epaup.transport.inference.request import ModelRequest
     from epaup_proto.v1.release_pb2 import Base
     from epaup_rx.engines.upstream import Upstream
 
@@ -50,26 +52,6 @@ class Loaded(Protocol):
         """A few words for status on how it is served."""
 
 
-@dataclass(frozen=True)
-class Answer:
-    """An OpenAI response whose `model` is the release's label. The front always closes `body`."""
-
-    status: int
-    content_type: str
-    body: AsyncGenerator[bytes, None]
-
-
-def error_body(status: int, error: EpaupError) -> bytes:
-    """An error as OpenAI's clients read it."""
-    fields = {
-        "message": error.line,
-        "type": "invalid_request_error" if status < 500 else "server_error",
-        "param": None,
-        "code": error.status.lower(),
-    }
-    return json.dumps({"error": fields}).encode()
-
-
 L = TypeVar("L", bound=Loaded)
 
 
@@ -80,7 +62,7 @@ class Engine(Protocol[L]):
     answers are under way. An engine that sets `concurrent = True` lets them overlap, though
     never two for the same release, nor two calls of `lost`.
 
-    It may also be a `BaseChecker`, and an `ExternalEngine`.
+    It may also be a `BaseChecker`, `ServesBase` or `Relaying`.
     """
 
     def embedding(self) -> Embedding | None:
@@ -118,18 +100,20 @@ class BaseChecker(Protocol):
 
 @dataclass(frozen=True)
 class EngineFacts:
-    """What an external engine says of itself. None stands for what it does not say."""
+    """What an engine says of itself. None stands for what it does not say."""
 
-    base_names: tuple[str, ...]
-    """What requests call the base model. The first is its usual name."""
-    base_source: str
+    base_name: str
+    """What a request calls the base model."""
+    base_root: str | None = None
     """The path or Hub id that the engine was started on."""
-    max_length: int | None = None
+    max_model_len: int | None = None
     dtype: str | None = None
     """What it computes adapters in, such as "bfloat16"."""
-    max_rank: int | None = None
-    slots: int | None = None
+    max_lora_rank: int | None = None
+    max_loras: int | None = None
     """How many adapters one batch can hold."""
+    logprobs_mode: str | None = None
+    """Whether it reports log-probabilities before or after temperature, in vLLM's words."""
 
 
 @dataclass(frozen=True)
@@ -145,14 +129,19 @@ class Destination:
 
 
 @runtime_checkable
-class ExternalEngine(Protocol):
-    """An engine with an HTTP API of its own, to which the front passes any inference route."""
+class ServesBase(Protocol):
+    """An engine that answers as the base model when it is given None for a loaded release."""
 
-    async def facts(self) -> EngineFacts:
-        """Returns at once after the first time. Raises UnavailableError until it has answered."""
+    def facts(self) -> EngineFacts | None:
+        """What the last `load` or `lost` learned, if any has yet. It never blocks."""
 
-    def destination(self, loaded: Any, path: str, body: dict[str, Any]) -> Destination:
-        """Aim a request at a loaded release, or at the base model if `loaded` is None.
 
-        It never blocks. Raises InputError if the release cannot be served on this route.
-        """
+@runtime_checkable
+class Relaying(Protocol):
+    """An engine with an HTTP API of its own, to which the front passes requests as they came."""
+
+    routes: Collection[str]
+    """The paths on which it really applies the adapter that a request names."""
+
+    async def relay(self, loaded: Any | None, request: ModelRequest) -> Answer:
+        """As `Engine.answer`, for any of its routes. None stands for the base model."""

@@ -1,0 +1,164 @@
+"""A request that names a model, and reading one within limits.
+
+Only the top level of a JSON body is taken apart. Each field stays bytes until someone asks for
+it, so passing on millions of tokens costs no more than copying them.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from epaup.errors import InputError
+from epaup.limits import LIMITS
+from epaup.transport.inference.answer import TooLargeError
+from epaup.transport.inference.form import Part, encode_form, parse_form
+from epaup.transport.inference.routes import FORM_ROUTES
+
+if TYPE_CHECKING:
+    from starlette.requests import Request
+
+_ARRIVAL_SECONDS = 60
+_PASSED_HEADERS = (
+    "x-request-id",
+    "x-session-id",
+    "traceparent",
+    "tracestate",
+    "anthropic-version",
+    "anthropic-beta",
+)
+# With these, SGLang and llama.cpp let a request choose an adapter whatever its `model` says.
+_OTHER_ADAPTER_FIELDS = ("lora", "lora_path", "lora_id")
+
+_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    path: str
+    fields: Mapping[str, Any]
+    """A value may be JSON that has yet to be decoded. Read it with `get`."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """Those of the client's that are passed on."""
+    form: tuple[Part, ...] | None = None
+    """For a multipart request, its parts other than `fields`."""
+
+    @classmethod
+    def of(cls, path: str, fields: Mapping[str, Any]) -> ModelRequest:
+        return cls(path, dict(fields))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.fields
+
+    @property
+    def model(self) -> str:
+        model = self.get("model")
+        if not isinstance(model, str):
+            raise InputError("model must be an adapter's name, or name@version", "GET /v1/models")
+        return model
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.fields.get(key, default)
+        if isinstance(value, msgspec.Raw):
+            return _decode(bytes(value))
+        return value
+
+    def as_dict(self) -> dict[str, Any]:
+        """Every field, decoded."""
+        return dict(_decode(msgspec.json.encode(self.fields)))
+
+    def with_fields(self, **fields: Any) -> ModelRequest:
+        return replace(self, fields={**self.fields, **fields})
+
+    def encode(self) -> tuple[str, bytes]:
+        """The content type, and the body."""
+        if self.form is None:
+            return "application/json", msgspec.json.encode(self.fields)
+        return encode_form([Part("model", self.model.encode()), *self.form])
+
+
+async def read_model_request(request: Request) -> ModelRequest:
+    """The body is encoded anew when it is passed on, so an engine sees the `model` that we saw."""
+    path = request.scope["path"]
+    data = await _read_body(request)
+    headers = {}
+    for name in _PASSED_HEADERS:
+        value = request.headers.get(name, "")
+        if value and value.isascii() and value.isprintable():
+            headers[name] = value
+    if path in FORM_ROUTES:
+        parts = parse_form(request.headers.get("content-type", ""), data)
+        fields = {
+            part.name: part.content.decode(errors="replace") for part in parts if part.is_text
+        }
+        others = tuple(part for part in parts if part.name != "model")
+        found = ModelRequest(path, fields, headers, others)
+    else:
+        found = ModelRequest(path, _split_object(data), headers)
+    _check_fields(found)
+    return found
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    """A small body that names no model."""
+    fields = _split_object(await _read_body(request))
+    return ModelRequest(request.scope["path"], fields).as_dict()
+
+
+async def _read_body(request: Request) -> bytes:
+    limit = LIMITS.request_bytes
+    too_large = TooLargeError(f"the request is past the limit of {limit:,} bytes", "send less")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    data = bytearray()
+    try:
+        async with asyncio.timeout(_ARRIVAL_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise InputError(f"the request did not arrive within {_ARRIVAL_SECONDS} s") from None
+    return bytes(data)
+
+
+def _split_object(data: bytes) -> dict[str, msgspec.Raw]:
+    _check_items(data, b"{[:")
+    try:
+        return _top_level.decode(data.removeprefix(codecs.BOM_UTF8))
+    except msgspec.ValidationError:
+        raise InputError("the request must be one JSON object") from None
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise InputError(f"the request is not valid JSON: {error}") from None
+
+
+def _decode(data: bytes) -> Any:
+    _check_items(data, b"{[:,")
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the request is not valid JSON: {error}") from None
+
+
+def _check_items(data: bytes, marks: bytes) -> None:
+    """Decoded, an item takes some 30 times its bytes. Its punctuation is counted beforehand."""
+    limit = LIMITS.request_items
+    if len(data) > limit and sum(data.count(mark) for mark in marks) > limit:
+        raise TooLargeError(f"the request is past the limit of {limit:,} items", "send less")
+
+
+def _check_fields(request: ModelRequest) -> None:
+    for key in _OTHER_ADAPTER_FIELDS:
+        if request.get(key):
+            raise InputError(f"{key} cannot choose an adapter here", "name it in model")
+    if request.path == "/v1/responses" and request.get("background"):
+        raise InputError(
+            "a background response would outlast its request's hold on a version",
+            "stream it instead",
+        )
