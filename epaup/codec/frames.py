@@ -44,20 +44,23 @@ def decode_frame(
     return data
 
 
-def read_spans(source: Path | bytes, spans: Sequence[tuple[int, int]]) -> Bytes:
-    """Ranges of a file, each an offset and a size, end to end."""
-    if isinstance(source, bytes):
+def read_spans(
+    source: Path | bytes | memoryview, spans: Sequence[tuple[int, int]], space: Bytes | None = None
+) -> Bytes:
+    """Ranges of a file, each an offset and a size, end to end. A copy goes in `space`, if given."""
+    if not isinstance(source, Path):
         views = [np.frombuffer(source, np.uint8, size, offset) for offset, size in spans]
-        return views[0] if len(views) == 1 else np.concatenate(views)
-    data, filled = np.empty(sum(size for _, size in spans), np.uint8), 0
+        return views[0] if len(views) == 1 else np.concatenate(views, out=space)
+    if space is None:
+        space = np.empty(sum(size for _, size in spans), np.uint8)
+    filled = 0
     try:
         with source.open("rb", buffering=0) as file:
             for offset, size in spans:
-                filled += os.preadv(file.fileno(), [data[filled : filled + size].data], offset)
+                filled += os.preadv(file.fileno(), [space[filled : filled + size].data], offset)
     except OSError as error:
         if error.errno not in disk.LOST:
             raise
-        filled = -1
-    if filled != len(data):
+    if filled != len(space):
         raise CorruptError(f"{source} is missing, unreadable, or shorter than it was")
-    return data
+    return space

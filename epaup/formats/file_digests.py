@@ -36,11 +36,14 @@ def signed_digest(file: File) -> str:
     return file.blake3 or file.sha256
 
 
-def file_matches(path: Path, file: File) -> bool:
+def file_matches(data: Path | bytes | memoryview, file: File) -> bool:
     """Whether a file is the one that a manifest's entry describes, in either format."""
     found = new_hash(file)
-    block = memoryview(bytearray(min(file.size + 1, _BLOCK_BYTES)))
-    with path.open("rb", buffering=0) as stream:
-        while size := stream.readinto(block):
-            found.update(block[:size])
+    if isinstance(data, Path):
+        block = memoryview(bytearray(min(file.size + 1, _BLOCK_BYTES)))
+        with data.open("rb", buffering=0) as stream:
+            while size := stream.readinto(block):
+                found.update(block[:size])
+    else:
+        found.update(data)
     return found.hexdigest() == signed_digest(file)

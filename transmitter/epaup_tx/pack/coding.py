@@ -2,50 +2,52 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from epaup.codec import planes
+from epaup.codec.buffers import Buffers
 from epaup.codec.entropy import Bytes
 from epaup.codec.frames import WORD_BYTES, read_spans
 from epaup.errors import InputError
-from epaup.formats.dtypes import DTYPES, WIDTHS
+from epaup.formats.dtypes import DTYPES, WIDTHS, first_non_finite
 from epaup_proto.v1 import release_pb2 as pb
-from epaup_tx.pack.pieces import Content, Piece
-from epaup_tx.read.adapter import Adapter
+from epaup_tx.pack.pieces import Piece
+from epaup_tx.read.adapter import Adapter, FileData
 
-_EXPONENT_BITS = {"BF16": 0x7F80, "F16": 0x7C00, "F32": 0x7F800000}
-_SAMPLES, _SAMPLE_BYTES = 6, 8192
+_SAMPLES = 6
+_SAMPLE_BYTES = 8192
+# With less of an adapter than this in the source, a delta is little more than a `full`.
+_LEAST_RELATED_SHARE = 0.1
+
+
+def read_piece(files: Mapping[str, FileData], piece: Piece, buffers: Buffers) -> Bytes:
+    spans = [(piece.offset, piece.size)]
+    return read_spans(files[piece.file], spans, buffers.take("piece", piece.size))
 
 
 def encode_piece(
-    adapter: Adapter, piece: Piece, data: Bytes, source: Mapping[str, Content]
+    adapter: Adapter, piece: Piece, data: Bytes, source: Mapping[str, FileData], buffers: Buffers
 ) -> bytes:
-    reference = read_spans(source[piece.file].data, piece.reference) if piece.reference else None
+    reference = None
+    if piece.reference:
+        space = buffers.take("reference", piece.size)
+        reference = read_spans(source[piece.file], piece.reference, space)
+    # The other two codings are imported when needed, since most publishes use neither.
     if piece.coding == pb.CODING_GRID:
         from epaup.codec import grid
 
-        return grid.encode(data, [(t, adapter.grids[t.name]) for t in piece.tensors], reference)
+        tensors = [(tensor, adapter.grids[tensor.name]) for tensor in piece.tensors]
+        return grid.encode(data, tensors, reference)
     if piece.coding == pb.CODING_EXPAND:
         from epaup.codec import expand
 
         return expand.encode(adapter.expansions[piece.tensors[0].name])
-    return planes.encode(data.view(f"<u{WORD_BYTES[piece.coding]}"), reference)
+    return planes.encode(_words(piece, data), reference)
 
 
 def check_finite(piece: Piece, data: Bytes) -> None:
-    width = WIDTHS[piece.dtype]
-    if mask := _EXPONENT_BITS.get(piece.dtype):
-        # Many times faster than isfinite on 16-bit floats.
-        exponents = data.view(f"<u{width}") & mask
-        place = int(exponents.argmax()) if exponents.max() == mask else None
-    elif piece.tensors[0].is_float:
-        finite = np.isfinite(data.view(DTYPES[piece.dtype]))
-        place = None if finite.all() else int(finite.argmin())
-    else:
-        place = None
+    place = first_non_finite(data.view(DTYPES[piece.dtype]))
     if place is None:
         return
-    offset = piece.offset + place * width
+    offset = piece.offset + place * WIDTHS[piece.dtype]
     name = next(tensor.name for tensor in piece.tensors if offset < tensor.end)
     raise InputError(
         f"{name} in {piece.file} holds NaN or infinity",
@@ -53,25 +55,35 @@ def check_finite(piece: Piece, data: Bytes) -> None:
     )
 
 
-def resembles(
-    pieces: Sequence[Piece], contents: Mapping[str, Content], source: Mapping[str, Content]
+def is_worth_a_delta(
+    pieces: Sequence[Piece], files: Mapping[str, FileData], source: Mapping[str, FileData]
 ) -> bool:
-    """Whether a delta is worth coding, judged on a few small samples."""
+    """Whether the files resemble the source, judged on a few small samples."""
     related = [piece for piece in pieces if piece.reference]
-    if 10 * sum(piece.size for piece in related) < sum(piece.size for piece in pieces):
+    if total_size(related) < _LEAST_RELATED_SHARE * total_size(pieces):
         return False
     if any(piece.coding == pb.CODING_GRID for piece in related):
         return True
-    saving = 0.0
-    for piece in sorted(related, key=lambda piece: -piece.size)[
-        :: max(1, len(related) // _SAMPLES)
-    ]:
-        start, size = piece.reference[0][0], min(_SAMPLE_BYTES, piece.reference[0][1])
-        words = read_spans(contents[piece.file].data, [(piece.offset, size)]).view(
-            f"<u{WORD_BYTES[piece.coding]}"
-        )
-        reference = read_spans(source[piece.file].data, [(start, size)])
-        saving += (
-            (len(planes.encode(words)) - len(planes.encode(words, reference))) * piece.size / size
-        )
-    return saving > 0
+    related.sort(key=lambda piece: -piece.size)
+    stride = max(1, len(related) // _SAMPLES)
+    return sum(_estimate_saving(piece, files, source) for piece in related[::stride]) > 0
+
+
+def total_size(pieces: Sequence[Piece]) -> int:
+    return sum(piece.size for piece in pieces)
+
+
+def _estimate_saving(
+    piece: Piece, files: Mapping[str, FileData], source: Mapping[str, FileData]
+) -> float:
+    """The bytes that a delta would save on this piece, from its first few."""
+    start, size = piece.reference[0]
+    size = min(size, _SAMPLE_BYTES)
+    words = _words(piece, read_spans(files[piece.file], [(piece.offset, size)]))
+    reference = read_spans(source[piece.file], [(start, size)])
+    saving = len(planes.encode(words)) - len(planes.encode(words, reference))
+    return saving * piece.size / size
+
+
+def _words(piece: Piece, data: Bytes) -> planes.Words:
+    return data.view(f"<u{WORD_BYTES[piece.coding]}")

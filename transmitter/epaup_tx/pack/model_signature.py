@@ -2,26 +2,30 @@
 
 import base64
 import json
+from collections.abc import Mapping
 
 from epaup.names import digest_of
 from epaup.trust.dsse import PrivateKey, public_pem, sign
-from epaup_proto.v1.release_pb2 import Manifest
 
 _PAYLOAD_TYPE = "application/vnd.in-toto+json"
 
 
-def sign_model(name: str, manifest: Manifest, key: PrivateKey) -> bytes:
-    """A Sigstore bundle, around a DSSE envelope, around an in-toto statement of the files."""
-    digests = b"".join(bytes.fromhex(file.sha256) for file in manifest.files)
+def sign_model(name: str, digests: Mapping[str, str], algorithm: str, key: PrivateKey) -> bytes:
+    """A Sigstore bundle, around a DSSE envelope, around an in-toto statement of the files.
+
+    `digests` has each file's, by "sha256" or "blake3". The digest of them all is always SHA-256.
+    """
+    joined = b"".join(bytes.fromhex(digest) for digest in digests.values())
+    resources = [
+        {"name": file, "algorithm": algorithm, "digest": digest} for file, digest in digests.items()
+    ]
     statement = {
         "_type": "https://in-toto.io/Statement/v1",
-        "subject": [{"name": name, "digest": {"sha256": digest_of(digests)}}],
+        "subject": [{"name": name, "digest": {"sha256": digest_of(joined)}}],
         "predicateType": "https://model_signing/signature/v1.0",
         "predicate": {
-            "serialization": {"method": "files", "hash_type": "sha256", "allow_symlinks": False},
-            "resources": [
-                {"name": f.name, "algorithm": "sha256", "digest": f.sha256} for f in manifest.files
-            ],
+            "serialization": {"method": "files", "hash_type": algorithm, "allow_symlinks": False},
+            "resources": resources,
         },
     }
     envelope = sign(_PAYLOAD_TYPE, _compact(statement), key)

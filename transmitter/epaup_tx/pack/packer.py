@@ -1,33 +1,44 @@
-"""An adapter made into a release: its manifest, its recipes and their blobs."""
+"""An adapter made into a release: its manifest, its recipes and their blobs.
 
-import contextlib
-import hashlib
-import os
+`pack` codes a delta from each release that receivers hold. It adds a `full` if a new receiver
+would otherwise have too far to go, and an `expand` if the adapter follows from its base.
+
+Threads: each blob is coded by `in_order`, and no thread outlives the call.
+"""
+
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from epaup.codec.entropy import Bytes
-from epaup.codec.frames import read_spans
-from epaup.errors import CorruptError, InputError
+from epaup.codec.buffers import Buffers
 from epaup.formats.base_model import identify
+from epaup.formats.file_digests import file_matches
 from epaup.formats.release import FORMAT, Release, blob_size, source_of
 from epaup.names import digest_of
-from epaup.system import disk
-from epaup.system.parallel import in_order
+from epaup.system.parallel import map_in_order
 from epaup.system.progress import Progress, silent
 from epaup.trust.dsse import PrivateKey
-from epaup_proto.v1.release_pb2 import Chain, File, Frame, Manifest, Recipe, Record, Span
-from epaup_tx.pack.coding import check_finite, encode_piece, resembles
+from epaup_proto.v1.release_pb2 import Base, Chain, File, Manifest, Recipe, Record
+from epaup_tx.pack.blob_writer import Blob, BlobWriter
+from epaup_tx.pack.coding import encode_piece, is_worth_a_delta, read_piece, total_size
 from epaup_tx.pack.model_signature import sign_model
-from epaup_tx.pack.pieces import Content, Piece, cut, open_contents
-from epaup_tx.read.adapter import Adapter
+from epaup_tx.pack.pieces import Piece, cut, read_structures
+from epaup_tx.read.adapter import Adapter, FileData
 
 # Past this, or once the deltas outweigh a `full`, a new receiver is better served by another.
 _LONGEST_CHAIN = 32
 
-Earlier = tuple[Release, Path]
-"""A release that receivers hold, and its verified folder."""
+
+class Earlier(NamedTuple):
+    """A release that receivers hold, and its verified files."""
+
+    release: Release
+    files: Mapping[str, FileData]
+
+    @classmethod
+    def in_folder(cls, release: Release, folder: Path) -> "Earlier":
+        return cls(release, {file.name: folder / file.name for file in release.manifest.files})
 
 
 @dataclass(frozen=True)
@@ -35,12 +46,32 @@ class Packed:
     record: Record
     blobs: list[Path]
     """One for each recipe."""
-    folder: Path
-    """The files, exactly as they were hashed."""
+    files: Mapping[str, FileData]
+    """Exactly as they were hashed: in memory, or copied into the folder of `write_files`."""
+    _folder: Path
 
     @property
     def digest(self) -> str:
         return digest_of(self.record.manifest)
+
+    @property
+    def folder(self) -> Path:
+        return self.write_files()
+
+    def write_files(self) -> Path:
+        """Give a folder of all the files. No receiver needs it, so it can wait for the commit."""
+        self._folder.mkdir(exist_ok=True)
+        for name, data in self.files.items():
+            if not isinstance(data, Path):
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._folder / name).write_bytes(data)
+        return self._folder
+
+    def as_earlier(self, release: Release) -> Earlier | None:
+        """The source of the next delta, if all the files are in memory."""
+        if any(isinstance(data, Path) for data in self.files.values()):
+            return None
+        return Earlier(release, self.files)
 
 
 def pack(
@@ -50,47 +81,61 @@ def pack(
     key: PrivateKey,
     scratch: Path,
     progress: Progress = silent,
+    *,
+    labels: Mapping[str, str] | None = None,
+    quick_signature: bool = False,
 ) -> Packed:
-    """Code an adapter as deltas from earlier releases, and whole where that is needed."""
-    packer = _Packer(adapter, scratch, progress)
-    chain = None
-    for release, folder in earlier:
-        if recipe := packer.add_delta(release, folder):
-            chain = chain or _extended(release.record.chain, recipe)
-    if chain is None or chain.deltas > _LONGEST_CHAIN or chain.delta_bytes > chain.full_bytes:
-        chain = Chain(full_bytes=blob_size(packer.add_full()))
-    if adapter.expansions:
-        packer.add_expand()
-    manifest = Manifest(format=FORMAT, files=packer.files, base=identify(adapter.base))
-    # A delta that saves nothing would never be taken.
-    useful = [
-        (recipe, blob)
-        for recipe, blob in packer.recipes
-        if chain.deltas or source_of(recipe) is None or blob_size(recipe) < chain.full_bytes
-    ]
+    """Code an adapter as deltas from earlier releases, and whole where that is needed.
+
+    With `quick_signature`, model.sig holds the BLAKE3 digests, which saves a pass of SHA-256.
+    """
+    earlier = [Earlier.in_folder(*e) if isinstance(e[1], Path) else e for e in earlier]
+    base = adapter.live_base or identify(adapter.base)
+    kept_manifest = _same_in_format_1(adapter, base, earlier)
+    writer = BlobWriter(adapter, scratch, progress, with_sha256=not quick_signature or FORMAT == 1)
+    chain = _write_blobs(adapter, earlier, writer)
+    blobs = [blob for blob in writer.blobs if _is_useful(blob, chain)]
     record = Record(
         format=FORMAT,
-        manifest=manifest.SerializeToString(deterministic=True),
-        model_signature=sign_model(name, manifest, key),
-        recipes=[recipe for recipe, _ in useful],
+        manifest=kept_manifest or _manifest(writer, base),
+        model_signature=_model_signature(name, writer, key),
+        recipes=[blob.recipe for blob in blobs],
         error=adapter.error,
         changes=adapter.changes,
         chain=chain,
+        labels=labels,
     )
-    return Packed(record, [blob for _, blob in useful], packer.folder)
+    return Packed(record, [blob.path for blob in blobs], writer.files, writer.folder)
 
 
 def full_size(adapter: Adapter) -> int:
     """The bytes of the adapter's `full` blob."""
-    contents = open_contents(adapter.files)
+    pieces = cut(adapter, read_structures(adapter.files), {})
+    buffers = Buffers()
 
     def coded_size(piece: Piece) -> int:
-        data = read_spans(contents[piece.file].data, [(piece.offset, piece.size)])
-        return len(encode_piece(adapter, piece, data, {}))
+        data = read_piece(adapter.files, piece, buffers)
+        return len(encode_piece(adapter, piece, data, {}, buffers))
 
-    sizes: list[int] = []
-    in_order(coded_size, cut(adapter, contents, {}), sizes.append)
-    return sum(sizes)
+    return sum(map_in_order(coded_size, pieces, total_size(pieces)))
+
+
+def _write_blobs(adapter: Adapter, earlier: Sequence[Earlier], writer: BlobWriter) -> Chain:
+    """Gives the route from nothing to the new release."""
+    chain = None
+    for release, files in earlier:
+        pieces = cut(adapter, writer.structures, read_structures(files))
+        if is_worth_a_delta(pieces, writer.files, files):
+            delta = writer.write(Recipe(source=release.pointer), pieces, files)
+            chain = chain or _extended(release.record.chain, delta.recipe)
+    if chain is None or chain.deltas > _LONGEST_CHAIN or chain.delta_bytes > chain.full_bytes:
+        full = writer.write(Recipe(), cut(adapter, writer.structures, {}), {})
+        chain = Chain(full_bytes=blob_size(full.recipe))
+    if adapter.expansions:
+        embedding = next(iter(adapter.expansions.values())).embedding
+        pieces = cut(adapter, writer.structures, {}, expand=True)
+        writer.write(Recipe(embedding=embedding), pieces, {})
+    return chain
 
 
 def _extended(chain: Chain, delta: Recipe) -> Chain:
@@ -98,97 +143,39 @@ def _extended(chain: Chain, delta: Recipe) -> Chain:
     return Chain(full_bytes=chain.full_bytes, deltas=chain.deltas + 1, delta_bytes=delta_bytes)
 
 
-class _Packer:
-    """The first recipe's pass also checks, hashes and copies the files. The rest read that copy."""
-
-    def __init__(self, adapter: Adapter, scratch: Path, progress: Progress) -> None:
-        self.folder = scratch / "files"
-        self.files: list[File] = []
-        self.recipes: list[tuple[Recipe, Path]] = []
-        self._adapter, self._scratch, self._progress = adapter, scratch, progress
-        self._stamps = _stamps(adapter)
-        self._contents = open_contents(adapter.files)
-
-    def add_delta(self, release: Release, folder: Path) -> Recipe | None:
-        source = open_contents({file.name: folder / file.name for file in release.manifest.files})
-        pieces = cut(self._adapter, self._contents, source)
-        if not resembles(pieces, self._contents, source):
-            return None
-        return self._add(Recipe(source=release.pointer), pieces, source)
-
-    def add_full(self) -> Recipe:
-        return self._add(Recipe(), cut(self._adapter, self._contents, {}), {})
-
-    def add_expand(self) -> None:
-        embedding = next(iter(self._adapter.expansions.values())).embedding
-        self._add(
-            Recipe(embedding=embedding), cut(self._adapter, self._contents, {}, expand=True), {}
-        )
-
-    def _add(self, recipe: Recipe, pieces: list[Piece], source: Mapping[str, Content]) -> Recipe:
-        blob, is_first = self._scratch / f"blob-{len(self.recipes)}", not self.recipes
-        hashes = {name: hashlib.sha256() for name in self._contents}
-        with contextlib.ExitStack() as stack:
-            copies = self._open_copies(stack) if is_first else {}
-            output = stack.enter_context(blob.open("wb"))
-
-            def code(piece: Piece) -> tuple[Piece, Bytes, bytes, Frame]:
-                try:
-                    data = read_spans(self._contents[piece.file].data, [(piece.offset, piece.size)])
-                except CorruptError:
-                    raise _changed(piece.file) from None
-                if is_first:
-                    check_finite(piece, data)
-                    disk.write_at(copies[piece.file], data.data, piece.offset)
-                payload = encode_piece(self._adapter, piece, data, source)
-                return piece, data, payload, _frame(piece, payload)
-
-            def finish(coded: tuple[Piece, Bytes, bytes, Frame]) -> None:
-                piece, data, payload, frame = coded
-                if is_first:
-                    hashes[piece.file].update(data.data)
-                output.write(payload)
-                recipe.frames.append(frame)
-                self._progress("compressing", len(recipe.frames), len(pieces))
-
-            in_order(code, pieces, finish, sum(piece.size for piece in pieces))
-        if is_first:
-            self._adopt_copies({name: hash.hexdigest() for name, hash in hashes.items()})
-        self.recipes.append((recipe, blob))
-        return recipe
-
-    def _open_copies(self, stack: contextlib.ExitStack) -> dict[str, int]:
-        return {
-            name: stack.enter_context(disk.allocated(self.folder / name, content.size))
-            for name, content in self._contents.items()
-        }
-
-    def _adopt_copies(self, digests: Mapping[str, str]) -> None:
-        for name, stamp in _stamps(self._adapter).items():
-            if stamp != self._stamps[name]:
-                raise _changed(name)
-        self.files = [
-            File(name=n, size=c.size, sha256=digests[n]) for n, c in self._contents.items()
-        ]
-        self._contents = {n: replace(c, data=self.folder / n) for n, c in self._contents.items()}
+def _is_useful(blob: Blob, chain: Chain) -> bool:
+    """A delta that is no smaller than its release's own `full` would never be taken."""
+    if chain.deltas or source_of(blob.recipe) is None:
+        return True
+    return blob_size(blob.recipe) < chain.full_bytes
 
 
-def _frame(piece: Piece, payload: bytes) -> Frame:
-    return Frame(
-        size=piece.size,
-        coded_size=len(payload),
-        sha256=hashlib.sha256(payload).digest(),
-        coding=piece.coding,
-        reference=[Span(offset=offset, size=size) for offset, size in piece.reference],
-    )
+def _manifest(writer: BlobWriter, base: Base) -> bytes:
+    files = [
+        File(name=name, size=structure.size, sha256=writer.sha256[name].hexdigest())
+        for name, structure in writer.structures.items()
+    ]
+    return Manifest(format=FORMAT, files=files, base=base).SerializeToString(deterministic=True)
 
 
-def _stamps(adapter: Adapter) -> dict[str, tuple[int, int, int]]:
-    stats: dict[str, os.stat_result] = {
-        n: f.stat() for n, f in adapter.files.items() if isinstance(f, Path)
-    }
-    return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+def _model_signature(name: str, writer: BlobWriter, key: PrivateKey) -> bytes:
+    algorithm = "sha256" if writer.sha256 else "blake3"
+    hashes = writer.sha256 or writer.blake3
+    digests = {file: hashed.hexdigest() for file, hashed in hashes.items()}
+    return sign_model(name, digests, algorithm, key)
 
 
-def _changed(name: str) -> InputError:
-    return InputError(f"{name} changed while it was being read", "publish once it is fully saved")
+def _same_in_format_1(adapter: Adapter, base: Base, earlier: Sequence[Earlier]) -> bytes | None:
+    """The manifest of a format 1 release with this very content, if receivers hold one.
+
+    Keeping it keeps the digest, so that publishing the same adapter again still changes nothing.
+    """
+    for release, _ in earlier:
+        manifest = release.manifest
+        if manifest.format != 1 or manifest.base.name != base.name or FORMAT == 1:
+            continue
+        if {file.name: file.size for file in manifest.files} != adapter.sizes:
+            continue
+        if all(file_matches(adapter.files[file.name], file) for file in manifest.files):
+            return release.record.manifest
+    return None

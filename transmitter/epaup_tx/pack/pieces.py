@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import TypeAlias
 
 from epaup.formats.dtypes import WIDTHS
 from epaup.formats.release import check_files
@@ -12,24 +13,39 @@ from epaup.formats.safetensors import Layout, TensorEntry, read_layout
 from epaup.limits import LIMITS, MIB, check_limit
 from epaup.lora import WEIGHTS
 from epaup_proto.v1 import release_pb2 as pb
-from epaup_tx.read.adapter import Adapter
+from epaup_tx.read.adapter import Adapter, FileData, size_of
 
-FRAME_BYTES = MIB
-_PLANES = {
+FRAME_BYTES = 2 * MIB
+# A file of only a few frames could not be shared among cores, or decoded as it arrives.
+_SMALL_FILE_BYTES = 32 * MIB
+_SMALL_FRAME_BYTES = MIB
+
+_PLANES_BY_WIDTH = {
     1: pb.CODING_PLANES_8,
     2: pb.CODING_PLANES_16,
     4: pb.CODING_PLANES_32,
     8: pb.CODING_PLANES_32,
 }
 
+Coding: TypeAlias = "pb.Coding.ValueType"
+
 
 @dataclass(frozen=True)
-class Content:
-    """One of the adapter's files."""
+class Structure:
+    """All that decides how a file is cut. The steps of a training run have the same."""
 
-    data: Path | bytes
     size: int
     layout: Layout | None
+    """None unless it is a safetensors file."""
+
+    @property
+    def opening_bytes(self) -> int:
+        """The size of the header, or of the whole file if it holds no tensors."""
+        return self.layout.data_start if self.layout else self.size
+
+    @property
+    def tensors(self) -> Mapping[str, TensorEntry]:
+        return self.layout.tensors if self.layout else {}
 
 
 @dataclass(slots=True)
@@ -39,114 +55,119 @@ class Piece:
     file: str
     offset: int
     size: int
-    coding: pb.Coding.ValueType
+    coding: Coding
     dtype: str
     reference: list[tuple[int, int]] = field(default_factory=list)
+    """The ranges of the source's file that it is coded against: each an offset and a size."""
     tensors: list[TensorEntry] = field(default_factory=list)
 
 
-def open_contents(files: Mapping[str, Path | bytes]) -> dict[str, Content]:
-    """The files in the order of a manifest, with their headers read."""
-    contents = {}
+def read_structures(files: Mapping[str, FileData]) -> dict[str, Structure]:
+    """Each file's structure, in the order of a manifest."""
+    structures = {}
     for name, data in sorted(files.items()):
-        size = len(data) if isinstance(data, bytes) else data.stat().st_size
-        contents[name] = Content(
-            data, size, read_layout(data) if name.endswith(".safetensors") else None
-        )
-    check_files(list(contents), sum(content.size for content in contents.values()))
-    return contents
+        layout = read_layout(data) if name.endswith(".safetensors") else None
+        structures[name] = Structure(size_of(data), layout)
+    check_files(list(structures), sum(structure.size for structure in structures.values()))
+    return structures
 
 
 def cut(
     adapter: Adapter,
-    contents: Mapping[str, Content],
-    source: Mapping[str, Content],
+    structures: Mapping[str, Structure],
+    source: Mapping[str, Structure],
     *,
     expand: bool = False,
 ) -> list[Piece]:
     """Pieces of about a frame's size. Each refers to the same tensors in `source`, if it has them."""
+    whole = dict.fromkeys(adapter.grids, pb.CODING_GRID)
+    if expand:
+        whole |= dict.fromkeys(adapter.expansions, pb.CODING_EXPAND)
     pieces: list[Piece] = []
-    for name, content in contents.items():
-        for part, before in _parts(content, source.get(name)):
-            if name == WEIGHTS and expand and part.name in adapter.expansions:
-                _add_whole(pieces, name, part, pb.CODING_EXPAND, None)
-            elif name == WEIGHTS and part.name in adapter.grids:
-                _add_whole(pieces, name, part, pb.CODING_GRID, before)
-            else:
-                _add_planes(pieces, name, part, before)
+    for name, structure in structures.items():
+        codings = frozenset(whole.items() if name == WEIGHTS else ())
+        pieces += _cut_file(name, structure, source.get(name), codings)
     return pieces
 
 
-def _parts(content: Content, old: Content | None) -> Iterator[tuple[TensorEntry, int | None]]:
-    """The header or plain bytes, then each tensor, with where its like starts in the old file."""
-    opening = _opening_bytes(content)
-    yield (
-        TensorEntry("", "U8", (opening,), 0, opening),
-        0 if old and _opening_bytes(old) == opening else None,
-    )
-    earlier = old.layout.tensors if old and old.layout else {}
-    for name, entry in content.layout.tensors.items() if content.layout else ():
-        like = earlier.get(name)
-        yield (
-            entry,
-            like.start if like and (like.dtype, like.shape) == (entry.dtype, entry.shape) else None,
-        )
+@functools.lru_cache(maxsize=16)  # So that a training run's pieces are planned once.
+def _cut_file(
+    name: str, new: Structure, old: Structure | None, whole: frozenset[tuple[str, Coding]]
+) -> tuple[Piece, ...]:
+    """`whole` gives the codings of the tensors that are not coded as planes."""
+    codings = dict(whole)
+    frame_bytes = _SMALL_FRAME_BYTES if new.size < _SMALL_FILE_BYTES else FRAME_BYTES
+    cutter = _Cutter(name, frame_bytes)
+    for part, old_start in _parts(new, old):
+        if part.name in codings:
+            cutter.add_whole(part, codings[part.name], old_start)
+        else:
+            cutter.add_planes(part, old_start)
+    return tuple(cutter.pieces)
 
 
-def _opening_bytes(content: Content) -> int:
-    return content.layout.data_start if content.layout else content.size
+def _parts(new: Structure, old: Structure | None) -> Iterator[tuple[TensorEntry, int | None]]:
+    """The opening bytes, then each tensor, with where its match starts in the old file."""
+    opening = TensorEntry("", "U8", (new.opening_bytes,), 0, new.opening_bytes)
+    if old and old.opening_bytes == new.opening_bytes:
+        yield opening, 0
+    else:
+        yield opening, None
+    old_tensors = old.tensors if old else {}
+    for name, entry in new.tensors.items():
+        match = old_tensors.get(name)
+        if match and (match.dtype, match.shape) == (entry.dtype, entry.shape):
+            yield entry, match.start
+        else:
+            yield entry, None
 
 
-def _add_planes(pieces: list[Piece], file: str, part: TensorEntry, before: int | None) -> None:
-    coding, offset = _PLANES[WIDTHS[part.dtype]], part.start
-    while offset < part.end:
-        piece = _open_piece(pieces, file, offset, coding, part.dtype, before is not None)
-        size = min(part.end - offset, FRAME_BYTES - piece.size)
-        _grow(piece, part, size, None if before is None else before + offset - part.start)
-        offset += size
+class _Cutter:
+    """Takes one file's parts in order, and fills each piece before it starts the next."""
+
+    def __init__(self, file: str, frame_bytes: int) -> None:
+        self.pieces: list[Piece] = []
+        self._file = file
+        self._frame_bytes = frame_bytes
+
+    def add_planes(self, part: TensorEntry, old_start: int | None) -> None:
+        """Add a part that may be split among pieces."""
+        coding = _PLANES_BY_WIDTH[WIDTHS[part.dtype]]
+        offset = part.start
+        while offset < part.end:
+            piece = self._piece_with_room(offset, coding, part.dtype, old_start is not None)
+            size = min(part.end - offset, self._frame_bytes - piece.size)
+            if old_start is not None:
+                _refer(piece, old_start + offset - part.start, size)
+            piece.size += size
+            piece.tensors.append(part)
+            offset += size
+
+    def add_whole(self, part: TensorEntry, coding: Coding, old_start: int | None) -> None:
+        size = part.end - part.start
+        check_limit(f"bytes in {part.name}", size, LIMITS.frame_bytes - FRAME_BYTES)
+        piece = self._piece_with_room(part.start, coding, part.dtype, old_start is not None)
+        if old_start is not None:
+            _refer(piece, old_start, size)
+        piece.size += size
+        piece.tensors.append(part)
+
+    def _piece_with_room(self, offset: int, coding: Coding, dtype: str, refers: bool) -> Piece:
+        """The last piece if it is of this kind and not full, or else a new one."""
+        if self.pieces and coding != pb.CODING_EXPAND:
+            last = self.pieces[-1]
+            is_alike = (last.coding, last.dtype, bool(last.reference)) == (coding, dtype, refers)
+            if is_alike and last.size < self._frame_bytes:
+                return last
+        self.pieces.append(Piece(self._file, offset, 0, coding, dtype))
+        return self.pieces[-1]
 
 
-def _add_whole(
-    pieces: list[Piece],
-    file: str,
-    part: TensorEntry,
-    coding: pb.Coding.ValueType,
-    before: int | None,
-) -> None:
-    check_limit(f"bytes in {part.name}", part.end - part.start, LIMITS.frame_bytes - FRAME_BYTES)
-    piece = _open_piece(pieces, file, part.start, coding, part.dtype, before is not None)
-    _grow(piece, part, part.end - part.start, before)
-
-
-def _open_piece(
-    pieces: list[Piece],
-    file: str,
-    offset: int,
-    coding: pb.Coding.ValueType,
-    dtype: str,
-    refers: bool,
-) -> Piece:
-    """The last piece if it is of this kind and has room, or else a new one."""
-    if pieces and coding != pb.CODING_EXPAND:
-        last = pieces[-1]
-        alike = (last.file, last.coding, last.dtype, bool(last.reference)) == (
-            file,
-            coding,
-            dtype,
-            refers,
-        )
-        if alike and last.size < FRAME_BYTES:
-            return last
-    pieces.append(Piece(file, offset, 0, coding, dtype))
-    return pieces[-1]
-
-
-def _grow(piece: Piece, part: TensorEntry, size: int, before: int | None) -> None:
-    piece.size += size
-    piece.tensors.append(part)
-    if before is None:
-        return
-    if piece.reference and sum(piece.reference[-1]) == before:
-        start, length = piece.reference.pop()
-        before, size = start, length + size
-    piece.reference.append((before, size))
+def _refer(piece: Piece, start: int, size: int) -> None:
+    """Add a range to a piece's reference, joined to the last one if it follows that."""
+    if piece.reference:
+        last_start, last_size = piece.reference[-1]
+        if last_start + last_size == start:
+            piece.reference[-1] = (last_start, last_size + size)
+            return
+    piece.reference.append((start, size))

@@ -1,0 +1,124 @@
+"""The passes over an adapter's files: one for each recipe, each writing that recipe's blob."""
+
+import contextlib
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from epaup.codec.buffers import Buffers
+from epaup.codec.entropy import Bytes
+from epaup.errors import CorruptError, InputError
+from epaup.formats.file_digests import Hash, new_blake3
+from epaup.system import disk
+from epaup.system.parallel import in_order
+from epaup.system.progress import Progress
+from epaup_proto.v1.release_pb2 import Frame, Recipe, Span
+from epaup_tx.pack.coding import check_finite, encode_piece, read_piece, total_size
+from epaup_tx.pack.pieces import Piece, read_structures
+from epaup_tx.read.adapter import Adapter, FileData
+
+
+@dataclass(frozen=True)
+class Blob:
+    recipe: Recipe
+    path: Path
+
+
+@dataclass(frozen=True)
+class _Coded:
+    piece: Piece
+    data: Bytes
+    payload: bytes
+    frame: Frame
+
+
+class BlobWriter:
+    """The first pass also checks and hashes the files, and copies those on disk to `folder`.
+
+    Later passes read that copy. So every blob holds exactly the bytes that were hashed, whatever
+    happens to the user's folder meanwhile.
+    """
+
+    def __init__(
+        self, adapter: Adapter, scratch: Path, progress: Progress, *, with_sha256: bool
+    ) -> None:
+        self.folder = scratch / "files"
+        self.files: dict[str, FileData] = dict(adapter.files)
+        self._stamps = {name: disk.stamp(path) for name, path in _on_disk(self.files).items()}
+        self.structures = read_structures(self.files)
+        self.blobs: list[Blob] = []
+        self.blake3 = {name: new_blake3(file.size) for name, file in self.structures.items()}
+        self.sha256: dict[str, Hash] = {}
+        if with_sha256:
+            self.sha256 = {name: hashlib.sha256() for name in self.structures}
+        self._adapter = adapter
+        self._scratch = scratch
+        self._progress = progress
+        self._buffers = Buffers()
+        self._copies: dict[str, int] = {}
+
+    def write(self, recipe: Recipe, pieces: list[Piece], source: Mapping[str, FileData]) -> Blob:
+        """Code the pieces against `source`, and add their frames to the recipe."""
+        blob = Blob(recipe, self._scratch / f"blob-{len(self.blobs)}")
+        with contextlib.ExitStack() as stack:
+            if self._is_first_pass:
+                for name in self._stamps:
+                    copy = disk.allocated(self.folder / name, self.structures[name].size)
+                    self._copies[name] = stack.enter_context(copy)
+            output = stack.enter_context(blob.path.open("wb"))
+
+            def append(coded: _Coded) -> None:
+                if self._is_first_pass:
+                    self._hash(coded)
+                output.write(coded.payload)
+                recipe.frames.append(coded.frame)
+                self._progress("compressing", len(recipe.frames), len(pieces))
+
+            in_order(lambda piece: self._code(piece, source), pieces, append, total_size(pieces))
+        if self._is_first_pass:
+            self._switch_to_copies()
+        self.blobs.append(blob)
+        return blob
+
+    @property
+    def _is_first_pass(self) -> bool:
+        return not self.blobs
+
+    def _code(self, piece: Piece, source: Mapping[str, FileData]) -> _Coded:
+        try:
+            data = read_piece(self.files, piece, self._buffers)
+        except CorruptError:
+            raise _changed(piece.file) from None
+        if self._is_first_pass:
+            check_finite(piece, data)
+            if piece.file in self._copies:
+                disk.write_at(self._copies[piece.file], data.data, piece.offset)
+        payload = encode_piece(self._adapter, piece, data, source, self._buffers)
+        frame = Frame(
+            size=piece.size,
+            coded_size=len(payload),
+            sha256=hashlib.sha256(payload).digest(),
+            coding=piece.coding,
+            reference=[Span(offset=offset, size=size) for offset, size in piece.reference],
+        )
+        return _Coded(piece, data, payload, frame)
+
+    def _hash(self, coded: _Coded) -> None:
+        self.blake3[coded.piece.file].update(coded.data.data)
+        if self.sha256:
+            self.sha256[coded.piece.file].update(coded.data.data)
+
+    def _switch_to_copies(self) -> None:
+        for name, path in _on_disk(self.files).items():
+            if disk.stamp(path) != self._stamps[name]:
+                raise _changed(name)
+            self.files[name] = self.folder / name
+
+
+def _on_disk(files: Mapping[str, FileData]) -> dict[str, Path]:
+    return {name: data for name, data in files.items() if isinstance(data, Path)}
+
+
+def _changed(name: str) -> InputError:
+    return InputError(f"{name} changed while it was being read", "publish once it is fully saved")
