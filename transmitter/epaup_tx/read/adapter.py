@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
+
+from epaup.formats.safetensors import FileData as FileData
 
 if TYPE_CHECKING:
     from epaup.codec.expand import Expansion
     from epaup.codec.grid import Grid
-    from epaup_proto.v1.release_pb2 import Base
-
-FileData: TypeAlias = Path | bytes | memoryview
-"""A file on disk or in memory. A view is read-only, and stays the same while anyone holds it."""
+    from epaup.formats.fingerprint import BaseIdentity
+    from epaup.system.disk import Stamp
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,12 @@ class Adapter:
     """Tensors of WEIGHTS that are integer codes times step sizes, and travel as such."""
     expansions: Mapping[str, Expansion] = field(default_factory=dict)
     """Tensors of WEIGHTS that a receiver can compute from its base's embedding."""
-    live_base: Base | None = None
+    live_base: BaseIdentity | None = field(default=None, compare=False)
     """The base as a live model held it. Without this, it is identified from its files."""
+    location: str = field(default="", compare=False)
+    """Where it was saved: a path, Hub id or URL, without any checkpoint's number."""
+    stamps: Mapping[Path, Stamp] = field(default_factory=dict, compare=False)
+    """Of each file on disk, from before any was read. See `files.check_one_save`."""
 
     @property
     def sizes(self) -> dict[str, int]:
