@@ -6,8 +6,10 @@ stay behind as the thread's last error, and fail the next kernel launch.
 
 import ctypes
 import functools
+import logging
 import mmap
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
@@ -17,6 +19,8 @@ import numpy as np
 import torch
 
 from epaup.errors import UnavailableError
+
+log = logging.getLogger("epaup.engine")
 
 # As cuda.h declares them, under the names that its macros give. Each returns a CUresult.
 SIGNATURES: dict[str, list[Any]] = {
@@ -55,22 +59,46 @@ def upload(path: Path, start: int, end: int, device: torch.device) -> tuple[torc
 
 
 def copy_to_device(path: Path, start: int, end: int, target: int, ordinal: int, stream: int) -> str:
-    """Copy to the device address `target`. Returns when the bytes are there, leaving no pin."""
-    with _shared_mapping(path) as source, _primary_context(ordinal), ExitStack() as pin:
-        try:
-            _call("cuMemHostRegister_v2", source, end, CU_MEMHOSTREGISTER_READ_ONLY)
-        except DriverError as refusal:
-            # From pageable memory, the same copy goes through the driver's own pinned buffers.
-            route = f"staged ({refusal.result})"
-        else:
-            route = "dma"
-            pin.callback(_call, "cuMemHostUnregister", source)
-        try:
-            _call("cuMemcpyHtoDAsync_v2", target, source + start, end - start, stream)
-        finally:
-            # Even a failed call may have started the copy, whose pages must stay until it ends.
-            _call("cuStreamSynchronize", stream)
+    """Copy to the device address `target`, and return as soon as the bytes are there.
+
+    The file is unlocked and unmapped afterwards, on another thread.
+    """
+    with ExitStack() as undo:
+        source = undo.enter_context(_shared_mapping(path))
+        context = undo.enter_context(_primary_context(ordinal))
+        with _current(context):
+            try:
+                _call("cuMemHostRegister_v2", source, end, CU_MEMHOSTREGISTER_READ_ONLY)
+            except DriverError as refusal:
+                # From pageable memory, the same copy goes through the driver's own pinned buffers.
+                route = f"staged ({refusal.result})"
+            else:
+                route = "dma"
+                undo.callback(_unlock, context, source)
+            try:
+                _call("cuMemcpyHtoDAsync_v2", target, source + start, end - start, stream)
+            finally:
+                # Even a failed call may have started the copy, whose pages must stay until it ends.
+                _call("cuStreamSynchronize", stream)
+        _unlocker().submit(_release, path, undo.pop_all())
     return route
+
+
+def wait_until_unlocked() -> None:
+    """Return once every file that has been copied so far is unlocked and unmapped."""
+    _unlocker().submit(int).result()
+
+
+def _release(path: Path, undo: ExitStack) -> None:
+    try:
+        undo.close()
+    except DriverError as error:
+        log.warning("%s is loaded, but its pages may stay locked: %s", path, error.line)
+
+
+def _unlock(context: c_void_p, address: int) -> None:
+    with _current(context):
+        _call("cuMemHostUnregister", address)
 
 
 @contextmanager
@@ -83,21 +111,32 @@ def _shared_mapping(path: Path) -> Iterator[int]:
 
 
 @contextmanager
-def _primary_context(ordinal: int) -> Iterator[None]:
-    """Make PyTorch's context on that device this thread's, and put back the one before."""
-    device, context = c_int(), c_void_p()
+def _primary_context(ordinal: int) -> Iterator[c_void_p]:
+    """Hold PyTorch's context on that device."""
+    device = c_int()
+    context = c_void_p()
     _call("cuInit", 0)
     _call("cuDeviceGet", byref(device), ordinal)
-    with ExitStack() as undo:
-        _call("cuDevicePrimaryCtxRetain", byref(context), device)
-        undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
-        _call("cuCtxPushCurrent_v2", context)
-        undo.callback(_call, "cuCtxPopCurrent_v2", byref(c_void_p()))
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    try:
+        yield context
+    finally:
+        _call("cuDevicePrimaryCtxRelease_v2", device)
+
+
+@contextmanager
+def _current(context: c_void_p) -> Iterator[None]:
+    """Make the context this thread's, and then put back the one before."""
+    _call("cuCtxPushCurrent_v2", context)
+    try:
         yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if result := getattr(_driver(), name)(*arguments):
+    result = getattr(_driver(), name)(*arguments)
+    if result:
         text = c_char_p()
         _driver().cuGetErrorName(result, byref(text))
         raise DriverError(name, text.value.decode() if text.value else f"error {result}")
@@ -115,3 +154,8 @@ def _driver() -> ctypes.CDLL:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     # One for each device: PyTorch caches freed memory by stream.
     return torch.cuda.Stream(device)
+
+
+@functools.cache
+def _unlocker() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "epaup-unlock")

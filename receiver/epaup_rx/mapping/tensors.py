@@ -1,51 +1,58 @@
 """A safetensors file as torch tensors, with no byte copied in host memory."""
 
 import functools
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from epaup.errors import InputError, UnavailableError
 from epaup.formats.dtypes import NAMES
-from epaup.formats.safetensors import read_layout
-from epaup.limits import LIMITS
-from epaup.system.garbage import uncollected
+from epaup.formats.safetensors import Layout, read_layout
 from epaup_rx.mapping import cuda
+
+
+class _View(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    """In values, from the start of its run."""
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Adjacent tensors of one dtype. `start` and `end` count bytes from the start of the file."""
+
+    dtype: torch.dtype
+    start: int
+    end: int
+    views: list[_View]
 
 
 @dataclass(frozen=True)
 class Mapped:
     """Tensors over one buffer, which lives as long as any of them does."""
 
+    path: Path
+    layout: Layout
     tensors: dict[str, Tensor]
     route: str
     """How the bytes came: "mapped", or on a device "dma", "staged (why)" or "copied"."""
     runs: Sequence[Tensor]
     """The same values as a few flat tensors, for work on all of them at once."""
 
-
-@dataclass(frozen=True)
-class _Run:
-    """Adjacent tensors of one dtype, each as its name, shape, strides and offset in the run."""
-
-    dtype: torch.dtype
-    start: int
-    end: int
-    views: list[tuple[str, tuple[int, ...], tuple[int, ...], int]]
-
-
-@dataclass(frozen=True)
-class _Header:
-    """Equal for files that are laid out alike, as the steps of one training run are."""
-
-    digest: bytes
-    file_size: int
-    path: Path = field(compare=False)
+    def private_tensors(self) -> dict[str, Tensor]:
+        """The same values, for a holder who may write to them. On the CPU nothing is copied."""
+        if all(run.is_cpu for run in self.runs):
+            return map_tensors(self.path).tensors
+        with _needing_memory(self.path, self.runs[0].device):
+            return _views(_plan(self.layout), [run.clone() for run in self.runs])
 
 
 def map_tensors(path: Path, device: str | torch.device = "cpu") -> Mapped:
@@ -53,30 +60,23 @@ def map_tensors(path: Path, device: str | torch.device = "cpu") -> Mapped:
 
     On the CPU they are views of a private mapping: writing to one never reaches the file.
     """
-    target, header = find_device(device), _read_header(path)
-    runs = _plan(header)
+    target = find_device(device)
+    layout = read_layout(path)
+    plan = _plan(layout)
     # The header stays behind on the host, so a device's buffer begins with the first tensor.
-    origin = runs[0].start if runs and target.type != "cpu" else 0
-    try:
-        buffer, route = _load(path, origin, header.file_size, target)
-    except RuntimeError as error:
-        raise UnavailableError(
-            f"{path} could not be loaded on {target}: {str(error).partition(chr(10))[0]}",
-            "free some memory there, or load fewer adapters at once",
-        ) from error
-    tensors, flats = {}, []
-    for run in runs:
-        raw = buffer[run.start - origin : run.end - origin]
-        if (run.start - origin) % run.dtype.itemsize:
-            # Kernels may fault on words that straddle their natural boundary.
-            raw, route = raw.clone(), route.removesuffix(", realigned") + ", realigned"
-        flat = raw.view(run.dtype)
-        view, first = flat.as_strided, int(flat.storage_offset())
-        with uncollected():
-            for name, shape, strides, offset in run.views:
-                tensors[name] = view(shape, strides, first + offset)
-        flats.append(flat)
-    return Mapped(tensors, route, flats)
+    origin = 0 if target.type == "cpu" else layout.data_start
+    end = plan[-1].end if plan else layout.data_start
+    runs = []
+    with _needing_memory(path, target):
+        buffer, route = _load(path, origin, end, target)
+        for run in plan:
+            raw = buffer[run.start - origin : run.end - origin]
+            if (run.start - origin) % run.dtype.itemsize:
+                # Kernels may fault on words that straddle their natural boundary.
+                raw = raw.clone()
+                route = route.removesuffix(", realigned") + ", realigned"
+            runs.append(raw.view(run.dtype))
+    return Mapped(path, layout, _views(plan, runs), route, runs)
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -97,34 +97,56 @@ def find_device(name: str | torch.device) -> torch.device:
     return device
 
 
+@contextmanager
+def _needing_memory(path: Path, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise UnavailableError(
+            f"{path} could not be loaded on {device}: {reason}",
+            "free some memory there, or load fewer adapters at once",
+        ) from error
+
+
 def _load(path: Path, start: int, end: int, device: torch.device) -> tuple[Tensor, str]:
     if device.type == "cuda" and not torch.version.hip and start < end:
         return cuda.upload(path, start, end, device)
     # Unlike Python's mmap, this keeps no descriptor open and cannot be closed under a tensor.
     mapping = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8, device="cpu")
-    return (mapping, "mapped") if device.type == "cpu" else (mapping[start:].to(device), "copied")
+    if device.type == "cpu":
+        return mapping, "mapped"
+    return mapping[start:].to(device), "copied"
 
 
-def _read_header(path: Path) -> _Header:
-    with path.open("rb") as file:
-        length = file.read(8)
-        text = file.read(min(int.from_bytes(length, "little"), LIMITS.header_bytes))
-        return _Header(hashlib.sha256(length + text).digest(), file.seek(0, 2), path)
+def _views(plan: list[_Run], runs: Sequence[Tensor]) -> dict[str, Tensor]:
+    tensors = {}
+    for run, flat in zip(plan, runs, strict=True):
+        first = int(flat.storage_offset())
+        for name, shape, strides, offset in run.views:
+            tensors[name] = flat.as_strided(shape, strides, first + offset)
+    return tensors
 
 
-@functools.lru_cache(maxsize=8)
-@uncollected()
-def _plan(header: _Header) -> list[_Run]:
+@functools.lru_cache(maxsize=8)  # The steps of a training run share one layout.
+def _plan(layout: Layout) -> list[_Run]:
     runs = []
-    for code, group in groupby(read_layout(header.path).tensors.values(), lambda e: e.dtype):
-        entries, dtype = list(group), getattr(torch, NAMES[code])
-        start, width = entries[0].start, dtype.itemsize
-        views = [(e.name, e.shape, _strides(e.shape), (e.start - start) // width) for e in entries]
+    for code, group in groupby(layout.tensors.values(), lambda entry: entry.dtype):
+        entries = list(group)
+        dtype = getattr(torch, NAMES.get(code, code), None)
+        if dtype is None:
+            raise InputError(
+                f"{entries[0].name} is {code}, which PyTorch cannot map", "save it in 16 or 32 bits"
+            )
+        start = entries[0].start
+        views = []
+        for entry in entries:
+            offset = (entry.start - start) // dtype.itemsize
+            views.append(_View(entry.name, entry.shape, _strides(entry.shape), offset))
         runs.append(_Run(dtype, start, entries[-1].end, views))
     return runs
 
 
-@functools.lru_cache(maxsize=256)
 def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import re
 import shutil
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,18 +27,10 @@ RESULTS = {
     "CUDA_ERROR_NOT_SUPPORTED": 801,
     "CUDA_ERROR_UNKNOWN": 999,
 }
-ORDER = [
-    "cuInit",
-    "cuDeviceGet",
-    "cuDevicePrimaryCtxRetain",
-    "cuCtxPushCurrent_v2",
-    "cuMemHostRegister_v2",
-    "cuMemcpyHtoDAsync_v2",
-    "cuStreamSynchronize",
-    "cuMemHostUnregister",
-    "cuCtxPopCurrent_v2",
-    "cuDevicePrimaryCtxRelease_v2",
-]
+OPEN = ["cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain"]
+PUSH, POP, RELEASE = "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuDevicePrimaryCtxRelease_v2"
+COPY = [PUSH, "cuMemHostRegister_v2", "cuMemcpyHtoDAsync_v2", "cuStreamSynchronize", POP]
+ORDER = [*OPEN, *COPY, PUSH, "cuMemHostUnregister", POP, RELEASE]
 TENSORS = {"a": torch.arange(5000.0).view(50, 100), "b": torch.arange(7).bfloat16()}
 
 
@@ -139,10 +132,12 @@ def driver(tmp_path, monkeypatch):
     monkeypatch.setattr(cuda, "_side_stream", lambda _: SimpleNamespace(cuda_stream=STREAM))
     monkeypatch.setattr(tensors, "find_device", torch.device)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: driver.events.append(s))
-    return driver
+    yield driver
+    cuda.wait_until_unlocked()
 
 
 def assert_arrived(mapped):
+    cuda.wait_until_unlocked()
     assert mapped.tensors.keys() == TENSORS.keys()
     assert all(torch.equal(mapped.tensors[key], tensor) for key, tensor in TENSORS.items())
     assert len({tensor.untyped_storage().data_ptr() for tensor in mapped.tensors.values()}) == 1
@@ -167,20 +162,60 @@ def test_stand_in_that_refuses_to_pin_gets_a_staged_copy(driver, result):
 
     assert_arrived(mapped)
     assert mapped.route == f"staged ({result})" and not driver.was_pinned
-    assert driver.calls == [call for call in ORDER if call != "cuMemHostUnregister"]
+    assert driver.calls == [*OPEN, *COPY, RELEASE]
 
 
-@pytest.mark.parametrize("call", [call for call in ORDER if call != "cuMemHostRegister_v2"])
-def test_stand_in_failing_any_other_call_is_reported_and_all_is_undone(driver, call):
+def test_the_caller_has_its_tensors_while_the_file_is_still_being_unlocked(driver):
+    may_unlock, unlock = threading.Event(), driver._cuMemHostUnregister
+    driver._cuMemHostUnregister = lambda address: unlock(address) if may_unlock.wait(30) else 999
+
+    mapped = tensors.map_tensors(driver.path, DEVICE)
+
+    assert torch.equal(mapped.tensors["a"], TENSORS["a"])
+    assert driver.pinned and driver.retained and mappings_of(driver.path)
+    may_unlock.set()
+    assert_arrived(mapped)
+    assert not (driver.pinned or driver.contexts or driver.retained or mappings_of(driver.path))
+
+
+@pytest.mark.parametrize(
+    ("call", "calls"),
+    [
+        *((call, OPEN[: count + 1]) for count, call in enumerate(OPEN)),
+        (PUSH, [*OPEN, PUSH, RELEASE]),
+        *((call, ORDER) for call in COPY[2:]),
+    ],
+)
+def test_stand_in_failing_any_other_call_is_reported_and_all_is_undone(driver, call, calls):
     driver.failing[call] = RESULTS["CUDA_ERROR_UNKNOWN"]
 
     with pytest.raises(UnavailableError, match=f"{call} failed with CUDA_ERROR_UNKNOWN"):
         tensors.map_tensors(driver.path, DEVICE)
 
-    reached = ORDER[: ORDER.index(call) + 1]
-    expected = reached + ORDER[-1:] if call == "cuCtxPushCurrent_v2" else reached
-    assert driver.calls == (expected if len(reached) <= 4 else ORDER)
+    assert driver.calls == calls
     assert not mappings_of(driver.path)
+
+
+@pytest.mark.parametrize("call", ["cuMemHostUnregister", RELEASE])
+def test_stand_in_failing_after_the_copy_is_logged_and_the_rest_is_undone(driver, call, caplog):
+    driver.failing[call] = RESULTS["CUDA_ERROR_UNKNOWN"]
+
+    assert_arrived(tensors.map_tensors(driver.path, DEVICE))
+
+    assert f"{call} failed with CUDA_ERROR_UNKNOWN" in caplog.text
+    assert driver.calls == ORDER and not mappings_of(driver.path)
+
+
+def test_private_tensors_on_a_device_are_a_copy_made_there(driver, monkeypatch):
+    mapped = tensors.map_tensors(driver.path, DEVICE)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+
+    private = mapped.private_tensors()
+
+    assert all(torch.equal(private[key], tensor) for key, tensor in TENSORS.items())
+    private["a"].zero_()
+    assert_arrived(mapped)
+    assert driver.calls == ORDER
 
 
 def test_stand_in_with_an_error_of_no_name_is_reported_by_number(driver):

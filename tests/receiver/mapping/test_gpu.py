@@ -47,7 +47,27 @@ def test_a_file_becomes_views_of_one_device_buffer_from_any_thread(saved, device
     for mapped in results:
         assert_arrived(mapped, tensors, device)
         assert len({t.untyped_storage().data_ptr() for t in mapped.tensors.values()}) == 1
+    cuda.wait_until_unlocked()
     assert torch.cuda.current_device() == current and not mappings_of(path)
+
+
+def test_loads_that_overlap_the_unlocking_of_earlier_ones_arrive(saved, device, caplog):
+    path, tensors = saved
+    results = [map_tensors(path, device) for _ in range(20)]
+    path.unlink()
+
+    for mapped in results:
+        assert_arrived(mapped, tensors, device)
+    cuda.wait_until_unlocked()
+    assert not mappings_of(path) and "may stay locked" not in caplog.text
+
+
+def test_private_tensors_are_on_the_device_and_nobody_elses(saved, device):
+    mapped = map_tensors(saved[0], device)
+    for key, tensor in mapped.private_tensors().items():
+        assert tensor.device == device and torch.equal(tensor, mapped.tensors[key])
+        tensor.zero_()
+    assert_arrived(mapped, saved[1], device)
 
 
 def test_the_driver_pins_the_mapping(saved, device):
