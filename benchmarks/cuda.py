@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 
 from epaup.cli.terminal import print_table
 from epaup.formats import safetensors
-from epaup_rx.mapping import tensors
+from epaup_rx.mapping import cuda, tensors
 
 TENSORS = 448
 
@@ -67,6 +67,7 @@ def seconds(load, path: Path, device: torch.device, sums: torch.Tensor, repeats:
     times = []
     for _ in range(repeats + 1):
         synchronize(device)
+        cuda.wait_until_unlocked()  # The last load's work must not fall in this one's time.
         started = time.perf_counter()
         with load(path, device) as tensors:
             synchronize(device)

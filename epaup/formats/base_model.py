@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from epaup.errors import InputError
-from epaup.formats.dtypes import as_floats
+from epaup.formats.dtypes import DTYPES, widen
 from epaup.formats.model_names import WeightNames
 from epaup.formats.safetensors import TensorEntry, read_layout
 from epaup.limits import LIMITS, check_limit
@@ -56,7 +56,7 @@ class StoredTensor:
         row_bytes = (self.entry.end - self.entry.start) // self.shape[0]
         offset = self.entry.start + start * row_bytes
         raw = np.fromfile(self.path, np.uint8, (stop - start) * row_bytes, offset=offset)
-        return as_floats(raw, self.entry.dtype).reshape(stop - start, *self.shape[1:])
+        return widen(raw.view(DTYPES[self.entry.dtype])).reshape(stop - start, *self.shape[1:])
 
     def as_matrix(self) -> "StoredTensor":
         return StoredTensor(self.path, self.entry._replace(shape=matrix_shape(self.shape)))

@@ -245,6 +245,7 @@ class Record(google.protobuf.message.Message):
     CHANGES_FIELD_NUMBER: builtins.int
     CHAIN_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
+    LOCATION_FIELD_NUMBER: builtins.int
     format: builtins.int
     """1 or 2. A reader refuses a higher one."""
     manifest: builtins.bytes
@@ -253,6 +254,8 @@ class Record(google.protobuf.message.Message):
     """Stored beside the files as model.sig."""
     error: builtins.float
     """Relative Frobenius error of the update, against what was given to publish."""
+    location: builtins.str
+    """The digest of where the publisher found the adapter. From format 2 on."""
     @property
     def recipes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Recipe]: ...
     @property
@@ -276,9 +279,10 @@ class Record(google.protobuf.message.Message):
         changes: collections.abc.Iterable[builtins.str] | None = ...,
         chain: global___Chain | None = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        location: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chain", b"chain"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chain", b"chain", "changes", b"changes", "error", b"error", "format", b"format", "labels", b"labels", "manifest", b"manifest", "model_signature", b"model_signature", "recipes", b"recipes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chain", b"chain", "changes", b"changes", "error", b"error", "format", b"format", "labels", b"labels", "location", b"location", "manifest", b"manifest", "model_signature", b"model_signature", "recipes", b"recipes"]) -> None: ...
 
 global___Record = Record
 

@@ -39,20 +39,12 @@ class _Run:
 class Mapped:
     """Tensors over one buffer, which lives as long as any of them does."""
 
-    path: Path
     layout: Layout
     tensors: dict[str, Tensor]
     route: str
     """How the bytes came: "mapped", or on a device "dma", "staged (why)" or "copied"."""
     runs: Sequence[Tensor]
     """The same values as a few flat tensors, for work on all of them at once."""
-
-    def private_tensors(self) -> dict[str, Tensor]:
-        """The same values, for a holder who may write to them. On the CPU nothing is copied."""
-        if all(run.is_cpu for run in self.runs):
-            return map_tensors(self.path).tensors
-        with _needing_memory(self.path, self.runs[0].device):
-            return _views(_plan(self.layout), [run.clone() for run in self.runs])
 
 
 def map_tensors(path: Path, device: str | torch.device = "cpu") -> Mapped:
@@ -76,7 +68,7 @@ def map_tensors(path: Path, device: str | torch.device = "cpu") -> Mapped:
                 raw = raw.clone()
                 route = route.removesuffix(", realigned") + ", realigned"
             runs.append(raw.view(run.dtype))
-    return Mapped(path, layout, _views(plan, runs), route, runs)
+    return Mapped(layout, _views(plan, runs), route, runs)
 
 
 def find_device(name: str | torch.device) -> torch.device:

@@ -206,18 +206,6 @@ def test_stand_in_failing_after_the_copy_is_logged_and_the_rest_is_undone(driver
     assert driver.calls == ORDER and not mappings_of(driver.path)
 
 
-def test_private_tensors_on_a_device_are_a_copy_made_there(driver, monkeypatch):
-    mapped = tensors.map_tensors(driver.path, DEVICE)
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-
-    private = mapped.private_tensors()
-
-    assert all(torch.equal(private[key], tensor) for key, tensor in TENSORS.items())
-    private["a"].zero_()
-    assert_arrived(mapped)
-    assert driver.calls == ORDER
-
-
 def test_stand_in_with_an_error_of_no_name_is_reported_by_number(driver):
     driver.failing["cuInit"] = 4321
     with pytest.raises(UnavailableError, match="cuInit failed with error 4321"):

@@ -62,14 +62,6 @@ def test_loads_that_overlap_the_unlocking_of_earlier_ones_arrive(saved, device, 
     assert not mappings_of(path) and "may stay locked" not in caplog.text
 
 
-def test_private_tensors_are_on_the_device_and_nobody_elses(saved, device):
-    mapped = map_tensors(saved[0], device)
-    for key, tensor in mapped.private_tensors().items():
-        assert tensor.device == device and torch.equal(tensor, mapped.tensors[key])
-        tensor.zero_()
-    assert_arrived(mapped, saved[1], device)
-
-
 def test_the_driver_pins_the_mapping(saved, device):
     route = map_tensors(saved[0], device).route
     if route.startswith("staged (CUDA_ERROR"):
