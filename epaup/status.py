@@ -1,12 +1,13 @@
 """What heads and receivers say, as plain values for people and for `--json`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from epaup.errors import TrustError
 from epaup.names import matches
 from epaup.trust.rules import TrustedHead, TrustedKeyring, verify_head
 from epaup_proto.v1 import transmitter_pb2 as pb
+from epaup_proto.v1.trust_pb2 import Action
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,13 @@ class HeadInfo:
     signed_at: str | None = None
     expires_at: str | None = None
     problem: str | None = None
+    action: str | None = None
+    """publish, canary, promote, rollback, retire, delete, resign or recover."""
+    reason: str = ""
+    labels: dict[str, str] = field(default_factory=dict, hash=False)
+    canary_labels: dict[str, str] = field(default_factory=dict, hash=False)
+    fallback_version: int | None = None
+    """What a receiver serves if it cannot run what it is assigned."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class ReceiverInfo:
     label: str
     connected: bool
     state: str
-    """waiting, fetching, verified, live, refused, failing or retired."""
+    """waiting, fetching, verified, live, refused, failing, retired or other_base."""
     version: int | None
     """The version that takes its requests, whatever the state."""
     assigned_version: int | None
@@ -47,6 +55,15 @@ class ReceiverInfo:
     engine_name: str
     fetched_bytes: int
     age_seconds: float | None
+    instance: str = ""
+    """Tells apart receivers that were started from copies of one store."""
+    held_at: int | None = None
+    """The version at which `--follow NAME@V` holds it."""
+
+    @property
+    def follows_head(self) -> bool:
+        """False if it is held at a version or has another base model. No one waits for those."""
+        return self.held_at is None and self.state != "other_base"
 
 
 @dataclass(frozen=True)
@@ -55,18 +72,22 @@ class NameStatus(HeadInfo):
 
 
 def describe_head(keyring: TrustedKeyring, head: TrustedHead) -> HeadInfo:
-    stable, canary = head.stable, head.canary
     return HeadInfo(
         name=head.body.name,
         sequence=head.body.sequence,
-        version=stable.version if stable else None,
-        digest=stable.release if stable else None,
-        canary_version=canary.version if canary else None,
+        version=head.body.stable.version or None,
+        digest=head.body.stable.release or None,
+        canary_version=head.body.canary.version or None,
         canary_share=head.body.canary_share,
         signed_by=keyring.publishers[head.keyid].label,
         key=head.keyid,
         signed_at=format_time(head.body.signed_at),
         expires_at=format_time(head.body.expires_at) if head.body.expires_at else None,
+        action=_action_name(head.body.action),
+        reason=head.body.reason,
+        labels=dict(sorted(head.body.labels.items())),
+        canary_labels=dict(sorted(head.body.canary_labels.items())),
+        fallback_version=head.body.fallback.version or None,
     )
 
 
@@ -99,28 +120,37 @@ def describe_receiver(
 ) -> ReceiverInfo:
     report = aged.report if aged else pb.NameReport()
     assigned = head.assigned(receiver.id) if head else None
+    assigned_version = assigned.version if assigned else None
+    is_newest = head is not None and report.sequence == head.body.sequence
     return ReceiverInfo(
         id=receiver.id,
         label=receiver.label,
         connected=receiver.connected,
         state=phase_name(report),
         version=report.live.version or None,
-        assigned_version=assigned.version if assigned else None,
-        current=head is not None
-        and report.sequence == head.body.sequence
-        and report.phase in (pb.PHASE_LIVE, pb.PHASE_RETIRED),
+        assigned_version=report.held_at or assigned_version,
+        current=is_newest and report.phase in (pb.PHASE_LIVE, pb.PHASE_RETIRED),
         sequence=report.sequence,
         reason=report.reason,
         detail=report.detail,
         engine_name=report.engine_name,
         fetched_bytes=report.fetched_bytes,
         age_seconds=round(aged.age_seconds, 3) if aged else None,
+        instance=receiver.instance,
+        held_at=report.held_at or None,
     )
 
 
 def phase_name(report: pb.NameReport) -> str:
-    known = report.phase and report.phase in pb.Phase.values()
-    return pb.Phase.Name(report.phase).removeprefix("PHASE_").lower() if known else "waiting"
+    if not report.phase or report.phase not in pb.Phase.values():
+        return "waiting"
+    return pb.Phase.Name(report.phase).removeprefix("PHASE_").lower()
+
+
+def _action_name(action: Action.ValueType) -> str | None:
+    if not action or action not in Action.values():
+        return None
+    return Action.Name(action).removeprefix("ACTION_").lower()
 
 
 def format_time(seconds: float) -> str:

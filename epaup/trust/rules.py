@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 from google.protobuf.message import DecodeError
 
-from epaup.errors import TrustError
+from epaup.errors import InputError, TrustError
 from epaup.formats.messages import INVESTIGATE, parse
 from epaup.limits import LIMITS
 from epaup.names import digest_of, is_digest, is_name, matches
 from epaup.trust.dsse import HEAD_TYPE, KEYRING_TYPE, is_signed_by
+from epaup.trust.labels import check_labels, check_text
 from epaup_proto.v1.release_pb2 import Pointer
-from epaup_proto.v1.trust_pb2 import Envelope, Head, Keyring, KeyringLine, PublisherKey
+from epaup_proto.v1.trust_pb2 import Action, Envelope, Head, Keyring, KeyringLine, PublisherKey
 
 RECOVER = "if the transmitter was restored from a backup, run `epaup-tx recover` there"
 
@@ -66,6 +67,23 @@ class TrustedHead:
     def fallback(self) -> Pointer | None:
         """What a receiver serves if it cannot run what it is assigned."""
         return self.body.fallback if self.body.HasField("fallback") else None
+
+    @property
+    def is_deletion(self) -> bool:
+        """Whether the name is retired, and its weights are to be erased."""
+        return self.body.action == Action.ACTION_DELETE
+
+    def labels_of(self, pointer: Pointer) -> dict[str, str]:
+        """The labels of the stable release or of the canary."""
+        labels = self.body.canary_labels if pointer == self.canary else self.body.labels
+        return dict(sorted(labels.items()))
+
+    def vouches_for(self, version: int) -> Pointer | None:
+        """A version for which this head's signer answers, and which it does not just carry over."""
+        signs_anew = self.body.action in (Action.ACTION_RESIGN, Action.ACTION_UNSPECIFIED)
+        if version != self.body.sequence and not signs_anew:
+            return None
+        return next((pointer for pointer in self.pointers if pointer.version == version), None)
 
     def assigned(self, receiver_id: str) -> Pointer | None:
         """The release that one receiver should run. None if the name is retired."""
@@ -203,9 +221,22 @@ def claimed_sequence(envelope: Envelope) -> int:
 
 
 def _is_well_formed(head: TrustedHead) -> bool:
+    body = head.body
+    pointers = list(head.pointers)
+    if head.fallback is not None:
+        pointers.append(head.fallback)
+    if pointers and (head.stable is None or head.is_deletion):
+        return False
+    if head.canary is not None and not 0 < body.canary_share <= 1:
+        return False
+    try:
+        check_text("a reason", body.reason)
+        check_labels(dict(body.labels))
+        check_labels(dict(body.canary_labels))
+    except InputError:
+        return False
     return (
-        is_name(head.body.name)
-        and (head.canary is None or (head.stable is not None and 0 < head.body.canary_share <= 1))
-        and all(is_digest(p.release) and is_digest(p.record) and p.version for p in head.pointers)
-        and max(head.body.signed_at, head.body.expires_at) < 1 << 37  # Past it, no calendar copes.
+        is_name(body.name)
+        and all(is_digest(p.release) and is_digest(p.record) and p.version for p in pointers)
+        and max(body.signed_at, body.expires_at) < 1 << 37  # Past it, no calendar copes.
     )

@@ -26,17 +26,17 @@ from epaup_proto.v1 import release_pb2 as epaup__proto_dot_v1_dot_release__pb2
 from epaup_proto.v1 import trust_pb2 as epaup__proto_dot_v1_dot_trust__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n epaup_proto/v1/transmitter.proto\x12\x08\x65paup.v1\x1a\x1c\x65paup_proto/v1/release.proto\x1a\x1a\x65paup_proto/v1/trust.proto\"\x1f\n\x0bListRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\"N\n\x0cWatchRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\x12,\n\x08receiver\x18\x02 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\"C\n\x10ReceiverIdentity\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\r\n\x05label\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\"Q\n\x05State\x12$\n\x08keyrings\x18\x01 \x03(\x0b\x32\x12.epaup.v1.Envelope\x12\"\n\x05heads\x18\x02 \x03(\x0b\x32\x13.epaup.v1.NamedHead\"K\n\tNamedHead\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x03 \x01(\x0c\"0\n\x10GetRecordRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\"#\n\x11GetRecordResponse\x12\x0e\n\x06record\x18\x01 \x01(\x0c\"V\n\x0c\x46\x65tchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x1a\n\x03way\x18\x04 \x01(\x0e\x32\r.epaup.v1.Way\"#\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04link\x18\x02 \x01(\t\"\xab\x02\n\nNameReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x1e\n\x05phase\x18\x03 \x01(\x0e\x32\x0f.epaup.v1.Phase\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x1f\n\x04live\x18\x05 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12!\n\x05\x61head\x18\x06 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x15\n\rfetched_bytes\x18\x07 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x08 \x01(\t\x12\x13\n\x0b\x65ngine_name\x18\t \x01(\t\x12\x17\n\x0f\x64\x61maged_records\x18\n \x03(\t\x12#\n\x08\x66\x65tching\x18\x0b \x01(\x0b\x32\x11.epaup.v1.Pointer\x12\x0f\n\x07held_at\x18\x0c \x01(\x04\"\x8c\x01\n\rReportRequest\x12,\n\x08receiver\x18\x01 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\x12%\n\x07reports\x18\x02 \x03(\x0b\x32\x14.epaup.v1.NameReport\x12&\n\x07keyring\x18\x03 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\"\x10\n\x0eReportResponse\"M\n\rUploadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x06recipe\x18\x02 \x01(\x0b\x32\x10.epaup.v1.Recipe\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x10\n\x0eUploadResponse\"a\n\rCommitRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08previous\x18\x02 \x01(\t\x12 \n\x04head\x18\x03 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x04 \x01(\x0c\"#\n\x0e\x43ommitResponse\x12\x11\n\tfollowers\x18\x01 \x03(\t\"\x1d\n\rStatusRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"Z\n\x0b\x46leetStatus\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12+\n\treceivers\x18\x02 \x03(\x0b\x32\x18.epaup.v1.ReceiverStatus\"\x9f\x01\n\x0eReceiverStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\tconnected\x18\x03 \x01(\x08\x12\x10\n\x08patterns\x18\x04 \x03(\t\x12%\n\x07reports\x18\x05 \x03(\x0b\x32\x14.epaup.v1.AgedReport\x12&\n\x07keyring\x18\x06 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\"G\n\nAgedReport\x12$\n\x06report\x18\x01 \x01(\x0b\x32\x14.epaup.v1.NameReport\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\"-\n\x0eHistoryRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r*5\n\x03Way\x12\x0e\n\nWAY_STREAM\x10\x00\x12\x0e\n\nWAY_DIRECT\x10\x01\x12\x0e\n\nWAY_MIRROR\x10\x02*\xa5\x01\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_FETCHING\x10\x01\x12\x12\n\x0ePHASE_VERIFIED\x10\x02\x12\x0e\n\nPHASE_LIVE\x10\x03\x12\x11\n\rPHASE_REFUSED\x10\x04\x12\x11\n\rPHASE_FAILING\x10\x05\x12\x11\n\rPHASE_RETIRED\x10\x06\x12\x14\n\x10PHASE_OTHER_BASE\x10\x07\x32\xd5\x04\n\x0bTransmitter\x12.\n\x04List\x12\x15.epaup.v1.ListRequest\x1a\x0f.epaup.v1.State\x12\x32\n\x05Watch\x12\x16.epaup.v1.WatchRequest\x1a\x0f.epaup.v1.State0\x01\x12\x34\n\x07History\x12\x18.epaup.v1.HistoryRequest\x1a\x0f.epaup.v1.State\x12\x44\n\tGetRecord\x12\x1a.epaup.v1.GetRecordRequest\x1a\x1b.epaup.v1.GetRecordResponse\x12\x32\n\x05\x46\x65tch\x12\x16.epaup.v1.FetchRequest\x1a\x0f.epaup.v1.Chunk0\x01\x12;\n\x06Report\x12\x17.epaup.v1.ReportRequest\x1a\x18.epaup.v1.ReportResponse\x12=\n\x06Upload\x12\x17.epaup.v1.UploadRequest\x1a\x18.epaup.v1.UploadResponse(\x01\x12;\n\x06\x43ommit\x12\x17.epaup.v1.CommitRequest\x1a\x18.epaup.v1.CommitResponse\x12\x38\n\x06Status\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus\x12?\n\x0bWatchStatus\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n epaup_proto/v1/transmitter.proto\x12\x08\x65paup.v1\x1a\x1c\x65paup_proto/v1/release.proto\x1a\x1a\x65paup_proto/v1/trust.proto\"\x1f\n\x0bListRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\"N\n\x0cWatchRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\x12,\n\x08receiver\x18\x02 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\"C\n\x10ReceiverIdentity\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\r\n\x05label\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\"Q\n\x05State\x12$\n\x08keyrings\x18\x01 \x03(\x0b\x32\x12.epaup.v1.Envelope\x12\"\n\x05heads\x18\x02 \x03(\x0b\x32\x13.epaup.v1.NamedHead\"K\n\tNamedHead\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x03 \x01(\x0c\"\x1f\n\x0fVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"R\n\x0bVersionList\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12#\n\x08versions\x18\x02 \x03(\x0b\x32\x11.epaup.v1.Version\"|\n\x07Version\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x10\n\x08standing\x18\x03 \x01(\x08\x12\x0b\n\x03ran\x18\x04 \x01(\x08\x12\x0f\n\x07refused\x18\x05 \x01(\x08\x12\x0e\n\x06pinned\x18\x06 \x01(\x08\"\x1e\n\x0ePrepareRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"z\n\x08Prepared\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12$\n\tfallbacks\x18\x02 \x03(\x0b\x32\x11.epaup.v1.Version\x12\x15\n\rmay_be_behind\x18\x03 \x01(\x08\x12\x11\n\trecovered\x18\x04 \x01(\x08\";\n\nPinRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0e\n\x06pinned\x18\x03 \x01(\x08\"\r\n\x0bPinResponse\"+\n\x0bHoldRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\"\x0e\n\x0cHoldResponse\"0\n\x10GetRecordRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\"#\n\x11GetRecordResponse\x12\x0e\n\x06record\x18\x01 \x01(\x0c\"V\n\x0c\x46\x65tchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x1a\n\x03way\x18\x04 \x01(\x0e\x32\r.epaup.v1.Way\"#\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04link\x18\x02 \x01(\t\"\xab\x02\n\nNameReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x1e\n\x05phase\x18\x03 \x01(\x0e\x32\x0f.epaup.v1.Phase\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x1f\n\x04live\x18\x05 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12!\n\x05\x61head\x18\x06 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x15\n\rfetched_bytes\x18\x07 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x08 \x01(\t\x12\x13\n\x0b\x65ngine_name\x18\t \x01(\t\x12\x17\n\x0f\x64\x61maged_records\x18\n \x03(\t\x12#\n\x08\x66\x65tching\x18\x0b \x01(\x0b\x32\x11.epaup.v1.Pointer\x12\x0f\n\x07held_at\x18\x0c \x01(\x04\"\x8c\x01\n\rReportRequest\x12,\n\x08receiver\x18\x01 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\x12%\n\x07reports\x18\x02 \x03(\x0b\x32\x14.epaup.v1.NameReport\x12&\n\x07keyring\x18\x03 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\"\x10\n\x0eReportResponse\"]\n\rUploadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x06recipe\x18\x02 \x01(\x0b\x32\x10.epaup.v1.Recipe\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"\x10\n\x0eUploadResponse\"-\n\x0fUploadedRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\" \n\x10UploadedResponse\x12\x0c\n\x04size\x18\x01 \x01(\x04\"q\n\rCommitRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08previous\x18\x02 \x01(\t\x12 \n\x04head\x18\x03 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x04 \x01(\x0c\x12\x0e\n\x06verify\x18\x05 \x01(\x08\"#\n\x0e\x43ommitResponse\x12\x11\n\tfollowers\x18\x01 \x03(\t\"\x1d\n\rStatusRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"Z\n\x0b\x46leetStatus\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12+\n\treceivers\x18\x02 \x03(\x0b\x32\x18.epaup.v1.ReceiverStatus\"\xc4\x01\n\x0eReceiverStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\tconnected\x18\x03 \x01(\x08\x12\x10\n\x08patterns\x18\x04 \x03(\t\x12%\n\x07reports\x18\x05 \x03(\x0b\x32\x14.epaup.v1.AgedReport\x12&\n\x07keyring\x18\x06 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\x12\x10\n\x08instance\x18\x07 \x01(\t\x12\x11\n\treturning\x18\x08 \x01(\x08\"G\n\nAgedReport\x12$\n\x06report\x18\x01 \x01(\x0b\x32\x14.epaup.v1.NameReport\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\">\n\x0eHistoryRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x0f\n\x07version\x18\x03 \x01(\x04*5\n\x03Way\x12\x0e\n\nWAY_STREAM\x10\x00\x12\x0e\n\nWAY_DIRECT\x10\x01\x12\x0e\n\nWAY_MIRROR\x10\x02*\xa5\x01\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_FETCHING\x10\x01\x12\x12\n\x0ePHASE_VERIFIED\x10\x02\x12\x0e\n\nPHASE_LIVE\x10\x03\x12\x11\n\rPHASE_REFUSED\x10\x04\x12\x11\n\rPHASE_FAILING\x10\x05\x12\x11\n\rPHASE_RETIRED\x10\x06\x12\x14\n\x10PHASE_OTHER_BASE\x10\x07\x32\xfc\x06\n\x0bTransmitter\x12.\n\x04List\x12\x15.epaup.v1.ListRequest\x1a\x0f.epaup.v1.State\x12\x32\n\x05Watch\x12\x16.epaup.v1.WatchRequest\x1a\x0f.epaup.v1.State0\x01\x12\x34\n\x07History\x12\x18.epaup.v1.HistoryRequest\x1a\x0f.epaup.v1.State\x12<\n\x08Versions\x12\x19.epaup.v1.VersionsRequest\x1a\x15.epaup.v1.VersionList\x12\x44\n\tGetRecord\x12\x1a.epaup.v1.GetRecordRequest\x1a\x1b.epaup.v1.GetRecordResponse\x12\x32\n\x05\x46\x65tch\x12\x16.epaup.v1.FetchRequest\x1a\x0f.epaup.v1.Chunk0\x01\x12\x37\n\x04Hold\x12\x15.epaup.v1.HoldRequest\x1a\x16.epaup.v1.HoldResponse0\x01\x12;\n\x06Report\x12\x17.epaup.v1.ReportRequest\x1a\x18.epaup.v1.ReportResponse\x12\x37\n\x07Prepare\x12\x18.epaup.v1.PrepareRequest\x1a\x12.epaup.v1.Prepared\x12=\n\x06Upload\x12\x17.epaup.v1.UploadRequest\x1a\x18.epaup.v1.UploadResponse(\x01\x12\x41\n\x08Uploaded\x12\x19.epaup.v1.UploadedRequest\x1a\x1a.epaup.v1.UploadedResponse\x12;\n\x06\x43ommit\x12\x17.epaup.v1.CommitRequest\x1a\x18.epaup.v1.CommitResponse\x12\x32\n\x03Pin\x12\x14.epaup.v1.PinRequest\x1a\x15.epaup.v1.PinResponse\x12\x38\n\x06Status\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus\x12?\n\x0bWatchStatus\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'epaup_proto.v1.transmitter_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WAY']._serialized_start=1759
-  _globals['_WAY']._serialized_end=1812
-  _globals['_PHASE']._serialized_start=1815
-  _globals['_PHASE']._serialized_end=1980
+  _globals['_WAY']._serialized_start=2462
+  _globals['_WAY']._serialized_end=2515
+  _globals['_PHASE']._serialized_start=2518
+  _globals['_PHASE']._serialized_end=2683
   _globals['_LISTREQUEST']._serialized_start=104
   _globals['_LISTREQUEST']._serialized_end=135
   _globals['_WATCHREQUEST']._serialized_start=137
@@ -47,38 +47,60 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATE']._serialized_end=367
   _globals['_NAMEDHEAD']._serialized_start=369
   _globals['_NAMEDHEAD']._serialized_end=444
-  _globals['_GETRECORDREQUEST']._serialized_start=446
-  _globals['_GETRECORDREQUEST']._serialized_end=494
-  _globals['_GETRECORDRESPONSE']._serialized_start=496
-  _globals['_GETRECORDRESPONSE']._serialized_end=531
-  _globals['_FETCHREQUEST']._serialized_start=533
-  _globals['_FETCHREQUEST']._serialized_end=619
-  _globals['_CHUNK']._serialized_start=621
-  _globals['_CHUNK']._serialized_end=656
-  _globals['_NAMEREPORT']._serialized_start=659
-  _globals['_NAMEREPORT']._serialized_end=958
-  _globals['_REPORTREQUEST']._serialized_start=961
-  _globals['_REPORTREQUEST']._serialized_end=1101
-  _globals['_REPORTRESPONSE']._serialized_start=1103
-  _globals['_REPORTRESPONSE']._serialized_end=1119
-  _globals['_UPLOADREQUEST']._serialized_start=1121
-  _globals['_UPLOADREQUEST']._serialized_end=1198
-  _globals['_UPLOADRESPONSE']._serialized_start=1200
-  _globals['_UPLOADRESPONSE']._serialized_end=1216
-  _globals['_COMMITREQUEST']._serialized_start=1218
-  _globals['_COMMITREQUEST']._serialized_end=1315
-  _globals['_COMMITRESPONSE']._serialized_start=1317
-  _globals['_COMMITRESPONSE']._serialized_end=1352
-  _globals['_STATUSREQUEST']._serialized_start=1354
-  _globals['_STATUSREQUEST']._serialized_end=1383
-  _globals['_FLEETSTATUS']._serialized_start=1385
-  _globals['_FLEETSTATUS']._serialized_end=1475
-  _globals['_RECEIVERSTATUS']._serialized_start=1478
-  _globals['_RECEIVERSTATUS']._serialized_end=1637
-  _globals['_AGEDREPORT']._serialized_start=1639
-  _globals['_AGEDREPORT']._serialized_end=1710
-  _globals['_HISTORYREQUEST']._serialized_start=1712
-  _globals['_HISTORYREQUEST']._serialized_end=1757
-  _globals['_TRANSMITTER']._serialized_start=1983
-  _globals['_TRANSMITTER']._serialized_end=2580
+  _globals['_VERSIONSREQUEST']._serialized_start=446
+  _globals['_VERSIONSREQUEST']._serialized_end=477
+  _globals['_VERSIONLIST']._serialized_start=479
+  _globals['_VERSIONLIST']._serialized_end=561
+  _globals['_VERSION']._serialized_start=563
+  _globals['_VERSION']._serialized_end=687
+  _globals['_PREPAREREQUEST']._serialized_start=689
+  _globals['_PREPAREREQUEST']._serialized_end=719
+  _globals['_PREPARED']._serialized_start=721
+  _globals['_PREPARED']._serialized_end=843
+  _globals['_PINREQUEST']._serialized_start=845
+  _globals['_PINREQUEST']._serialized_end=904
+  _globals['_PINRESPONSE']._serialized_start=906
+  _globals['_PINRESPONSE']._serialized_end=919
+  _globals['_HOLDREQUEST']._serialized_start=921
+  _globals['_HOLDREQUEST']._serialized_end=964
+  _globals['_HOLDRESPONSE']._serialized_start=966
+  _globals['_HOLDRESPONSE']._serialized_end=980
+  _globals['_GETRECORDREQUEST']._serialized_start=982
+  _globals['_GETRECORDREQUEST']._serialized_end=1030
+  _globals['_GETRECORDRESPONSE']._serialized_start=1032
+  _globals['_GETRECORDRESPONSE']._serialized_end=1067
+  _globals['_FETCHREQUEST']._serialized_start=1069
+  _globals['_FETCHREQUEST']._serialized_end=1155
+  _globals['_CHUNK']._serialized_start=1157
+  _globals['_CHUNK']._serialized_end=1192
+  _globals['_NAMEREPORT']._serialized_start=1195
+  _globals['_NAMEREPORT']._serialized_end=1494
+  _globals['_REPORTREQUEST']._serialized_start=1497
+  _globals['_REPORTREQUEST']._serialized_end=1637
+  _globals['_REPORTRESPONSE']._serialized_start=1639
+  _globals['_REPORTRESPONSE']._serialized_end=1655
+  _globals['_UPLOADREQUEST']._serialized_start=1657
+  _globals['_UPLOADREQUEST']._serialized_end=1750
+  _globals['_UPLOADRESPONSE']._serialized_start=1752
+  _globals['_UPLOADRESPONSE']._serialized_end=1768
+  _globals['_UPLOADEDREQUEST']._serialized_start=1770
+  _globals['_UPLOADEDREQUEST']._serialized_end=1815
+  _globals['_UPLOADEDRESPONSE']._serialized_start=1817
+  _globals['_UPLOADEDRESPONSE']._serialized_end=1849
+  _globals['_COMMITREQUEST']._serialized_start=1851
+  _globals['_COMMITREQUEST']._serialized_end=1964
+  _globals['_COMMITRESPONSE']._serialized_start=1966
+  _globals['_COMMITRESPONSE']._serialized_end=2001
+  _globals['_STATUSREQUEST']._serialized_start=2003
+  _globals['_STATUSREQUEST']._serialized_end=2032
+  _globals['_FLEETSTATUS']._serialized_start=2034
+  _globals['_FLEETSTATUS']._serialized_end=2124
+  _globals['_RECEIVERSTATUS']._serialized_start=2127
+  _globals['_RECEIVERSTATUS']._serialized_end=2323
+  _globals['_AGEDREPORT']._serialized_start=2325
+  _globals['_AGEDREPORT']._serialized_end=2396
+  _globals['_HISTORYREQUEST']._serialized_start=2398
+  _globals['_HISTORYREQUEST']._serialized_end=2460
+  _globals['_TRANSMITTER']._serialized_start=2686
+  _globals['_TRANSMITTER']._serialized_end=3578
 # @@protoc_insertion_point(module_scope)

@@ -192,6 +192,190 @@ class NamedHead(google.protobuf.message.Message):
 global___NamedHead = NamedHead
 
 @typing.final
+class VersionsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___VersionsRequest = VersionsRequest
+
+@typing.final
+class VersionList(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def state(self) -> global___State:
+        """The name's current head."""
+
+    @property
+    def versions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Version]: ...
+    def __init__(
+        self,
+        *,
+        state: global___State | None = ...,
+        versions: collections.abc.Iterable[global___Version] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["state", b"state"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["state", b"state", "versions", b"versions"]) -> None: ...
+
+global___VersionList = VersionList
+
+@typing.final
+class Version(google.protobuf.message.Message):
+    """Only `head` is signed. The rest is what the transmitter says."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    HEAD_FIELD_NUMBER: builtins.int
+    STANDING_FIELD_NUMBER: builtins.int
+    RAN_FIELD_NUMBER: builtins.int
+    REFUSED_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    standing: builtins.bool
+    """It has been the stable version, and no rollback has undone that."""
+    ran: builtins.bool
+    """A receiver has said that it runs it."""
+    refused: builtins.bool
+    """A receiver has refused it."""
+    pinned: builtins.bool
+    @property
+    def head(self) -> epaup_proto.v1.trust_pb2.Envelope:
+        """The one that introduced it, or signed it anew when its key was revoked."""
+
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+        head: epaup_proto.v1.trust_pb2.Envelope | None = ...,
+        standing: builtins.bool = ...,
+        ran: builtins.bool = ...,
+        refused: builtins.bool = ...,
+        pinned: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["head", b"head"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["head", b"head", "pinned", b"pinned", "ran", b"ran", "refused", b"refused", "standing", b"standing", "version", b"version"]) -> None: ...
+
+global___Version = Version
+
+@typing.final
+class PrepareRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___PrepareRequest = PrepareRequest
+
+@typing.final
+class Prepared(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    FALLBACKS_FIELD_NUMBER: builtins.int
+    MAY_BE_BEHIND_FIELD_NUMBER: builtins.int
+    RECOVERED_FIELD_NUMBER: builtins.int
+    may_be_behind: builtins.bool
+    """The catalog may have lost heads of this name: it is from a backup, or a receiver is ahead."""
+    recovered: builtins.bool
+    """`epaup-tx recover` has been run on this catalog."""
+    @property
+    def state(self) -> global___State:
+        """The name's current head, if it has one."""
+
+    @property
+    def fallbacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Version]:
+        """The two that are best to fall back to."""
+
+    def __init__(
+        self,
+        *,
+        state: global___State | None = ...,
+        fallbacks: collections.abc.Iterable[global___Version] | None = ...,
+        may_be_behind: builtins.bool = ...,
+        recovered: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["state", b"state"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fallbacks", b"fallbacks", "may_be_behind", b"may_be_behind", "recovered", b"recovered", "state", b"state"]) -> None: ...
+
+global___Prepared = Prepared
+
+@typing.final
+class PinRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    version: builtins.int
+    pinned: builtins.bool
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        version: builtins.int = ...,
+        pinned: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "pinned", b"pinned", "version", b"version"]) -> None: ...
+
+global___PinRequest = PinRequest
+
+@typing.final
+class PinResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PinResponse = PinResponse
+
+@typing.final
+class HoldRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    RECORD_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    record: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        record: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "record", b"record"]) -> None: ...
+
+global___HoldRequest = HoldRequest
+
+@typing.final
+class HoldResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___HoldResponse = HoldResponse
+
+@typing.final
 class GetRecordRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -383,8 +567,11 @@ class UploadRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     RECIPE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
     name: builtins.str
     data: builtins.bytes
+    offset: builtins.int
+    """In the first message: where the bytes start. At most what Uploaded said."""
     @property
     def recipe(self) -> epaup_proto.v1.release_pb2.Recipe: ...
     def __init__(
@@ -393,9 +580,10 @@ class UploadRequest(google.protobuf.message.Message):
         name: builtins.str = ...,
         recipe: epaup_proto.v1.release_pb2.Recipe | None = ...,
         data: builtins.bytes = ...,
+        offset: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "name", b"name", "recipe", b"recipe"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "name", b"name", "offset", b"offset", "recipe", b"recipe"]) -> None: ...
 
 global___UploadRequest = UploadRequest
 
@@ -410,6 +598,39 @@ class UploadResponse(google.protobuf.message.Message):
 global___UploadResponse = UploadResponse
 
 @typing.final
+class UploadedRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    BLOB_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    blob: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        blob: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blob", b"blob", "name", b"name"]) -> None: ...
+
+global___UploadedRequest = UploadedRequest
+
+@typing.final
+class UploadedResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: builtins.int
+    size: builtins.int
+    def __init__(
+        self,
+        *,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["size", b"size"]) -> None: ...
+
+global___UploadedResponse = UploadedResponse
+
+@typing.final
 class CommitRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -417,11 +638,14 @@ class CommitRequest(google.protobuf.message.Message):
     PREVIOUS_FIELD_NUMBER: builtins.int
     HEAD_FIELD_NUMBER: builtins.int
     RECORD_FIELD_NUMBER: builtins.int
+    VERIFY_FIELD_NUMBER: builtins.int
     name: builtins.str
     previous: builtins.str
     """The digest of the head to replace. Empty for a new name."""
     record: builtins.bytes
     """The record that the head introduces, if it does."""
+    verify: builtins.bool
+    """Read the stored blobs that the head needs, and fail if one is damaged."""
     @property
     def head(self) -> epaup_proto.v1.trust_pb2.Envelope: ...
     def __init__(
@@ -431,9 +655,10 @@ class CommitRequest(google.protobuf.message.Message):
         previous: builtins.str = ...,
         head: epaup_proto.v1.trust_pb2.Envelope | None = ...,
         record: builtins.bytes = ...,
+        verify: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["head", b"head"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["head", b"head", "name", b"name", "previous", b"previous", "record", b"record"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["head", b"head", "name", b"name", "previous", b"previous", "record", b"record", "verify", b"verify"]) -> None: ...
 
 global___CommitRequest = CommitRequest
 
@@ -444,7 +669,9 @@ class CommitResponse(google.protobuf.message.Message):
     FOLLOWERS_FIELD_NUMBER: builtins.int
     @property
     def followers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The ids of the receivers that follow the name now."""
+        """The ids of the receivers that follow the name and are connected or returning.
+        An id comes once for each of its instances.
+        """
 
     def __init__(
         self,
@@ -502,9 +729,14 @@ class ReceiverStatus(google.protobuf.message.Message):
     PATTERNS_FIELD_NUMBER: builtins.int
     REPORTS_FIELD_NUMBER: builtins.int
     KEYRING_FIELD_NUMBER: builtins.int
+    INSTANCE_FIELD_NUMBER: builtins.int
+    RETURNING_FIELD_NUMBER: builtins.int
     id: builtins.str
     label: builtins.str
     connected: builtins.bool
+    instance: builtins.str
+    returning: builtins.bool
+    """Its server has just gone down, and it has yet to connect again."""
     @property
     def patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -522,9 +754,11 @@ class ReceiverStatus(google.protobuf.message.Message):
         patterns: collections.abc.Iterable[builtins.str] | None = ...,
         reports: collections.abc.Iterable[global___AgedReport] | None = ...,
         keyring: epaup_proto.v1.trust_pb2.KeyringLine | None = ...,
+        instance: builtins.str = ...,
+        returning: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["keyring", b"keyring"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["connected", b"connected", "id", b"id", "keyring", b"keyring", "label", b"label", "patterns", b"patterns", "reports", b"reports"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["connected", b"connected", "id", b"id", "instance", b"instance", "keyring", b"keyring", "label", b"label", "patterns", b"patterns", "reports", b"reports", "returning", b"returning"]) -> None: ...
 
 global___ReceiverStatus = ReceiverStatus
 
@@ -554,15 +788,19 @@ class HistoryRequest(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     name: builtins.str
     limit: builtins.int
     """Zero: all that are retained."""
+    version: builtins.int
+    """If set, the answer is the newest head and then this version's Version.head, if it is kept."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         limit: builtins.int = ...,
+        version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["limit", b"limit", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["limit", b"limit", "name", b"name", "version", b"version"]) -> None: ...
 
 global___HistoryRequest = HistoryRequest

@@ -55,6 +55,11 @@ class TransmitterStub(object):
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.HistoryRequest.SerializeToString,
                 response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.State.FromString,
                 _registered_method=True)
+        self.Versions = channel.unary_unary(
+                '/epaup.v1.Transmitter/Versions',
+                request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.VersionsRequest.SerializeToString,
+                response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.VersionList.FromString,
+                _registered_method=True)
         self.GetRecord = channel.unary_unary(
                 '/epaup.v1.Transmitter/GetRecord',
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.GetRecordRequest.SerializeToString,
@@ -65,20 +70,40 @@ class TransmitterStub(object):
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.FetchRequest.SerializeToString,
                 response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.Chunk.FromString,
                 _registered_method=True)
+        self.Hold = channel.unary_stream(
+                '/epaup.v1.Transmitter/Hold',
+                request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.HoldRequest.SerializeToString,
+                response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.HoldResponse.FromString,
+                _registered_method=True)
         self.Report = channel.unary_unary(
                 '/epaup.v1.Transmitter/Report',
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.ReportRequest.SerializeToString,
                 response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.ReportResponse.FromString,
+                _registered_method=True)
+        self.Prepare = channel.unary_unary(
+                '/epaup.v1.Transmitter/Prepare',
+                request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.PrepareRequest.SerializeToString,
+                response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.Prepared.FromString,
                 _registered_method=True)
         self.Upload = channel.stream_unary(
                 '/epaup.v1.Transmitter/Upload',
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadRequest.SerializeToString,
                 response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadResponse.FromString,
                 _registered_method=True)
+        self.Uploaded = channel.unary_unary(
+                '/epaup.v1.Transmitter/Uploaded',
+                request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadedRequest.SerializeToString,
+                response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadedResponse.FromString,
+                _registered_method=True)
         self.Commit = channel.unary_unary(
                 '/epaup.v1.Transmitter/Commit',
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.CommitRequest.SerializeToString,
                 response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.CommitResponse.FromString,
+                _registered_method=True)
+        self.Pin = channel.unary_unary(
+                '/epaup.v1.Transmitter/Pin',
+                request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.PinRequest.SerializeToString,
+                response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.PinResponse.FromString,
                 _registered_method=True)
         self.Status = channel.unary_unary(
                 '/epaup.v1.Transmitter/Status',
@@ -102,14 +127,14 @@ class TransmitterServicer(object):
     """
 
     def List(self, request, context):
-        """The keyring, and the heads that match.
+        """The keyring, and the heads that match, without those of deleted names.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """The same, then each change until the call ends.
+        """The same with those of deleted names, then each change until the call ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -117,6 +142,13 @@ class TransmitterServicer(object):
 
     def History(self, request, context):
         """One name's heads, newest first. NOT_FOUND: no such name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Versions(self, request, context):
+        """The versions of one name that are kept, newest first. NOT_FOUND: no such name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -138,8 +170,23 @@ class TransmitterServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Hold(self, request, context):
+        """Keeps a record and its blobs from collection until the call ends, for a reader that does not
+        report. Its one answer comes once the hold is in force.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Report(self, request, context):
         """What a receiver runs, for the names that changed. Names outside its token are ignored.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prepare(self, request, context):
+        """What a signer needs to make a name's next head. The name need not exist.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -152,10 +199,24 @@ class TransmitterServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Uploaded(self, request, context):
+        """How much of a blob an upload that was cut short has left, for the next to start from.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Commit(self, request, context):
         """Makes a head current. The same head twice succeeds.
         ABORTED: the current head is not `previous`. FAILED_PRECONDITION: the head does not verify.
         NOT_FOUND: a record or blob that it needs is missing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pin(self, request, context):
+        """Keeps a version from collection, or lets it go. NOT_FOUND: no such version is kept.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -193,6 +254,11 @@ def add_TransmitterServicer_to_server(servicer, server):
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.HistoryRequest.FromString,
                     response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.State.SerializeToString,
             ),
+            'Versions': grpc.unary_unary_rpc_method_handler(
+                    servicer.Versions,
+                    request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.VersionsRequest.FromString,
+                    response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.VersionList.SerializeToString,
+            ),
             'GetRecord': grpc.unary_unary_rpc_method_handler(
                     servicer.GetRecord,
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.GetRecordRequest.FromString,
@@ -203,20 +269,40 @@ def add_TransmitterServicer_to_server(servicer, server):
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.FetchRequest.FromString,
                     response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.Chunk.SerializeToString,
             ),
+            'Hold': grpc.unary_stream_rpc_method_handler(
+                    servicer.Hold,
+                    request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.HoldRequest.FromString,
+                    response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.HoldResponse.SerializeToString,
+            ),
             'Report': grpc.unary_unary_rpc_method_handler(
                     servicer.Report,
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.ReportRequest.FromString,
                     response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.ReportResponse.SerializeToString,
+            ),
+            'Prepare': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prepare,
+                    request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.PrepareRequest.FromString,
+                    response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.Prepared.SerializeToString,
             ),
             'Upload': grpc.stream_unary_rpc_method_handler(
                     servicer.Upload,
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadRequest.FromString,
                     response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadResponse.SerializeToString,
             ),
+            'Uploaded': grpc.unary_unary_rpc_method_handler(
+                    servicer.Uploaded,
+                    request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadedRequest.FromString,
+                    response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadedResponse.SerializeToString,
+            ),
             'Commit': grpc.unary_unary_rpc_method_handler(
                     servicer.Commit,
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.CommitRequest.FromString,
                     response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.CommitResponse.SerializeToString,
+            ),
+            'Pin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pin,
+                    request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.PinRequest.FromString,
+                    response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.PinResponse.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -327,6 +413,33 @@ class Transmitter(object):
             _registered_method=True)
 
     @staticmethod
+    def Versions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/epaup.v1.Transmitter/Versions',
+            epaup__proto_dot_v1_dot_transmitter__pb2.VersionsRequest.SerializeToString,
+            epaup__proto_dot_v1_dot_transmitter__pb2.VersionList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def GetRecord(request,
             target,
             options=(),
@@ -381,6 +494,33 @@ class Transmitter(object):
             _registered_method=True)
 
     @staticmethod
+    def Hold(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/epaup.v1.Transmitter/Hold',
+            epaup__proto_dot_v1_dot_transmitter__pb2.HoldRequest.SerializeToString,
+            epaup__proto_dot_v1_dot_transmitter__pb2.HoldResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Report(request,
             target,
             options=(),
@@ -397,6 +537,33 @@ class Transmitter(object):
             '/epaup.v1.Transmitter/Report',
             epaup__proto_dot_v1_dot_transmitter__pb2.ReportRequest.SerializeToString,
             epaup__proto_dot_v1_dot_transmitter__pb2.ReportResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prepare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/epaup.v1.Transmitter/Prepare',
+            epaup__proto_dot_v1_dot_transmitter__pb2.PrepareRequest.SerializeToString,
+            epaup__proto_dot_v1_dot_transmitter__pb2.Prepared.FromString,
             options,
             channel_credentials,
             insecure,
@@ -435,6 +602,33 @@ class Transmitter(object):
             _registered_method=True)
 
     @staticmethod
+    def Uploaded(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/epaup.v1.Transmitter/Uploaded',
+            epaup__proto_dot_v1_dot_transmitter__pb2.UploadedRequest.SerializeToString,
+            epaup__proto_dot_v1_dot_transmitter__pb2.UploadedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Commit(request,
             target,
             options=(),
@@ -451,6 +645,33 @@ class Transmitter(object):
             '/epaup.v1.Transmitter/Commit',
             epaup__proto_dot_v1_dot_transmitter__pb2.CommitRequest.SerializeToString,
             epaup__proto_dot_v1_dot_transmitter__pb2.CommitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/epaup.v1.Transmitter/Pin',
+            epaup__proto_dot_v1_dot_transmitter__pb2.PinRequest.SerializeToString,
+            epaup__proto_dot_v1_dot_transmitter__pb2.PinResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -31,19 +31,25 @@ class TransmitterStub:
         epaup_proto.v1.transmitter_pb2.ListRequest,
         epaup_proto.v1.transmitter_pb2.State,
     ]
-    """The keyring, and the heads that match."""
+    """The keyring, and the heads that match, without those of deleted names."""
 
     Watch: grpc.UnaryStreamMultiCallable[
         epaup_proto.v1.transmitter_pb2.WatchRequest,
         epaup_proto.v1.transmitter_pb2.State,
     ]
-    """The same, then each change until the call ends."""
+    """The same with those of deleted names, then each change until the call ends."""
 
     History: grpc.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.HistoryRequest,
         epaup_proto.v1.transmitter_pb2.State,
     ]
     """One name's heads, newest first. NOT_FOUND: no such name."""
+
+    Versions: grpc.UnaryUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.VersionsRequest,
+        epaup_proto.v1.transmitter_pb2.VersionList,
+    ]
+    """The versions of one name that are kept, newest first. NOT_FOUND: no such name."""
 
     GetRecord: grpc.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.GetRecordRequest,
@@ -60,17 +66,37 @@ class TransmitterStub:
     NOT_FOUND: the name has no such blob.
     """
 
+    Hold: grpc.UnaryStreamMultiCallable[
+        epaup_proto.v1.transmitter_pb2.HoldRequest,
+        epaup_proto.v1.transmitter_pb2.HoldResponse,
+    ]
+    """Keeps a record and its blobs from collection until the call ends, for a reader that does not
+    report. Its one answer comes once the hold is in force.
+    """
+
     Report: grpc.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.ReportRequest,
         epaup_proto.v1.transmitter_pb2.ReportResponse,
     ]
     """What a receiver runs, for the names that changed. Names outside its token are ignored."""
 
+    Prepare: grpc.UnaryUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.PrepareRequest,
+        epaup_proto.v1.transmitter_pb2.Prepared,
+    ]
+    """What a signer needs to make a name's next head. The name need not exist."""
+
     Upload: grpc.StreamUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.UploadRequest,
         epaup_proto.v1.transmitter_pb2.UploadResponse,
     ]
     """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames."""
+
+    Uploaded: grpc.UnaryUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.UploadedRequest,
+        epaup_proto.v1.transmitter_pb2.UploadedResponse,
+    ]
+    """How much of a blob an upload that was cut short has left, for the next to start from."""
 
     Commit: grpc.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.CommitRequest,
@@ -80,6 +106,12 @@ class TransmitterStub:
     ABORTED: the current head is not `previous`. FAILED_PRECONDITION: the head does not verify.
     NOT_FOUND: a record or blob that it needs is missing.
     """
+
+    Pin: grpc.UnaryUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.PinRequest,
+        epaup_proto.v1.transmitter_pb2.PinResponse,
+    ]
+    """Keeps a version from collection, or lets it go. NOT_FOUND: no such version is kept."""
 
     Status: grpc.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.StatusRequest,
@@ -106,19 +138,25 @@ class TransmitterAsyncStub:
         epaup_proto.v1.transmitter_pb2.ListRequest,
         epaup_proto.v1.transmitter_pb2.State,
     ]
-    """The keyring, and the heads that match."""
+    """The keyring, and the heads that match, without those of deleted names."""
 
     Watch: grpc.aio.UnaryStreamMultiCallable[
         epaup_proto.v1.transmitter_pb2.WatchRequest,
         epaup_proto.v1.transmitter_pb2.State,
     ]
-    """The same, then each change until the call ends."""
+    """The same with those of deleted names, then each change until the call ends."""
 
     History: grpc.aio.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.HistoryRequest,
         epaup_proto.v1.transmitter_pb2.State,
     ]
     """One name's heads, newest first. NOT_FOUND: no such name."""
+
+    Versions: grpc.aio.UnaryUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.VersionsRequest,
+        epaup_proto.v1.transmitter_pb2.VersionList,
+    ]
+    """The versions of one name that are kept, newest first. NOT_FOUND: no such name."""
 
     GetRecord: grpc.aio.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.GetRecordRequest,
@@ -135,17 +173,37 @@ class TransmitterAsyncStub:
     NOT_FOUND: the name has no such blob.
     """
 
+    Hold: grpc.aio.UnaryStreamMultiCallable[
+        epaup_proto.v1.transmitter_pb2.HoldRequest,
+        epaup_proto.v1.transmitter_pb2.HoldResponse,
+    ]
+    """Keeps a record and its blobs from collection until the call ends, for a reader that does not
+    report. Its one answer comes once the hold is in force.
+    """
+
     Report: grpc.aio.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.ReportRequest,
         epaup_proto.v1.transmitter_pb2.ReportResponse,
     ]
     """What a receiver runs, for the names that changed. Names outside its token are ignored."""
 
+    Prepare: grpc.aio.UnaryUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.PrepareRequest,
+        epaup_proto.v1.transmitter_pb2.Prepared,
+    ]
+    """What a signer needs to make a name's next head. The name need not exist."""
+
     Upload: grpc.aio.StreamUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.UploadRequest,
         epaup_proto.v1.transmitter_pb2.UploadResponse,
     ]
     """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames."""
+
+    Uploaded: grpc.aio.UnaryUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.UploadedRequest,
+        epaup_proto.v1.transmitter_pb2.UploadedResponse,
+    ]
+    """How much of a blob an upload that was cut short has left, for the next to start from."""
 
     Commit: grpc.aio.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.CommitRequest,
@@ -155,6 +213,12 @@ class TransmitterAsyncStub:
     ABORTED: the current head is not `previous`. FAILED_PRECONDITION: the head does not verify.
     NOT_FOUND: a record or blob that it needs is missing.
     """
+
+    Pin: grpc.aio.UnaryUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.PinRequest,
+        epaup_proto.v1.transmitter_pb2.PinResponse,
+    ]
+    """Keeps a version from collection, or lets it go. NOT_FOUND: no such version is kept."""
 
     Status: grpc.aio.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.StatusRequest,
@@ -183,7 +247,7 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         request: epaup_proto.v1.transmitter_pb2.ListRequest,
         context: _ServicerContext,
     ) -> typing.Union[epaup_proto.v1.transmitter_pb2.State, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.State]]:
-        """The keyring, and the heads that match."""
+        """The keyring, and the heads that match, without those of deleted names."""
 
     @abc.abstractmethod
     def Watch(
@@ -191,7 +255,7 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         request: epaup_proto.v1.transmitter_pb2.WatchRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[epaup_proto.v1.transmitter_pb2.State], collections.abc.AsyncIterator[epaup_proto.v1.transmitter_pb2.State]]:
-        """The same, then each change until the call ends."""
+        """The same with those of deleted names, then each change until the call ends."""
 
     @abc.abstractmethod
     def History(
@@ -200,6 +264,14 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[epaup_proto.v1.transmitter_pb2.State, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.State]]:
         """One name's heads, newest first. NOT_FOUND: no such name."""
+
+    @abc.abstractmethod
+    def Versions(
+        self,
+        request: epaup_proto.v1.transmitter_pb2.VersionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[epaup_proto.v1.transmitter_pb2.VersionList, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.VersionList]]:
+        """The versions of one name that are kept, newest first. NOT_FOUND: no such name."""
 
     @abc.abstractmethod
     def GetRecord(
@@ -221,6 +293,16 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def Hold(
+        self,
+        request: epaup_proto.v1.transmitter_pb2.HoldRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[epaup_proto.v1.transmitter_pb2.HoldResponse], collections.abc.AsyncIterator[epaup_proto.v1.transmitter_pb2.HoldResponse]]:
+        """Keeps a record and its blobs from collection until the call ends, for a reader that does not
+        report. Its one answer comes once the hold is in force.
+        """
+
+    @abc.abstractmethod
     def Report(
         self,
         request: epaup_proto.v1.transmitter_pb2.ReportRequest,
@@ -229,12 +311,28 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         """What a receiver runs, for the names that changed. Names outside its token are ignored."""
 
     @abc.abstractmethod
+    def Prepare(
+        self,
+        request: epaup_proto.v1.transmitter_pb2.PrepareRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[epaup_proto.v1.transmitter_pb2.Prepared, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.Prepared]]:
+        """What a signer needs to make a name's next head. The name need not exist."""
+
+    @abc.abstractmethod
     def Upload(
         self,
         request_iterator: _MaybeAsyncIterator[epaup_proto.v1.transmitter_pb2.UploadRequest],
         context: _ServicerContext,
     ) -> typing.Union[epaup_proto.v1.transmitter_pb2.UploadResponse, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.UploadResponse]]:
         """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames."""
+
+    @abc.abstractmethod
+    def Uploaded(
+        self,
+        request: epaup_proto.v1.transmitter_pb2.UploadedRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[epaup_proto.v1.transmitter_pb2.UploadedResponse, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.UploadedResponse]]:
+        """How much of a blob an upload that was cut short has left, for the next to start from."""
 
     @abc.abstractmethod
     def Commit(
@@ -246,6 +344,14 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         ABORTED: the current head is not `previous`. FAILED_PRECONDITION: the head does not verify.
         NOT_FOUND: a record or blob that it needs is missing.
         """
+
+    @abc.abstractmethod
+    def Pin(
+        self,
+        request: epaup_proto.v1.transmitter_pb2.PinRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[epaup_proto.v1.transmitter_pb2.PinResponse, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.PinResponse]]:
+        """Keeps a version from collection, or lets it go. NOT_FOUND: no such version is kept."""
 
     @abc.abstractmethod
     def Status(

@@ -181,6 +181,38 @@ class Head(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class CanaryLabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     FLEET_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
@@ -192,6 +224,8 @@ class Head(google.protobuf.message.Message):
     FALLBACK_FIELD_NUMBER: builtins.int
     ACTION_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    CANARY_LABELS_FIELD_NUMBER: builtins.int
     fleet: builtins.str
     name: builtins.str
     sequence: builtins.int
@@ -215,8 +249,16 @@ class Head(google.protobuf.message.Message):
     def canary(self) -> epaup_proto.v1.release_pb2.Pointer: ...
     @property
     def fallback(self) -> epaup_proto.v1.release_pb2.Pointer:
-        """For a receiver that cannot run what it is assigned: the last version that a follower ran."""
+        """For a receiver that cannot run what it is assigned: the last version that a follower ran.
+        It is the same as `stable` only under a canary. A retired name has none.
+        """
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Copies of the two records' labels, so that the history has them after a record is collected."""
+
+    @property
+    def canary_labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     def __init__(
         self,
         *,
@@ -231,9 +273,11 @@ class Head(google.protobuf.message.Message):
         fallback: epaup_proto.v1.release_pb2.Pointer | None = ...,
         action: global___Action.ValueType = ...,
         reason: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        canary_labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["canary", b"canary", "fallback", b"fallback", "stable", b"stable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "canary", b"canary", "canary_share", b"canary_share", "expires_at", b"expires_at", "fallback", b"fallback", "fleet", b"fleet", "name", b"name", "reason", b"reason", "sequence", b"sequence", "signed_at", b"signed_at", "stable", b"stable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "canary", b"canary", "canary_labels", b"canary_labels", "canary_share", b"canary_share", "expires_at", b"expires_at", "fallback", b"fallback", "fleet", b"fleet", "labels", b"labels", "name", b"name", "reason", b"reason", "sequence", b"sequence", "signed_at", b"signed_at", "stable", b"stable"]) -> None: ...
 
 global___Head = Head
 

@@ -50,7 +50,7 @@ def test_of_racing_commits_exactly_one_wins(home, repository, publish, tmp_path)
     tip, key = read_current(repository, store, anchor, "support"), load_key(home.publisher_key, "")
 
     def commit(racer):
-        head = tip.sign(Target(tip.aim.stable, lifetime=1000 * racer), key)
+        head = tip.sign(Target(tip.target.stable, lifetime=1000 * racer), key)
         request = pb.CommitRequest(name="support", previous=tip.previous, head=head.envelope)
         with contextlib.closing(home.open_repository()) as own, contextlib.suppress(ConflictError):
             own.commit(request)

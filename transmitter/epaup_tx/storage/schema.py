@@ -16,7 +16,9 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from epaup.errors import UnavailableError
-from epaup.formats.release import FORMAT, check_format
+from epaup.formats.release import check_format
+
+CATALOG_FORMAT = 1
 
 metadata = sql.MetaData()
 
@@ -65,8 +67,8 @@ class Database(abc.ABC):
             with self.writing() as connection:
                 self._make_tables(connection)
                 if connection.scalar(sql.select(meta.c.format)) is None:
-                    connection.execute(meta.insert().values((FORMAT, 0, 0)))
-        check_format("the catalog", found or FORMAT)
+                    connection.execute(meta.insert().values((CATALOG_FORMAT, 0, 0)))
+        check_format("the catalog", found or CATALOG_FORMAT, CATALOG_FORMAT)
 
     def close(self) -> None:
         self._engine.dispose()
