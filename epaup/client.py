@@ -103,18 +103,20 @@ class Client:
         origin, anchor = self._locator.origin(), anchor_of(self._locator.invite())
         state = origin.history(name, 1 if version is None else HISTORY_DEPTH)
         root = Path(store) if store else make_home(self.home) / "pulled" / anchor.fleet[:16]
-        with Store(root).owned(anchor.fleet, wait=store is None) as owned:
+        with Store(root).owned(anchor.fleet) as owned:
             keyring = owned.accept_keyring(anchor, state.keyrings)
             head = owned.accept_head(keyring, name, newest(state, name), time.time())
             pointer = head.assigned(receiver_id(owned.secret()))
             if version is not None:
                 head, pointer = find_version(keyring, state, name, version)
             if pointer is None:
-                owned.set_live(head, None)
+                owned.set_retired(head)
                 raise NotFoundError(f"{name!r} is retired", f"see `epaup-tx history {name}`")
             fetch = Fetcher(origin, owned, name, progress=progress)
             release = fetch.run(pointer)
+            owned.flush(release)
             owned.set_live(head, release)
+            owned.point(name, release.digest)
             owned.collect(name)
             folder = owned.folder(name, release.digest)
             return Pulled(name, release.version, release.digest, folder, fetch.fetched_bytes)

@@ -1,16 +1,16 @@
 """Verified releases on disk, and what has been accepted for each name.
 
-format                        1
+format                        the store's format number
 link                          why the transmitter cannot be reached, or nothing
 keyring, identity             the newest keyring accepted; the secret behind the receiver's id
 adapters/NAME/DIGEST/         a release, read-only
 adapters/NAME/current         a symlink to the live one
 state/NAME/                   the ledger, records by their digests, and the last report
 staging/NAME/, derived/NAME/  fetches under way; engines' converted copies
+claims/                       the releases that `fetch` gave to programs which still run
 """
 
 import contextlib
-import hashlib
 import logging
 import secrets
 import shutil
@@ -18,10 +18,11 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from epaup.errors import ConflictError, CorruptError, InputError, TrustError
+from epaup.formats.file_digests import file_matches
 from epaup.formats.messages import M, parse
-from epaup.formats.release import FORMAT, SIGNATURE_FILE, Release, check_format, open_release
+from epaup.formats.release import SIGNATURE_FILE, Release, check_format, open_release
 from epaup.names import digest_of, is_digest, is_name
-from epaup.system import disk
+from epaup.system import claims, disk, ownership
 from epaup.trust.rules import (
     Anchor,
     TrustedHead,
@@ -32,14 +33,15 @@ from epaup.trust.rules import (
     open_keyring,
     raise_floor,
 )
-from epaup_proto.v1.release_pb2 import File, Pointer
+from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.trust_pb2 import Envelope, KeyringLine, Ledger, Run
 
 log = logging.getLogger("epaup.store")
 
-_Stamp = tuple[tuple[int, int, int], ...]
-# The folders that this process has hashed, and how their files stood then.
-_checked: dict[Path, _Stamp] = {}
+STORE_FORMAT = 2
+"""Laid out as format 1 is, but its records may have format 2."""
+
+_SECRET_BYTES = 32
 
 
 def receiver_id(secret: bytes) -> str:
@@ -47,48 +49,63 @@ def receiver_id(secret: bytes) -> str:
 
 
 class Store:
-    """Work on one name must come from one thread at a time. Names are independent."""
+    """Names are independent. For one name, one thread at a time may fetch or collect, and one
+    at a time may write the ledger.
+
+    The object remembers which folders it has hashed, so keep it for as long as it is needed.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
-        if (found := disk.read_file(self.root / "format")) is not None:
-            if not found.strip().isdigit():
-                raise InputError(f"{root} is not an epaup store", "give an empty or new folder")
-            check_format(f"the store {root}", int(found))
+        self._hashed: dict[tuple[str, str], dict[Path, disk.Stamp]] = {}
+        check_format(f"the store {root}", self._format(), STORE_FORMAT)
 
     def create(self) -> "Store":
-        if not (self.root / "format").exists():
-            disk.write_file(self.root / "format", b"%d\n" % FORMAT, mode=0o644)
+        """Make the store if it is new, and bring an older one to this format."""
+        if self._format() < STORE_FORMAT:
+            try:
+                disk.write_file(self.root / "format", b"%d\n" % STORE_FORMAT, mode=0o644)
+            except OSError:
+                # A full disk must not stop what is stored from being served.
+                if not (self.root / "format").exists():
+                    raise
         disk.make_folder(self.root / "state")
         return self
 
     @contextlib.contextmanager
-    def owned(self, fleet: str, *, wait: bool = False) -> Iterator["Store"]:
+    def owned(self, fleet: str) -> Iterator["Store"]:
         """Be the store's one owner, and clear away the last one's drafts."""
         self._keyring_of(fleet)
-        self.create()
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(disk.lock(self.root, wait=wait))
+                # An owner that writes format 1 holds this lock exclusively.
+                stack.enter_context(disk.lock(disk.make_folder(self.root), wait=False, shared=True))
+                stack.enter_context(ownership.own(self.root))
             except BlockingIOError:
                 raise ConflictError(
                     f"the store {self.root} belongs to another running receiver",
                     "give this one its own --store, or read that one's adapters/NAME/current",
                 ) from None
+            self.create()
             for folder in [self.root, *disk.listing(self.root / "state")]:
                 disk.sweep(folder)
             yield self
 
     def secret(self) -> bytes:
-        if (secret := disk.read_file(self.root / "identity")) is None:
-            disk.write_file(self.root / "identity", secret := secrets.token_bytes(32))
+        secret = disk.read_file(self.root / "identity") or b""
+        if len(secret) != _SECRET_BYTES:
+            secret = secrets.token_bytes(_SECRET_BYTES)
+            disk.write_file(self.root / "identity", secret)
         return secret
 
     def keyring(self) -> TrustedKeyring | None:
         line = _read(KeyringLine, self.root / "keyring").keyrings
-        with contextlib.suppress(TrustError):  # Damaged: trust starts again from the invite.
-            return open_keyring(*line) if line else None
-        return None
+        if not line:
+            return None
+        try:
+            return open_keyring(*line)
+        except TrustError:  # It is damaged, so trust starts again from the invite.
+            return None
 
     def accept_keyring(self, anchor: Anchor, offered: Sequence[Envelope]) -> TrustedKeyring:
         with disk.lock(self.root / "state"):
@@ -104,22 +121,6 @@ class Store:
     def state(self, name: str) -> Path:
         return self.root / "state" / name
 
-    def ledger(self, name: str) -> Ledger:
-        return _read(Ledger, self.state(name) / "ledger")
-
-    def accept_head(
-        self, keyring: TrustedKeyring, name: str, envelope: Envelope, now: float | None
-    ) -> TrustedHead:
-        """Apply the trust rules, and remember the head before anything is done about it."""
-        ledger = self.ledger(name)
-        # Expiry blocks acceptance, and never stops what is serving.
-        serving = envelope.payload == ledger.live.head.payload
-        head = accept_head(keyring, name, envelope, ledger.floors, None if serving else now)
-        if envelope not in ledger.floors:
-            floors = raise_floor(ledger.floors, head)
-            self._write(name, Ledger(floors=floors, live=ledger.live, previous=ledger.previous))
-        return head
-
     def folder(self, name: str, digest: str) -> Path:
         return self.root / "adapters" / name / digest
 
@@ -129,33 +130,106 @@ class Store:
     def derived(self, name: str, digest: str) -> Path:
         return self.root / "derived" / name / digest
 
+    def ledger(self, name: str) -> Ledger:
+        return _read(Ledger, self.state(name) / "ledger")
+
+    def accept_head(
+        self, keyring: TrustedKeyring, name: str, envelope: Envelope, now: float | None
+    ) -> TrustedHead:
+        """Apply the trust rules, and remember the head so that no older one is accepted."""
+        head = judge_head(keyring, name, envelope, self.ledger(name), now)
+        self.save_head(head)
+        return head
+
+    def save_head(self, head: TrustedHead) -> None:
+        """Remember an accepted head."""
+        ledger = self.ledger(head.body.name)
+        if head.envelope not in ledger.floors:
+            floors = raise_floor(ledger.floors, head)
+            updated = Ledger(floors=floors, live=ledger.live, previous=ledger.previous)
+            self._write(head.body.name, updated)
+
+    def set_live(self, head: TrustedHead, release: Release) -> None:
+        """Note in the ledger that a flushed release is live, and which head names it."""
+        ledger = self.ledger(release.name)
+        live = Run(head=head.envelope, release=release.pointer)
+        if live == ledger.live:
+            return
+        previous = ledger.live
+        if ledger.live.release.release == release.digest:
+            previous = ledger.previous
+        self._write(release.name, Ledger(floors=ledger.floors, live=live, previous=previous))
+
+    def set_retired(self, head: TrustedHead) -> None:
+        """Forget what ran, so that `collect` deletes it. The accepted heads stay."""
+        ledger = self.ledger(head.body.name)
+        floors = list(ledger.floors)
+        if head.envelope not in floors:
+            floors = raise_floor(floors, head)
+        if Ledger(floors=floors) != ledger:
+            self._write(head.body.name, Ledger(floors=floors))
+
+    def current(self, name: str) -> str | None:
+        """The digest that `current` links to."""
+        try:
+            return self.folder(name, "current").readlink().name
+        except OSError:
+            return None
+
+    def point(self, name: str, digest: str | None) -> None:
+        """Set or remove `current`. It is rebuilt from the ledger at each start."""
+        link = self.folder(name, "current")
+        if digest is None:
+            link.unlink(missing_ok=True)
+        elif self.current(name) != digest:
+            # Made without a folder of its own, for which a full disk has no room.
+            draft = self.state(name) / ".current"
+            draft.unlink(missing_ok=True)
+            draft.symlink_to(digest)
+            draft.replace(link)
+
     def held(self, name: str) -> set[str]:
         """The digests of the releases on disk."""
-        return {p.name for p in disk.listing(self.root / "adapters" / name) if is_digest(p.name)}
+        folders = disk.listing(self.root / "adapters" / name)
+        return {folder.name for folder in folders if is_digest(folder.name)}
 
     def release(self, name: str, pointer: Pointer) -> Release | None:
         """The stored record that a trusted pointer names."""
         encoded = disk.read_file(self.state(name) / pointer.record)
-        with contextlib.suppress(CorruptError):
-            return open_release(name, pointer, encoded) if encoded else None
-        return None
-
-    def is_intact(self, release: Release, *, afresh: bool = False) -> bool:
-        """Whether the files are the signed ones. They are hashed again only if touched."""
-        folder = self.folder(release.name, release.digest)
+        if not encoded:
+            return None
         try:
-            stamp = _stamp(folder, release)
-            if afresh or _checked.get(folder) != stamp:
-                signed = {file.name for file in release.manifest.files} | {SIGNATURE_FILE}
-                if _files_in(folder) - signed or not all(
-                    _matches(folder, f) for f in release.manifest.files
-                ):
-                    return False
+            return open_release(name, pointer, encoded)
+        except CorruptError:
+            return None
+
+    def is_untouched(self, name: str, digest: str) -> bool:
+        """Whether a release's files stand as they did when this object hashed them."""
+        stamps = self._hashed.get((name, digest))
+        if stamps is None:
+            return False
+        try:
+            return all(disk.stamp(path) == stamp for path, stamp in stamps.items())
+        except OSError:
+            return False
+
+    def is_intact(self, release: Release) -> bool:
+        """Whether the files are the signed ones. They are hashed again only if touched."""
+        if self.is_untouched(release.name, release.digest):
+            return True
+        folder = self.folder(release.name, release.digest)
+        files = release.manifest.files
+        try:
+            stamps = _stamps(folder, release)
+            if _files_in(folder) - {file.name for file in files} - {SIGNATURE_FILE}:
+                return False
+            if not all(file_matches(folder / file.name, file) for file in files):
+                return False
         except OSError as error:
             if error.errno not in disk.LOST:
                 raise
             return False
-        _checked[folder] = stamp
+        self._hashed[release.name, release.digest] = stamps
         return True
 
     def install(self, release: Release, staged: Path) -> None:
@@ -176,7 +250,7 @@ class Store:
         else:
             disk.make_folder(folder.parent)
             staged.rename(folder)
-        _checked[folder] = _stamp(folder, release)
+        self._hashed[release.name, release.digest] = _stamps(folder, release)
 
     def remember(self, release: Release) -> None:
         """Keep the record of a held release, and the model.sig that came with it."""
@@ -185,66 +259,63 @@ class Store:
             disk.write_file(record, release.encoded, mode=0o644, durable=False)
         signature = self.folder(release.name, release.digest) / SIGNATURE_FILE
         if disk.read_file(signature) != release.record.model_signature:
-            with disk.scratch_folder(record.parent) as scratch:
-                disk.write_file(
-                    scratch / SIGNATURE_FILE, release.record.model_signature, mode=0o444
-                )
-                (scratch / SIGNATURE_FILE).replace(signature)
+            # Drafted elsewhere, since the release's folder must never hold anything else.
+            draft = record.with_name(f".{SIGNATURE_FILE}")
+            disk.write_file(draft, release.record.model_signature, mode=0o444)
+            draft.replace(signature)
 
-    def set_live(self, head: TrustedHead, release: Release | None) -> None:
-        """Flush a release to the disk, then point the ledger and `current` at it, or at nothing."""
-        name = head.body.name
-        ledger = self.ledger(name)
-        live = Run(head=head.envelope, release=release.pointer) if release else Run()
-        if release:
-            folder = self.folder(name, release.digest)
-            record = self.state(name) / release.pointer.record
-            for path in [*folder.rglob("*"), folder, folder.parent, record]:
-                disk.sync(path)
-        if live != ledger.live:
-            changed = ledger.live.release.release not in ("", live.release.release)
-            # What ran before a retirement is kept only until the name is back.
-            is_back = release is not None and not ledger.live.release.release
-            previous = ledger.live if changed or is_back else ledger.previous
-            self._write(name, Ledger(floors=ledger.floors, live=live, previous=previous))
-        self.point(name, release.digest if release else None)
+    def flush(self, release: Release) -> None:
+        """Make a release last through a power cut. Do it before `point` and `set_live`."""
+        folder = self.folder(release.name, release.digest)
+        record = self.state(release.name) / release.pointer.record
+        for path in [*folder.rglob("*"), folder, folder.parent, record]:
+            disk.sync(path)
 
-    def point(self, name: str, digest: str | None) -> None:
-        """Set or remove `current`. It is rebuilt from the ledger at each start."""
-        current = self.root / "adapters" / name / "current"
-        if digest is None:
-            current.unlink(missing_ok=True)
-            return
-        if current.is_symlink() and current.readlink().name == digest:
-            return  # So that a start on a full disk writes nothing.
-        with disk.scratch_folder(self.state(name)) as scratch:
-            (scratch / "current").symlink_to(digest)
-            (scratch / "current").replace(current)
+    def claim(self, release: Release) -> claims.Claim:
+        """Keep any process from deleting a release, for as long as the claim lives."""
+        return claims.Claim(self.root / "claims", release.name, release.digest)
 
-    def collect(self, name: str, keep: Collection[Pointer] = ()) -> bool:
-        """Delete all releases but these, the live one and the one before. False if one is leased."""
+    def collect(self, name: str, keep: Collection[Pointer] = (), *, staging: bool = True) -> bool:
+        """Delete all releases but these, the live one and the one before.
+
+        With `staging`, what an unfinished fetch has left goes too. False if one is still in use.
+        """
         ledger = self.ledger(name)
         kept = [*keep, ledger.live.release, ledger.previous.release]
-        deleted = [self.delete(name, d) for d in self.held(name) - {p.release for p in kept}]
+        unwanted = self.held(name) - {pointer.release for pointer in kept}
+        deleted = [self.delete(name, digest) for digest in unwanted]
         records = {pointer.record for pointer in kept}
         for path in disk.listing(self.state(name)):
             if is_digest(path.name) and path.name not in records:
                 path.unlink()
-        shutil.rmtree(self.staging(name), ignore_errors=True)
+        if staging:
+            shutil.rmtree(self.staging(name), ignore_errors=True)
         return all(deleted)
 
     def delete(self, name: str, digest: str) -> bool:
-        """Delete a release, unless another process has a lease on it."""
+        """Delete a release, unless a program has borrowed or claimed it."""
+        if claims.is_claimed(self.root / "claims", name, digest):
+            return False
+        folder = self.folder(name, digest)
         try:
-            with disk.lock(self.folder(name, digest), wait=False):
+            with disk.lock(folder, wait=False):
                 shutil.rmtree(self.derived(name, digest), ignore_errors=True)
                 # Out of sight first, so that no one ever sees part of a release.
                 with disk.scratch_folder(disk.make_folder(self.state(name))) as scratch:
-                    self.folder(name, digest).rename(scratch / digest)
+                    folder.rename(scratch / digest)
         except BlockingIOError:
             return False
-        _checked.pop(self.folder(name, digest), None)
+        self._hashed.pop((name, digest), None)
         return True
+
+    def _format(self) -> int:
+        """Zero for a new store, and for one whose number is damaged."""
+        found = disk.read_file(self.root / "format")
+        if found is not None and found.strip().isdigit():
+            return int(found)
+        if found is not None and not (self.root / "keyring").is_file():
+            raise InputError(f"{self.root} is not an epaup store", "give an empty or new folder")
+        return 0
 
     def _keyring_of(self, fleet: str) -> TrustedKeyring | None:
         held = self.keyring()
@@ -257,6 +328,15 @@ class Store:
 
     def _write(self, name: str, ledger: Ledger) -> None:
         disk.write_file(self.state(name) / "ledger", ledger.SerializeToString(), mode=0o644)
+
+
+def judge_head(
+    keyring: TrustedKeyring, name: str, envelope: Envelope, ledger: Ledger, now: float | None
+) -> TrustedHead:
+    """Apply the trust rules to a head, given what a ledger remembers."""
+    if envelope.payload == ledger.live.head.payload:
+        now = None  # Expiry blocks acceptance, and never stops what is serving.
+    return accept_head(keyring, name, envelope, ledger.floors, now)
 
 
 def _read(kind: type[M], path: Path) -> M:
@@ -272,11 +352,6 @@ def _files_in(folder: Path) -> set[str]:
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()}
 
 
-def _stamp(folder: Path, release: Release) -> _Stamp:
-    stats = [(folder / file.name).stat() for file in release.manifest.files]
-    return tuple((s.st_ino, s.st_size, s.st_mtime_ns) for s in [folder.stat(), *stats])
-
-
-def _matches(folder: Path, file: File) -> bool:
-    with (folder / file.name).open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest() == file.sha256
+def _stamps(folder: Path, release: Release) -> dict[Path, disk.Stamp]:
+    paths = [folder, *(folder / file.name for file in release.manifest.files)]
+    return {path: disk.stamp(path) for path in paths}

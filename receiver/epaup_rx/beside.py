@@ -12,7 +12,7 @@ from epaup.formats.messages import parse
 from epaup.names import check_name
 from epaup.status import phase_name
 from epaup.store import Store, receiver_id
-from epaup.system import disk
+from epaup.system import disk, ownership
 from epaup.system.home import find_home
 from epaup.trust.rules import verify_head
 from epaup_proto.v1.transmitter_pb2 import NameReport
@@ -86,7 +86,7 @@ def borrow(
 def local_status(store: StorePath = None) -> LocalStatus:
     """What the store's owner last said."""
     owner = _existing(store)
-    running = disk.is_locked(owner.root)
+    running = ownership.is_owned(owner.root)
     fault = disk.read_file(owner.root / "link") if running else b"no receiver is running"
     names = []
     for name in owner.names():
@@ -142,7 +142,7 @@ def _problem(owner: Store, name: str, run: Run) -> str | None:
     if (release := owner.release(name, run.release)) is None:
         return "its record is missing or damaged"
     return (
-        None if owner.is_intact(release, afresh=True) else "its files differ from what was signed"
+        None if owner.is_intact(release) else "its files differ from what was signed"
     )
 
 

@@ -24,6 +24,8 @@ class Lease:
     loaded: Any = field(default=None, repr=False)
     """The engine's own handle on it."""
     _mapped: dict[str, Any] = field(default_factory=dict, repr=False)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    is_canary: bool = False
 
     @property
     def label(self) -> str:

@@ -31,7 +31,7 @@ from epaup.system.home import find_home, make_home
 from epaup.trust.invite import InviteSource, given_invite, home_invite
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Invite
-from epaup_rx.defaults import GRACE_SECONDS, MAX_LOADED
+from epaup_rx.defaults import GRACE_SECONDS, KEEP_VERSIONS, MAX_LOADED
 from epaup_rx.engines.protocol import Engine, StoredRelease
 from epaup_rx.lease import Lease
 from epaup_rx.slots import Slot, Slots
@@ -74,6 +74,7 @@ class Receiver:
         invite: InviteSource = None,
         allow_base_mismatch: bool = False,
         max_loaded: int = MAX_LOADED,
+        keep_versions: int = KEEP_VERSIONS,
         grace: float | None = None,
         label: str | None = None,
         engine_api_key: str | None = None,
@@ -88,6 +89,7 @@ class Receiver:
             )
         self._patterns, self._device = check_patterns(follow), device or "cpu"
         self._home, self._given = find_home(home), given_invite(invite)
+        self.keep_versions = keep_versions
         self._callbacks: list[OnChange] = []
         self._announced: dict[str, StoredRelease | None] = {}
         with contextlib.ExitStack() as stack:
@@ -155,6 +157,11 @@ class Receiver:
         has_state = follower.heard or bool(self._board.live())
         return has_state and not follower.unsettled and not follower.scene.engine_fault
 
+    def current(self, name: str) -> StoredRelease | None:
+        """The release that a name means now, if it is live."""
+        slot = self._board.current(name)
+        return slot.release if slot else None
+
     def live(self) -> dict[str, StoredRelease]:
         """The release that each name means now."""
         return {name: slot.release for name, slot in self._board.live().items()}
@@ -166,7 +173,7 @@ class Receiver:
             yield lease
 
     @contextlib.asynccontextmanager
-    async def use_async(self, name: str, timeout: float = 30) -> AsyncIterator[Lease]:
+    async def use_async(self, name: str, timeout: float = 30, load_timeout: float | None = None) -> AsyncIterator[Lease]:
         """`use`, without blocking the event loop."""
         bare, version = split_version(name)
         slot = (

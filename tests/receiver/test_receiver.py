@@ -228,7 +228,7 @@ def test_no_link_outlives_a_revocation_or_a_narrower_follow(fleet, publish, engi
     with Receiver(engine=engine, store=fleet.home / "store"):
         publish("b"), publish()
     with (
-        Receiver(engine=engine, store=fleet.home / "store", follower="a") as receiver,
+        Receiver(engine=engine, store=fleet.home / "store", follow="a") as receiver,
         Client() as client,
     ):
         with pytest.raises(RefusedError):
@@ -299,7 +299,7 @@ def test_a_store_has_one_owner_and_each_receiver_takes_its_own(fleet):
 
 def test_callbacks_hear_of_each_change_even_if_one_fails(publish):
     heard = []
-    with Receiver(follower="a*") as receiver, Publisher() as publisher:
+    with Receiver(follow="a*") as receiver, Publisher() as publisher:
         receiver.on_change(lambda name, release: 1 / 0)
         receiver.on_change(lambda name, release: heard.append(release and release.label))
         publish(), publish("b", wait=False), publish()

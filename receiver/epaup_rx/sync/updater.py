@@ -123,7 +123,7 @@ class Updater:
         head = scene.store.accept_head(keyring, self.name, envelope, time.time())
         self._wanted = head.pointers
         if (pointer := head.assigned(scene.id)) is None:
-            scene.store.set_live(head, None)
+            scene.store.set_retired(head)
             log.info("%s is retired", self.name)
             report.phase, report.reason = pb.PHASE_RETIRED, ""
             return
@@ -136,7 +136,9 @@ class Updater:
             self._advance(pb.PHASE_VERIFIED)
         self._switch(head, release, proven=False)
         seconds = time.monotonic() - began
+        scene.store.flush(release)
         scene.store.set_live(head, release)
+        scene.store.point(self.name, release.digest)
         report.phase, report.reason = pb.PHASE_LIVE, ""
         if is_new:
             fetched = format_bytes(report.fetched_bytes)
