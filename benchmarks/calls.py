@@ -42,7 +42,8 @@ class Bench:
         self._training = Training(*ADAPTERS[adapter], seed=7)
         self.publisher.publish(self.step(), "a")
         invite = home_invite(self.fleet.home)
-        channel, self.stub, _ = connection._connect(invite)
+        opened = connection._connect(invite)
+        channel, self.stub = opened.channel, opened.stub
         self.token = {"metadata": [("authorization", f"Bearer {invite.token}")]}
         self._health = health_pb2_grpc.HealthStub(stack.enter_context(channel))
         [named] = self.stub.List(pb.ListRequest(patterns=["a"]), **self.token).heads

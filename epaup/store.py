@@ -108,6 +108,9 @@ class Store:
             return None
 
     def accept_keyring(self, anchor: Anchor, offered: Sequence[Envelope]) -> TrustedKeyring:
+        held = self._keyring_of(anchor.fleet)
+        if held and accept_keyring(newer_of(held, anchor), offered) is held:
+            return held  # With no lock, which a suspended process might hold.
         with disk.lock(self.root / "state"):
             held = self._keyring_of(anchor.fleet)
             keyring = accept_keyring(newer_of(held, anchor), offered)

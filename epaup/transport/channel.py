@@ -5,13 +5,24 @@ from collections.abc import Generator
 from pathlib import Path
 
 # Trainers fork, and gRPC's fork handlers abort the child and break the parent's streams.
+# This variable is the only way to switch them off, and gRPC reads it as it is imported.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import grpc
 
+from epaup.errors import InputError
 from epaup.limits import LIMITS
 
-__all__ = ["CHUNK_BYTES", "CLIENT_OPTIONS", "HINT_KEY", "SERVER_OPTIONS", "chunks_of", "grpc"]
+__all__ = [
+    "CHUNK_BYTES",
+    "CLIENT_OPTIONS",
+    "HINT_KEY",
+    "SERVER_OPTIONS",
+    "check_not_forked",
+    "chunks_of",
+    "grpc",
+    "open_channel",
+]
 
 CHUNK_BYTES = 1 << 20
 HINT_KEY = "epaup-hint-bin"
@@ -44,6 +55,27 @@ SERVER_OPTIONS = [
     # Otherwise a second server takes the same port without a word, and half of the calls.
     ("grpc.so_reuseport", 0),
 ]
+
+_users: set[int] = set()
+"""The id of the process in which gRPC was started. A forked child inherits it."""
+
+
+def check_not_forked() -> None:
+    """gRPC's threads do not survive a fork, so any call in the child would wait for ever."""
+    if _users and os.getpid() not in _users:
+        raise InputError(
+            "a transmitter cannot be reached from the forked child of a process that has used one",
+            "start this process with multiprocessing.get_context('spawn'), or fork it earlier",
+        )
+
+
+def open_channel(address: str, authority: bytes, server_name: str) -> grpc.Channel:
+    """A TLS channel that trusts one authority, given as PEM."""
+    _users.add(os.getpid())
+    options = [*CLIENT_OPTIONS, ("grpc.ssl_target_name_override", server_name)]
+    if address.startswith(("127.", "[::1]", "localhost:")):
+        options.append(("grpc.enable_http_proxy", 0))
+    return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority), options)
 
 
 def chunks_of(path: Path, offset: int = 0) -> Generator[bytes, None, None]:

@@ -5,12 +5,14 @@ import os
 import ssl
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from epaup.errors import BY_STATUS, EpaupError, InputError, UnavailableError
+from epaup.errors import BY_STATUS, EpaupError, UnavailableError
 from epaup.limits import LIMITS
-from epaup.transport.channel import CLIENT_OPTIONS, HINT_KEY, chunks_of, grpc
+from epaup.system.cancellation import Cancellation
+from epaup.transport.channel import HINT_KEY, check_not_forked, chunks_of, grpc, open_channel
 from epaup.transport.mirror import Bypass, BypassError
 from epaup.trust.invite import SERVER_NAME
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -19,6 +21,16 @@ from epaup_proto.v1.transmitter_pb2_grpc import TransmitterStub
 from epaup_proto.v1.trust_pb2 import Invite
 
 _CALL_SECONDS = 60
+_REASONS = {"CANCELLED": "the stream stalled or was closed", "DEADLINE_EXCEEDED": "no answer"}
+
+
+@dataclass(frozen=True, eq=False)
+class _OpenChannel:
+    channel: grpc.Channel
+    stub: TransmitterStub
+    address: str
+    token: tuple[tuple[str, str], ...]
+    """As each call's metadata."""
 
 
 class Connection:
@@ -26,182 +38,210 @@ class Connection:
 
     def __init__(self, find_invite: Callable[[], Invite], mirror: str | None = None) -> None:
         self.bypass = Bypass(mirror)
+        self.is_closed = False
         # Asked at each opening, since a transmitter in the same home may come back elsewhere.
         self._find_invite = find_invite
         self._lock = threading.Lock()
-        self._open: tuple[grpc.Channel, TransmitterStub, Invite] | None = None
-        self._closed = False
+        self._open: _OpenChannel | None = None
         self._pid = os.getpid()
 
     def state(self, patterns: Sequence[str]) -> pb.State:
-        with self._calling() as (stub, options):
-            return stub.List(pb.ListRequest(patterns=patterns), _CALL_SECONDS, **options)
+        request = pb.ListRequest(patterns=patterns)
+        with self._calling() as opened:
+            return opened.stub.List(request, _CALL_SECONDS, metadata=opened.token)
 
     def history(self, name: str, limit: int) -> pb.State:
-        with self._calling() as (stub, options):
-            return stub.History(pb.HistoryRequest(name=name, limit=limit), _CALL_SECONDS, **options)
+        request = pb.HistoryRequest(name=name, limit=limit)
+        with self._calling() as opened:
+            return opened.stub.History(request, _CALL_SECONDS, metadata=opened.token)
 
     def status(self, name: str) -> pb.FleetStatus:
-        with self._calling() as (stub, options):
-            return stub.Status(pb.StatusRequest(name=name), _CALL_SECONDS, **options)
+        request = pb.StatusRequest(name=name)
+        with self._calling() as opened:
+            return opened.stub.Status(request, _CALL_SECONDS, metadata=opened.token)
 
-    def record(self, name: str, digest: str) -> bytes:
+    def record(self, name: str, digest: str, cancellation: Cancellation | None = None) -> bytes:
         request = pb.GetRecordRequest(name=name, record=digest)
-        with self._calling() as (stub, options):
-            return stub.GetRecord(request, _CALL_SECONDS, **options).record
+        cancellation = cancellation or Cancellation()
+        with self._calling() as opened:
+            call = opened.stub.GetRecord.future(request, _CALL_SECONDS, metadata=opened.token)
+            with cancellation.interrupting(call.cancel):
+                return bytes(call.result().record)
 
     def report(self, request: pb.ReportRequest) -> None:
-        with self._calling() as (stub, options):
-            stub.Report(request, _CALL_SECONDS, **options)
+        with self._calling() as opened:
+            opened.stub.Report(request, _CALL_SECONDS, metadata=opened.token)
 
     def commit(self, request: pb.CommitRequest) -> list[str]:
-        with self._calling() as (stub, options):
-            return list(stub.Commit(request, _CALL_SECONDS, **options).followers)
+        with self._calling() as opened:
+            return list(opened.stub.Commit(request, _CALL_SECONDS, metadata=opened.token).followers)
 
     def upload(self, name: str, recipe: Recipe, blob: Path) -> None:
-        def messages() -> Iterator[pb.UploadRequest]:
-            yield pb.UploadRequest(name=name, recipe=recipe)
-            yield from (pb.UploadRequest(data=chunk) for chunk in chunks_of(blob))
-
-        with self._calling() as (stub, options):
-            stub.Upload(messages(), **options)
+        with self._calling() as opened:
+            opened.stub.Upload(_upload_messages(name, recipe, blob), metadata=opened.token)
 
     def watch(self, request: pb.WatchRequest) -> Generator[pb.State, None, None]:
-        with (
-            self._calling() as (stub, options),
-            _cancelling(stub.Watch(request, **options)) as call,
-        ):
-            yield from call
+        """The state, then each change. It ends only by raising."""
+        with self._calling() as opened:
+            yield from _messages(opened.stub.Watch(request, metadata=opened.token))
+        raise _ended()
 
     def watch_status(
         self, name: str, seconds: float | None
     ) -> Generator[pb.FleetStatus, None, None]:
+        """The status, again and again. It ends only by raising."""
         request = pb.StatusRequest(name=name)
-        with (
-            self._calling() as (stub, options),
-            _cancelling(stub.WatchStatus(request, seconds, **options)) as call,
-        ):
-            yield from call
+        with self._calling() as opened:
+            yield from _messages(opened.stub.WatchStatus(request, seconds, metadata=opened.token))
+        raise _ended()
 
-    def read(self, name: str, blob: str, offset: int) -> Generator[bytes, None, None]:
+    def read(
+        self, name: str, blob: str, offset: int, cancellation: Cancellation | None = None
+    ) -> Generator[bytes, None, None]:
         """A blob's chunks: by a link if there is one, and by gRPC from wherever that ends."""
+        cancellation = cancellation or Cancellation()
         request = pb.FetchRequest(name=name, blob=blob, offset=offset, way=self.bypass.choose(name))
-        if link := (yield from self._fetch(request)):
-            with (
-                contextlib.suppress(BypassError),
-                contextlib.closing(self.bypass.read(link, name, blob, offset)) as chunks,
-            ):
-                for chunk in chunks:
-                    if self._closed:
-                        break
-                    offset += len(chunk)
-                    yield chunk
-            # A reader stops once it has every frame, so here the link has fallen short.
-            yield from self._fetch(pb.FetchRequest(name=name, blob=blob, offset=offset))
+        link = yield from self._fetch(request, cancellation)
+        if not link:
+            return
+        chunks = self.bypass.read(link, name, blob, offset)
+        with contextlib.suppress(BypassError), contextlib.closing(chunks):
+            for chunk in chunks:
+                cancellation.check()
+                if self.is_closed:
+                    break
+                offset += len(chunk)
+                yield chunk
+        # A reader stops once it has every frame, so here the link has fallen short.
+        yield from self._fetch(pb.FetchRequest(name=name, blob=blob, offset=offset), cancellation)
 
-    def _fetch(self, request: pb.FetchRequest) -> Generator[bytes, None, str]:
-        """Yields chunks or returns a link. A stream that all but stops is cut off, to be tried anew."""
-        received, finished = 0, threading.Event()
+    def close(self) -> None:
+        """End every call under way, and refuse new ones."""
+        self.is_closed = True
+        if os.getpid() == self._pid:
+            with self._lock:
+                opened = self._open
+            if opened:
+                self._drop(opened)
 
-        def cut_off_if_stalled(call: Any) -> None:
-            before = 0
-            while not finished.wait(LIMITS.stall_seconds):
-                if received - before < LIMITS.stall_bytes:
-                    call.cancel()
-                before = received
-
-        with (
-            self._calling() as (stub, options),
-            _cancelling(stub.Fetch(request, **options)) as call,
-        ):
-            threading.Thread(target=cut_off_if_stalled, args=(call,), daemon=True).start()
-            try:
+    def _fetch(
+        self, request: pb.FetchRequest, cancellation: Cancellation
+    ) -> Generator[bytes, None, str]:
+        """Yield the chunks, or return a link."""
+        with self._calling() as opened:
+            call = opened.stub.Fetch(request, metadata=opened.token)
+            with _StallGuard(call) as guard, cancellation.interrupting(call.cancel):
                 for chunk in call:
                     if request.way and chunk.link:
                         return str(chunk.link)
                     data = chunk.data
-                    received += len(data)
+                    guard.moved_bytes += len(data)
                     yield data
-            finally:
-                finished.set()
         return ""
 
-    def close(self) -> None:
-        """End every call under way, and refuse new ones."""
-        self._closed = True
-        if os.getpid() == self._pid:
-            with self._lock:
-                opened = self._open
-            self._drop(opened)
-
-    def _drop(self, opened: tuple[grpc.Channel, TransmitterStub, Invite] | None) -> None:
-        with self._lock:
-            if opened is None or self._open is not opened:
-                return
-            self._open = None
-        opened[0].close()
-
     @contextlib.contextmanager
-    def _calling(self) -> Iterator[tuple[TransmitterStub, dict[str, Any]]]:
-        if os.getpid() != self._pid:
-            raise InputError(
-                "a connection cannot be used in a forked child",
-                "make it in a process started with 'spawn', or use it in the parent",
-            )
+    def _calling(self) -> Iterator[_OpenChannel]:
+        """Give the channel, and turn the block's gRPC errors into ours."""
+        check_not_forked()
         with self._lock:
-            if self._closed:
+            if self.is_closed:
                 raise UnavailableError("the connection is closed")
-            opened = self._open = self._open or _connect(self._find_invite())
-        _, stub, invite = opened
+            if self._open is None:
+                self._open = _connect(self._find_invite())
+                self._pid = os.getpid()
+            opened = self._open
         try:
-            yield stub, {"metadata": (("authorization", f"Bearer {invite.token}"),)}
+            yield opened
         except grpc.RpcError as failure:
-            error, is_transport = _translate(failure, invite.address)
-            if is_transport and failure.code() == grpc.StatusCode.UNAVAILABLE:
+            error = _transmitters_error(failure)
+            if error:
+                raise error from None
+            if failure.code() == grpc.StatusCode.UNAVAILABLE:
                 self._drop(opened)
-            raise error from None
-        except ValueError:
+            raise _link_error(failure, opened.address) from None
+        except (ValueError, grpc.FutureCancelledError):
             if self._open is opened:
                 raise
             raise UnavailableError("the connection was closed during a call") from None
 
+    def _drop(self, opened: _OpenChannel) -> None:
+        with self._lock:
+            if self._open is not opened:
+                return
+            self._open = None
+        opened.channel.close()
 
-def _connect(invite: Invite) -> tuple[grpc.Channel, TransmitterStub, Invite]:
+
+class _StallGuard:
+    """Cancels a call that all but stops, so that it is tried anew, and any call at the end."""
+
+    def __init__(self, call: Any) -> None:
+        self.moved_bytes = 0
+        self._call = call
+        self._finished = threading.Event()
+
+    def __enter__(self) -> "_StallGuard":
+        threading.Thread(target=self._watch, name="epaup-stall-guard", daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._finished.set()
+        self._call.cancel()
+
+    def _watch(self) -> None:
+        before = 0
+        while not self._finished.wait(LIMITS.stall_seconds):
+            if self.moved_bytes - before < LIMITS.stall_bytes:
+                self._call.cancel()
+            before = self.moved_bytes
+
+
+def _connect(invite: Invite) -> _OpenChannel:
     if not invite.address:
         raise UnavailableError("the transmitter has not started yet", "start `epaup-tx serve`")
     authority = ssl.DER_cert_to_PEM_cert(invite.ca_certificate).encode()
-    options = [
-        *CLIENT_OPTIONS,
-        ("grpc.ssl_target_name_override", invite.server_name or SERVER_NAME),
-    ]
-    if invite.address.startswith(("127.", "[::1]", "localhost:")):
-        options.append(("grpc.enable_http_proxy", 0))
-    channel = grpc.secure_channel(invite.address, grpc.ssl_channel_credentials(authority), options)
-    return channel, TransmitterStub(channel), invite
+    channel = open_channel(invite.address, authority, invite.server_name or SERVER_NAME)
+    token = (("authorization", f"Bearer {invite.token}"),)
+    return _OpenChannel(channel, TransmitterStub(channel), invite.address, token)
 
 
-@contextlib.contextmanager
-def _cancelling(call: Any) -> Iterator[Any]:
+def _upload_messages(name: str, recipe: Recipe, blob: Path) -> Iterator[pb.UploadRequest]:
+    yield pb.UploadRequest(name=name, recipe=recipe)
+    for chunk in chunks_of(blob):
+        yield pb.UploadRequest(data=chunk)
+
+
+def _messages(call: Any) -> Iterator[Any]:
+    """A stream's messages. The call is cancelled when its reader leaves."""
     try:
-        yield call
+        yield from call
     finally:
         call.cancel()
 
 
-def _translate(failure: grpc.RpcError, address: str) -> tuple[EpaupError, bool]:
-    """Our error for a failed call, and whether it came from gRPC and not from the transmitter."""
-    code, details = failure.code().name, failure.details() or ""
+def _ended() -> UnavailableError:
+    return UnavailableError("the transmitter ended the stream", "it may be restarting: try again")
+
+
+def _transmitters_error(failure: grpc.RpcError) -> EpaupError | None:
+    """The error that the transmitter itself sent, which always comes with a hint."""
     trailers: Any = failure.trailing_metadata() or ()
-    if (hint := dict(trailers).get(HINT_KEY)) is not None:
-        return BY_STATUS.get(code, EpaupError)(details, hint.decode(errors="replace")), False
+    hint = dict(trailers).get(HINT_KEY)
+    if hint is None:
+        return None
+    kind = BY_STATUS.get(failure.code().name, EpaupError)
+    return kind(failure.details() or "", hint.decode(errors="replace"))
+
+
+def _link_error(failure: grpc.RpcError, address: str) -> UnavailableError:
+    code, details = failure.code().name, failure.details() or ""
     if "certificate" in details.lower() or "verification check failed" in details:
         return UnavailableError(
             f"the server at {address} does not have this fleet's TLS certificate, or it has expired",
             "get a new invite from that transmitter, or run `epaup-tx keys renew-tls` there",
-        ), True
-    reason = {"CANCELLED": "the stream stalled or was closed", "DEADLINE_EXCEEDED": "no answer"}
+        )
+    reason = _REASONS.get(code) or details.rpartition(": ")[2] or code
     return UnavailableError(
-        f"cannot reach the transmitter at {address}: "
-        f"{reason.get(code) or details.rpartition(': ')[2] or code}",
+        f"cannot reach the transmitter at {address}: {reason}",
         "check that `epaup-tx serve` is running, and listens where this machine can reach it",
-    ), True
+    )

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from epaup.errors import CorruptError
+from epaup.system.cancellation import Cancellation
 from epaup_proto.v1.release_pb2 import Frame
 from epaup_proto.v1.transmitter_pb2 import FleetStatus, State
 
@@ -21,9 +22,11 @@ class Origin(Protocol):
         self, name: str, seconds: float | None
     ) -> Generator[FleetStatus, None, None]: ...
 
-    def record(self, name: str, digest: str) -> bytes: ...
+    def record(self, name: str, digest: str, cancellation: Cancellation | None = None) -> bytes: ...
 
-    def read(self, name: str, blob: str, offset: int) -> Generator[bytes, None, None]: ...
+    def read(
+        self, name: str, blob: str, offset: int, cancellation: Cancellation | None = None
+    ) -> Generator[bytes, None, None]: ...
 
 
 class FrameCutter:

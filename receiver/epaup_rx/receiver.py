@@ -173,7 +173,9 @@ class Receiver:
             yield lease
 
     @contextlib.asynccontextmanager
-    async def use_async(self, name: str, timeout: float = 30, load_timeout: float | None = None) -> AsyncIterator[Lease]:
+    async def use_async(
+        self, name: str, timeout: float = 30, load_timeout: float | None = None
+    ) -> AsyncIterator[Lease]:
         """`use`, without blocking the event loop."""
         bare, version = split_version(name)
         slot = (
