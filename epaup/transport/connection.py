@@ -1,6 +1,7 @@
 """The gRPC calls, with TLS, a token, deadlines and our own errors."""
 
 import contextlib
+import itertools
 import os
 import ssl
 import threading
@@ -50,10 +51,15 @@ class Connection:
         with self._calling() as opened:
             return opened.stub.List(request, _CALL_SECONDS, metadata=opened.token)
 
-    def history(self, name: str, limit: int) -> pb.State:
-        request = pb.HistoryRequest(name=name, limit=limit)
+    def history(self, name: str, limit: int, version: int = 0) -> pb.State:
+        request = pb.HistoryRequest(name=name, limit=limit, version=version)
         with self._calling() as opened:
             return opened.stub.History(request, _CALL_SECONDS, metadata=opened.token)
+
+    def versions(self, name: str) -> pb.VersionList:
+        request = pb.VersionsRequest(name=name)
+        with self._calling() as opened:
+            return opened.stub.Versions(request, _CALL_SECONDS, metadata=opened.token)
 
     def status(self, name: str) -> pb.FleetStatus:
         request = pb.StatusRequest(name=name)
@@ -72,13 +78,42 @@ class Connection:
         with self._calling() as opened:
             opened.stub.Report(request, _CALL_SECONDS, metadata=opened.token)
 
+    @contextlib.contextmanager
+    def hold(self, name: str, record: str) -> Iterator[None]:
+        """Ask the transmitter to keep a record and its blobs from collection during the block."""
+        request = pb.HoldRequest(name=name, record=record)
+        with self._calling() as opened:
+            # Its answer is not read: that would cost a round trip, and a fetch can do without.
+            call = opened.stub.Hold(request, metadata=opened.token)
+        try:
+            yield
+        finally:
+            call.cancel()
+
+    def prepare(self, name: str) -> pb.Prepared:
+        request = pb.PrepareRequest(name=name)
+        with self._calling() as opened:
+            return opened.stub.Prepare(request, _CALL_SECONDS, metadata=opened.token)
+
+    def pin(self, request: pb.PinRequest) -> None:
+        with self._calling() as opened:
+            opened.stub.Pin(request, _CALL_SECONDS, metadata=opened.token)
+
     def commit(self, request: pb.CommitRequest) -> list[str]:
         with self._calling() as opened:
             return list(opened.stub.Commit(request, _CALL_SECONDS, metadata=opened.token).followers)
 
-    def upload(self, name: str, recipe: Recipe, blob: Path) -> None:
+    def uploaded(self, name: str, blob: str) -> int:
+        """The bytes of a blob that an upload which was cut short has left."""
+        request = pb.UploadedRequest(name=name, blob=blob)
         with self._calling() as opened:
-            opened.stub.Upload(_upload_messages(name, recipe, blob), metadata=opened.token)
+            return opened.stub.Uploaded(request, _CALL_SECONDS, metadata=opened.token).size
+
+    def upload(self, name: str, recipe: Recipe, blob: Path, offset: int = 0) -> None:
+        first = pb.UploadRequest(name=name, recipe=recipe, offset=offset)
+        rest = (pb.UploadRequest(data=chunk) for chunk in chunks_of(blob, offset))
+        with self._calling() as opened:
+            opened.stub.Upload(itertools.chain([first], rest), metadata=opened.token)
 
     def watch(self, request: pb.WatchRequest) -> Generator[pb.State, None, None]:
         """The state, then each change. It ends only by raising."""
@@ -203,12 +238,6 @@ def _connect(invite: Invite) -> _OpenChannel:
     channel = open_channel(invite.address, authority, invite.server_name or SERVER_NAME)
     token = (("authorization", f"Bearer {invite.token}"),)
     return _OpenChannel(channel, TransmitterStub(channel), invite.address, token)
-
-
-def _upload_messages(name: str, recipe: Recipe, blob: Path) -> Iterator[pb.UploadRequest]:
-    yield pb.UploadRequest(name=name, recipe=recipe)
-    for chunk in chunks_of(blob):
-        yield pb.UploadRequest(data=chunk)
 
 
 def _messages(call: Any) -> Iterator[Any]:

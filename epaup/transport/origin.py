@@ -1,6 +1,7 @@
 """Where heads, records and blobs come from. Nothing that an origin says is trusted."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from epaup.errors import CorruptError
@@ -14,7 +15,9 @@ class Origin(Protocol):
 
     def state(self, patterns: Sequence[str]) -> State: ...
 
-    def history(self, name: str, limit: int) -> State: ...
+    def history(self, name: str, limit: int, version: int = 0) -> State: ...
+
+    def hold(self, name: str, record: str) -> AbstractContextManager[None]: ...
 
     def status(self, name: str) -> FleetStatus: ...
 

@@ -141,9 +141,7 @@ def _problem(owner: Store, name: str, run: Run) -> str | None:
         return error.message
     if (release := owner.release(name, run.release)) is None:
         return "its record is missing or damaged"
-    return (
-        None if owner.is_intact(release) else "its files differ from what was signed"
-    )
+    return None if owner.is_intact(release) else "its files differ from what was signed"
 
 
 def _existing(store: StorePath) -> Store:
