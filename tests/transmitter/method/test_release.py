@@ -17,6 +17,7 @@ from epaup_tx import Budget, Publisher
 from epaup_tx.linalg import basis
 from epaup_tx.method import attach
 from epaup_tx.read.e_paup.folder import FACTORS
+from epaup_tx.read.embedding import loaded_embedding, stored_embedding
 from epaup_tx.read.reader import read_adapter
 from tests.fleet import Fleet
 from tests.forms import make_form
@@ -45,7 +46,7 @@ def test_a_base_loaded_in_either_dtype_expands_to_the_released_bytes(dtype, tmp_
     tiny.stepped(attach(load(base), "vocab", guard=0)).save_pretrained(tmp_path / "a")
     adapter = read_adapter(tmp_path / "a")
     expansion, released = adapter.expansions[HEAD.format("B")], read_tensors(adapter.files[WEIGHTS])
-    embedding = basis.loaded_embedding(load(base, dtype=dtype).get_input_embeddings().weight)
+    embedding = loaded_embedding(load(base, dtype=dtype).get_input_embeddings().weight)
     assert embedding.digest == expansion.embedding
     found = expand.decode(expand.encode(expansion), 128 * 8 * 4, embedding)
     assert found.tobytes() == released[HEAD.format("B")].tobytes()
@@ -130,7 +131,7 @@ def test_a_cut_file_of_factors_is_refused(folder):
 
 def test_the_basis_is_computed_once_for_an_embedding_and_again_if_its_cache_is_cut():
     def find(seed):
-        tasks, embedding = [], basis.stored_embedding(str(tiny.saved(seed=seed)))
+        tasks, embedding = [], stored_embedding(str(tiny.saved(seed=seed)))
         found = basis.directions(embedding, 5, progress=lambda *task: tasks.append(task))
         return torch.tensor(found), bool(tasks)
 

@@ -80,7 +80,7 @@ def test_the_bound_holds_when_large_adapters_are_measured_in_float32(monkeypatch
     monkeypatch.setattr("epaup_tx.reduce.updates._THREADED_VALUES", 0)
     adapter = lora_of(random_factors([(900, 700)] * 3), "BF16")
     for bound in (0.01, 0.1):
-        assert original.Source(adapter, Budget(max_error=bound), print).work == np.float32
+        assert original.Original(adapter, Budget(max_error=bound), print).work == np.float32
         reduced = reduce_adapter(adapter, Budget(max_error=bound))
         assert 0.9 * bound < distance(dense(reduced), dense(adapter)) <= bound
 
