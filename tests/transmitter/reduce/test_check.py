@@ -71,12 +71,18 @@ def test_chats_go_through_the_adapters_own_template(tmp_path):
     assert Check(file, max_kl=9).run(original, reduce_adapter(original, Budget(rank=1))) > 0
 
 
-def test_loading_the_base_draws_no_bar(prompts, tmp_path, capfd):
+def test_the_progress_bars_of_transformers_stay_as_the_user_set_them(prompts, tmp_path, capfd):
     original = with_tokenizer("all-linear", tmp_path)
-    transformers.logging.enable_progress_bar()
-    capfd.readouterr()
-    Check(prompts, max_kl=9).run(original, reduce_adapter(original, Budget(rank=1)))
-    assert "Loading weights" not in capfd.readouterr().err
+    reduced = reduce_adapter(original, Budget(rank=1))
+    for shown, choose in [
+        (False, transformers.logging.disable_progress_bar),
+        (True, transformers.logging.enable_progress_bar),
+    ]:
+        choose()
+        capfd.readouterr()
+        Check(prompts, max_kl=9).run(original, reduced)
+        assert ("Loading weights" in capfd.readouterr().err) == shown
+        assert transformers.logging.is_progress_bar_enabled() == shown
     assert transformers.logging.is_progress_bar_enabled()
 
 

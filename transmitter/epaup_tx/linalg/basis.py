@@ -23,8 +23,8 @@ def directions(
     width = embedding.matrix.shape[1]
     if not 0 < k <= width:
         raise InputError(f"the embedding has {width} directions, not {k}", f"choose 1 to {width}")
-    name = f"{embedding.digest}{'-centred' * centred}.safetensors"
-    cached = find_home() / "cache" / "bases" / name
+    name = f"{embedding.digest}-centred" if centred else embedding.digest
+    cached = find_home() / "cache" / "bases" / f"{name}.safetensors"
     try:
         rows = read_tensors(cached)["directions"]
     except (OSError, InputError, KeyError):

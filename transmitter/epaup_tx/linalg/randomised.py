@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from epaup.system.blas import one_blas_thread
 from epaup_tx.linalg.svd import Array
 
 _OVERSAMPLING = 16
@@ -19,9 +18,11 @@ def leading_factors(matrix: Array, rank: int) -> tuple[Array, Array]:
         b, a = leading_factors(matrix.T, rank)
         return a, b
     basis, image = _krylov(matrix, rank + max(_OVERSAMPLING, rank // 4))
-    blocks = (image[row : row + _BLOCK_ROWS].astype("f8") for row in range(0, rows, _BLOCK_ROWS))
-    with one_blas_thread():
-        squares, turns = np.linalg.eigh(sum((b.T @ b for b in blocks), np.zeros(())))
+    gram = np.zeros((image.shape[1], image.shape[1]))
+    for row in range(0, rows, _BLOCK_ROWS):
+        block = image[row : row + _BLOCK_ROWS].astype(np.float64)
+        gram += block.T @ block
+    squares, turns = np.linalg.eigh(gram)
     squares, turns = squares[::-1][:rank], turns.T[::-1][:rank]
     kept = int((squares > squares[0] * 1e-12).sum())
     roots = squares[:kept, None] ** 0.25
@@ -70,7 +71,6 @@ def _krylov(matrix: Array, width: int) -> tuple[Array, Array]:
     return np.hstack([first, second]), image
 
 
-@one_blas_thread()
 def _orthonormal(columns: Array) -> Array:
     wide = columns.astype(np.float64)
     norms = np.sqrt(np.einsum("ij,ij->j", wide, wide))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import itertools
 import tempfile
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from epaup import lora
 from epaup.errors import InputError, require_extra
 from epaup.formats.base_model import download_base
+from epaup.formats.pretrained import load_pretrained
 from epaup.formats.safetensors import read_layout
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system.progress import Progress, silent
@@ -56,7 +56,7 @@ class Check:
         if original.files == reduced.files:
             return 0.0
         require_extra("peft", "--check")
-        with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        with tempfile.TemporaryDirectory() as scratch:
             pair = _Pair(original, reduced, Path(scratch))
             prompts = sorted((pair.encode(prompt) for prompt in given), key=len)
             divergences: list[float] = []
@@ -93,28 +93,13 @@ class _Pair:
         own_tokenizer = "tokenizer_config.json" in original.files
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
         options = {"num_labels": rows["head"]} if "head" in rows and "CLS" in self._task else {}
-        # Its bar would cut through the caller's progress, or land in a pipe.
-        if had_bars := transformers.logging.is_progress_bar_enabled():
-            transformers.logging.disable_progress_bar()
-        try:
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-                scratch / "original" if own_tokenizer else original.base, trust_remote_code=False
-            )
-            base = getattr(transformers, _MODELS[self._task]).from_pretrained(
-                folder,
-                # On a CPU, half precision would add a divergence of its own.
-                dtype="auto" if self._device == "cuda" else torch.float32,
-                trust_remote_code=False,
-                **options,
-            )
-        except (OSError, ValueError, RuntimeError) as error:
-            raise InputError(
-                f"--check cannot load {original.base} and its tokenizer: {error!s:.200}",
-                "give a model that transformers loads with --base",
-            ) from None
-        finally:
-            if had_bars:
-                transformers.logging.enable_progress_bar()
+        hint = "--check needs the base and its tokenizer; give a model that has both with --base"
+        tokenizer = str(scratch / "original") if own_tokenizer else original.base
+        self._tokenizer = load_pretrained(transformers.AutoTokenizer, tokenizer, hint)
+        # On a CPU, half precision would add a divergence of its own.
+        dtype = "auto" if self._device == "cuda" else torch.float32
+        kind = getattr(transformers, _MODELS[self._task])
+        base = load_pretrained(kind, str(folder), hint, dtype=dtype, **options)
         if "vocabulary" in rows:
             base.resize_token_embeddings(rows["vocabulary"], mean_resizing=False)
         base.to(self._device)
@@ -140,7 +125,9 @@ class _Pair:
                 ) from None
         else:
             ids = self._tokenizer.encode(prompt.content, verbose=False)
-        room = (self._limit or len(ids) + REPLY_TOKENS) - REPLY_TOKENS * (self._task == "CAUSAL_LM")
+        room = self._limit or len(ids) + REPLY_TOKENS
+        if self._task == "CAUSAL_LM":
+            room -= REPLY_TOKENS
         if not 0 < len(ids) <= room:
             raise InputError(
                 f"{prompt.place} has {len(ids):,} tokens, and this model takes 1 to {room:,}",

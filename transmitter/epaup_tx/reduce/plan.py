@@ -5,14 +5,17 @@ across all layers: strong components get many levels, weak ones few, and the wea
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from epaup.codec.grid import MAX_EXPONENT
+from epaup_tx.linalg.products import mix
 from epaup_tx.linalg.svd import Array
-from epaup_tx.reduce.original import Draft, Factors, Original
+from epaup_tx.reduce.draft import Draft, Factors
+from epaup_tx.reduce.original import Original
 
 # Rounding noise is δ²/12 a value and falls fourfold with each bit, so a bit is worth this, in δ².
 _BIT = 2 * math.log(2) / 12
@@ -35,23 +38,24 @@ class Plan:
 class Planner:
     """Predicts from the spectra alone, taking each singular vector's entries as Gaussian."""
 
-    def __init__(self, source: Original) -> None:
-        self._source = source
-        values = [spectrum.values[: source.max_rank] for spectrum in source.spectra]
+    def __init__(self, original: Original) -> None:
+        self._original = original
+        values = [spectrum.values[: original.max_rank] for spectrum in original.spectra]
         counts = [len(v) for v in values]
-        self._starts = np.cumsum([0, *counts])
+        starts = itertools.accumulate(counts, initial=0)
+        self._spans = [slice(start, end) for start, end in itertools.pairwise(starts)]
         self._values = np.concatenate(values)
-        sides = [(u.module.inputs, u.module.outputs) for u in source.originals]
+        sides = [(u.module.inputs, u.module.outputs) for u in original.originals]
         self._lengths = np.repeat(sides, counts, axis=0).T
-        self._finest = np.repeat([source.finest_exponent(i) for i in range(len(counts))], counts)
-        self._lost = max(0.0, source.energy - float(self._values @ self._values))
+        self._finest = np.repeat([original.finest_exponent(i) for i in range(len(counts))], counts)
+        self._lost = max(0.0, original.energy - float(self._values @ self._values))
         top = math.log(self._values.max(initial=0) or 1)
         self._range = (top - 20, top + 2)
 
     def plan(self, log_step: float) -> Plan:
         step, values = math.exp(log_step), self._values
         # With U = u √s and V = v √s, both want the step δ / √s. Each gets a power of two.
-        scaled = values / abs(self._source.scale)
+        scaled = values / abs(self._original.scale)
         total = np.rint(np.log2(step**2 * scaled / values**2))
         exponents = np.clip([total // 2, total - total // 2], self._finest, MAX_EXPONENT)
         gain = np.sqrt(scaled * 2.0 ** -exponents.sum(axis=0))
@@ -63,40 +67,42 @@ class Planner:
         )
         bits = (bits * self._lengths).sum(axis=0)
         kept = errors + _BIT * step**2 * bits < values**2
-        loss = self._source.loss(self._lost + float(np.where(kept, errors, values**2).sum()))
+        loss = self._original.loss(self._lost + float(np.where(kept, errors, values**2).sum()))
         gains = gain * shrinkage(spread)
         return Plan(kept, exponents.astype(np.int8), gains, loss, float(bits[kept].sum()) / 8)
 
     @property
     def least_loss(self) -> float:
-        return self._source.loss(self._lost)
+        return self._original.loss(self._lost)
 
-    def within(self, measure: str, aim: float) -> Plan:
-        """The smallest plan whose "loss", or the truest whose "size", is at most `aim`."""
-        good, bad = self._range if measure == "loss" else self._range[::-1]
+    def within(self, measure: str, limit: float) -> Plan:
+        """The smallest plan whose "loss", or the most exact whose "size", is at most `limit`."""
+        finest, coarsest = self._range
+        good, bad = (finest, coarsest) if measure == "loss" else (coarsest, finest)
         for _ in range(_HALVINGS):
             middle = (good + bad) / 2
-            good, bad = (
-                (middle, bad) if getattr(self.plan(middle), measure) <= aim else (good, middle)
-            )
+            if getattr(self.plan(middle), measure) <= limit:
+                good = middle
+            else:
+                bad = middle
         return self.plan(good)
 
     def draft(self, plan: Plan) -> Draft:
-        source, sign = self._source, math.copysign(1, self._source.scale)
-        spans = [slice(*pair) for pair in zip(self._starts, self._starts[1:], strict=False)]
-
-        def rounded(index: int, a: Array, b: Array) -> Factors:
-            span, spectrum = spans[index], source.spectra[index]
-            kept = np.flatnonzero(plan.kept[span])
-            gains, exponents = plan.gains[:, span][:, kept, None], plan.exponents[:, span][:, kept]
-            a = (gains[0] * spectrum.to_a[kept]).astype(a.dtype) @ a
-            b = (gains[1] * sign * spectrum.to_b[kept]).astype(b.dtype) @ b
-            return Factors(np.rint(a, out=a), np.rint(b, out=b), exponents)
-
-        needed = max(int(plan.kept[span].sum()) for span in spans)
+        needed = max(int(plan.kept[span].sum()) for span in self._spans)
         # Engines size their buffers in powers of two, and zeros cost nothing on the wire.
-        rank = min(source.max_rank, max(_ENGINE_RANK, 1 << (needed - 1).bit_length()))
-        return source.draft(rank, rounded, "quantising")
+        padded = max(_ENGINE_RANK, 1 << (needed - 1).bit_length())
+        rank = min(self._original.max_rank, padded)
+        return Draft(self._original, rank, functools.partial(self._rounded, plan), "quantising")
+
+    def _rounded(self, plan: Plan, index: int, a: Array, b: Array) -> Factors:
+        span = self._spans[index]
+        spectrum = self._original.spectra[index]
+        kept = np.flatnonzero(plan.kept[span])
+        gain_a, gain_b = plan.gains[:, span][:, kept, None]
+        sign = math.copysign(1, self._original.scale)
+        a = mix(gain_a * spectrum.to_a[kept], a)
+        b = mix(gain_b * sign * spectrum.to_b[kept], b)
+        return Factors(np.rint(a, out=a), np.rint(b, out=b), plan.exponents[:, span][:, kept])
 
 
 def shrinkage(spread: Array) -> Array:

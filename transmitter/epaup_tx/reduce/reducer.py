@@ -1,21 +1,24 @@
 """An adapter replaced by a nearby one that costs fewer bytes, within a budget."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from epaup.system.progress import Progress, silent
-from epaup_tx.read.adapter import Adapter
+from epaup_tx.read.adapter import Adapter, FileData
 from epaup_tx.reduce.budget import EXACT, Budget
 
 
 def reduce_adapter(
     adapter: Adapter,
     budget: Budget = EXACT,
-    previous: Path | None = None,
+    previous: Mapping[str, FileData] | Path | None = None,
     progress: Progress = silent,
 ) -> Adapter:
-    """Meet a budget. Given the last release's folder, stay near its codes if that is cheaper."""
+    """Meet a budget. Given the last release's files, stay near its codes if that is cheaper."""
     if budget == EXACT:
         return adapter
-    from epaup_tx.reduce.search import reduce
+    from epaup_tx.reduce.search import meet_budget  # It imports numpy.
 
-    return reduce(adapter, budget, previous, progress)
+    if isinstance(previous, Path):
+        previous = {file.name: file for file in previous.iterdir()}
+    return meet_budget(adapter, budget, previous or {}, progress)

@@ -1,128 +1,173 @@
 """From a budget to the adapter that meets it. Every bound is checked on the stored values."""
 
+import functools
 import math
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from epaup.errors import InputError
+from epaup.formats.base_model import Matrix
 from epaup.lora import PREFIX
 from epaup.system.progress import Progress, format_bytes
+from epaup_tx.linalg.products import mix
 from epaup_tx.linalg.svd import Array
 from epaup_tx.pack.packer import full_size
-from epaup_tx.read.adapter import Adapter
-from epaup_tx.read.base_model import SavedModel
+from epaup_tx.read.adapter import Adapter, FileData
+from epaup.formats.base_model import SavedModel
 from epaup_tx.reduce.budget import Budget
-from epaup_tx.reduce.original import Draft, Factors, Original
+from epaup_tx.reduce.cast import cast
+from epaup_tx.reduce.draft import Draft, Factors
+from epaup_tx.reduce.original import OpenLora, Original
 from epaup_tx.reduce.plan import Plan, Planner
 from epaup_tx.reduce.track import Tracker
 
 # Of the room under a bound: what to aim for, and what is near enough to stop at.
-_AIM, _NEAR = 0.97, 0.9
-_ATTEMPTS, _POLISHING = 8, 3
+_AIM = 0.97
+_NEAR = 0.9
+_COMPARED_ROWS = 4096
+_ATTEMPTS = 8
+_ATTEMPTS_ONCE_MET = 3
 # Under --max-size alone, a version that travels as changes may lose this much more.
 _TRACKING_ALLOWANCE = 1.2
 # Allowances for a record: its signature and base, each file, and each frame in two recipes.
 _RECORD_BYTES, _FILE_BYTES, _FRAME_BYTES = 1800, 450, 120
 
 
-def reduce(adapter: Adapter, budget: Budget, previous: Path | None, progress: Progress) -> Adapter:
+def meet_budget(
+    adapter: Adapter, budget: Budget, previous: Mapping[str, FileData], progress: Progress
+) -> Adapter:
+    if budget == Budget(dtype=budget.dtype):
+        return cast(OpenLora(adapter, budget), measure_all=False)
     size_alone = budget == Budget(max_size=budget.max_size)
     if size_alone and _fits(adapter, budget):
         return adapter
-    source = Original(adapter, budget, progress)
+    original = Original(adapter, budget, progress)
     if not budget.quantises:
-        return _unquantised(source)
-    _drop_copies_of_base(source)
-    if budget.max_error is None and not size_alone and _fits(plain := _unquantised(source), budget):
-        return plain
-    return _quantised(source, previous) or _last_resort(source)
+        return _unquantised(original)
+    _drop_copies_of_base(original)
+    if budget.max_error is None and not size_alone:
+        plain = _unquantised(original)
+        if _fits(plain, budget):
+            return plain
+    return _GridSearch(original, previous).run() or _last_resort(original)
 
 
-def _unquantised(source: Original) -> Adapter:
+def _unquantised(original: Original) -> Adapter:
     """The update projected, cut to its rank and cast, as the budget asks."""
-    if source.targets is source.originals and source.max_rank == source.full_rank:
-        return source.cast()
-
-    def truncated(index: int, a: Array, b: Array) -> Factors:
-        spectrum, rank = source.spectra[index], source.max_rank
-        roots = np.sqrt(spectrum.values[:rank])[:, None]
-        to_a, to_b = spectrum.to_a[:rank] * roots, spectrum.to_b[:rank] * roots / source.scale
-        return Factors(to_a.astype(a.dtype) @ a, to_b.astype(b.dtype) @ b)
-
-    draft = source.draft(source.max_rank, truncated, "factoring")
-    return source.finish(draft, [*_projection(source), f"factored by SVD at rank {draft.rank}"], {})
+    if original.targets is original.originals and original.max_rank == original.full_rank:
+        return cast(original, measure_all=True)
+    draft = Draft(original, original.max_rank, functools.partial(_truncated, original), "factoring")
+    return draft.adapter([*_projection(original), f"factored by SVD at rank {draft.rank}"], {})
 
 
-def _quantised(source: Original, previous: Path | None) -> Adapter | None:
-    budget, metadata, planner = source.budget, source.metadata, Planner(source)
-    tracker = Tracker.after(previous, source, metadata)
+def _truncated(original: Original, index: int, a: Array, b: Array) -> Factors:
+    spectrum = original.spectra[index]
+    rank = original.max_rank
+    roots = np.sqrt(spectrum.values[:rank])[:, None]
+    to_a = spectrum.to_a[:rank] * roots
+    to_b = spectrum.to_b[:rank] * roots / original.scale
+    return Factors(mix(to_a, a), mix(to_b, b))
 
-    def finish(draft: Draft) -> Adapter:
-        change = f"factored by SVD and quantised, at rank {draft.rank}"
-        return source.finish(draft, [*_projection(source), change], metadata)
 
-    def accepted(draft: Draft | None) -> Adapter | None:
-        if draft is None or not draft.loss <= bound:
+class _GridSearch:
+    """Looks for steps to round with: the last release's if they still serve, or else new ones."""
+
+    def __init__(self, original: Original, previous: Mapping[str, FileData]) -> None:
+        self._original = original
+        self._budget = original.budget
+        self._metadata = original.metadata
+        self._planner = Planner(original)
+        self._tracker = Tracker.after(previous, original, self._metadata)
+        self._most_loss = 1.0
+        if self._budget.max_error is not None:
+            self._most_loss = self._budget.max_error**2 - original.loss_tolerance
+
+    def run(self) -> Adapter | None:
+        if not self._planner.least_loss <= self._most_loss:
             return None
-        return adapter if _fits(adapter := finish(draft), budget) else None
+        if self._tracker and self._tracker.same_source:
+            same = self._accepted(self._tracker.unchanged())
+            if same:
+                return same
+        if self._budget.max_error is not None:
+            return self._smallest_within_error()
+        return self._closest_within_size()
 
-    bound = 1.0 if budget.max_error is None else budget.max_error**2 - source.doubt
-    if not planner.least_loss <= bound:
-        return None
-    if tracker and tracker.same_source and (same := accepted(tracker.unchanged())):
-        return same
-    if budget.max_error is not None:
-        floor = planner.least_loss
-        plan = planner.within("loss", floor + _AIM * (bound - floor))
-        if tracker and (followed := accepted(tracker.follow(bound, plan))):
+    def _smallest_within_error(self) -> Adapter | None:
+        least = self._planner.least_loss
+        plan = self._planner.within("loss", least + _AIM * (self._most_loss - least))
+        followed = self._followed(self._most_loss, plan)
+        if followed:
             return followed
-        found = _search(planner, plan, "loss", floor, bound, lambda draft: draft.loss)
-        return accepted(found[0] if found else None)
-    fixed = wire_size(finish(planner.draft(planner.within("size", 0))))
-    if (room := (budget.max_bytes or 0) - fixed) < 0:
-        return None
-    plan = planner.within("size", _AIM * room)
-    found = _search(planner, plan, "size", 0, room, lambda d: wire_size(finish(d)) - fixed)
-    if not found or found[0].loss >= 1:
-        return None
-    allowed = min(_TRACKING_ALLOWANCE * found[0].loss, bound)
-    return accepted(tracker.follow(allowed, found[1]) if tracker else None) or finish(found[0])
+        found = self._refine(plan, "loss", least, self._most_loss, lambda draft: draft.loss)
+        return self._accepted(found[0]) if found else None
+
+    def _closest_within_size(self) -> Adapter | None:
+        empty = self._planner.draft(self._planner.within("size", 0))
+        fixed = self._wire_size(empty)
+        room = (self._budget.max_bytes or 0) - fixed
+        if room < 0:
+            return None
+        plan = self._planner.within("size", _AIM * room)
+        found = self._refine(plan, "size", 0, room, lambda draft: self._wire_size(draft) - fixed)
+        if found is None:
+            return None
+        draft, plan = found
+        if draft.loss >= 1:
+            return None
+        allowed = min(_TRACKING_ALLOWANCE * draft.loss, self._most_loss)
+        return self._followed(allowed, plan) or self._adapter(draft)
+
+    def _refine(
+        self, plan: Plan, measure: str, least: float, limit: float, value: Callable[[Draft], float]
+    ) -> tuple[Draft, Plan] | None:
+        """Round, measure, and correct the prediction by what it missed. Once is usually enough."""
+        best = None
+        highest = -math.inf
+        misses = 0
+        goal = least + _AIM * (limit - least)
+        near_enough = least + _NEAR * (limit - least)
+        asked = goal
+        for attempt in range(1, _ATTEMPTS + 1):
+            draft = self._planner.draft(plan)
+            if not math.isfinite(draft.loss):
+                break
+            found = value(draft)
+            if highest < found <= limit:
+                best = (draft, plan)
+                highest = found
+            if best and (highest >= near_enough or attempt >= _ATTEMPTS_ONCE_MET):
+                break
+            if found > limit:
+                misses += 1
+                asked = min(asked, getattr(plan, measure))
+            # Each further miss corrects harder, but never straight to the most extreme plan.
+            corrected = asked + (goal - found) * 2 ** max(0, misses - 1)
+            asked = max(corrected, least + (asked - least) / 4)
+            plan = self._planner.within(measure, asked)
+        return best
+
+    def _followed(self, most_loss: float, fresh: Plan) -> Adapter | None:
+        return self._accepted(self._tracker.follow(most_loss, fresh)) if self._tracker else None
+
+    def _accepted(self, draft: Draft | None) -> Adapter | None:
+        if draft is None or not draft.loss <= self._most_loss:
+            return None
+        adapter = self._adapter(draft)
+        return adapter if _fits(adapter, self._budget) else None
+
+    def _wire_size(self, draft: Draft) -> int:
+        return wire_size(self._adapter(draft))
+
+    def _adapter(self, draft: Draft) -> Adapter:
+        change = f"factored by SVD and quantised, at rank {draft.rank}"
+        return draft.adapter([*_projection(self._original), change], self._metadata)
 
 
-def _search(
-    planner: Planner,
-    plan: Plan,
-    measure: str,
-    floor: float,
-    limit: float,
-    value: Callable[[Draft], float],
-) -> tuple[Draft, Plan] | None:
-    """Round, measure, and correct the prediction by what it missed. Once is usually enough."""
-    best, highest, misses = None, -math.inf, 0
-    aim = goal = floor + _AIM * (limit - floor)
-    for attempt in range(1, _ATTEMPTS + 1):
-        draft = planner.draft(plan)
-        if not math.isfinite(draft.loss):
-            break
-        found = value(draft)
-        if highest < found <= limit:
-            best, highest = (draft, plan), found
-        if best and (highest >= floor + _NEAR * (limit - floor) or attempt >= _POLISHING):
-            break
-        if found > limit:
-            misses += 1
-            aim = min(aim, getattr(plan, measure))
-        # Each further miss corrects harder, but never straight to the most extreme plan.
-        aim = max(aim + (goal - found) * 2 ** max(0, misses - 1), floor + (aim - floor) / 4)
-        plan = planner.within(measure, aim)
-    return best
-
-
-def _last_resort(source: Original) -> Adapter:
+def _last_resort(original: Original) -> Adapter:
     """No grid meets the budget. Either the values as they are do, or nothing does."""
-    budget, plain = source.budget, _unquantised(source)
+    budget, plain = original.budget, _unquantised(original)
     if budget.max_error is not None and plain.error > budget.max_error:
         raise InputError(
             f"the error is {plain.error:.3g} before any quantisation, over --max-error "
@@ -137,8 +182,8 @@ def _last_resort(source: Original) -> Adapter:
             f"the adapter does not fit in {size} with an error of at most {budget.max_error:g}",
             "raise one of the two; `epaup-tx inspect` shows size against error",
         )
-    planner = Planner(source)
-    empty = source.finish(planner.draft(planner.within("size", 0)), [], source.metadata)
+    planner = Planner(original)
+    empty = planner.draft(planner.within("size", 0)).adapter([], original.metadata)
     raise InputError(
         f"nothing of the update fits in {size}: the config, the tensors' names and what is not "
         f"low-rank take {format_bytes(wire_size(empty))}",
@@ -156,31 +201,37 @@ def _fits(adapter: Adapter, budget: Budget) -> bool:
     return budget.max_bytes is None or wire_size(adapter) <= budget.max_bytes
 
 
-def _projection(source: Original) -> list[str]:
-    if not source.budget.project:
+def _projection(original: Original) -> list[str]:
+    if not original.budget.project:
         return []
-    kept = sum(spectrum.energy for spectrum in source.spectra) / (source.energy or 1)
+    kept = sum(spectrum.energy for spectrum in original.spectra) / (original.energy or 1)
     return [
-        f"projected onto the embedding's top {source.budget.project} directions, "
+        f"projected onto the embedding's top {original.budget.project} directions, "
         f"keeping {kept:.1%} of the energy"
     ]
 
 
-def _drop_copies_of_base(source: Original) -> None:
+def _drop_copies_of_base(original: Original) -> None:
     """PEFT saves the whole matrix under an adapted embedding or head, changed or not."""
-    keys = {f"{PREFIX}{module.name}.base_layer.weight": module.name for module in source.modules}
-    copies = {key: name for key, name in keys.items() if key in source.others}
-    if not copies or not (base := SavedModel.visible(source.adapter.base)):
+    keys = {f"{PREFIX}{module.name}.base_layer.weight": module.name for module in original.modules}
+    copies = {key: name for key, name in keys.items() if key in original.others}
+    base = SavedModel.visible(original.adapter.base) if copies else None
+    if base is None:
         return
-    # A tied head is stored once, as the embedding.
-    weights = [weight for name in copies.values() if (weight := base.weight(name))]
+    stored = {name: base.weight(name) for name in copies.values()}
     for key, name in copies.items():
-        copy, own = source.others[key], base.weight(name)
-        for weight in [own] if own else weights:
-            if weight.shape == copy.shape and all(
-                np.array_equal(weight.rows(row, row + 4096), copy[row : row + 4096].astype("f4"))
-                for row in range(0, len(copy), 4096)
-            ):
-                del source.others[key]
-                source.notes.append(f"left out the copy of the base's {name}")
-                break
+        # A tied head is stored once, as the embedding.
+        candidates = [stored[name]] if stored[name] else list(stored.values())
+        if any(weight and _is_copy(original.others[key], weight) for weight in candidates):
+            del original.others[key]
+            original.notes.append(f"left out the copy of the base's {name}")
+
+
+def _is_copy(array: Array, weight: Matrix) -> bool:
+    if weight.shape != array.shape:
+        return False
+    for start in range(0, len(array), _COMPARED_ROWS):
+        end = start + _COMPARED_ROWS
+        if not np.array_equal(weight.rows(start, end), array[start:end].astype(np.float32)):
+            return False
+    return True

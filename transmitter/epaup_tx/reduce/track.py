@@ -5,7 +5,7 @@ in the last release's own components. Each version is rounded from the new updat
 measured against it, so error never builds up.
 """
 
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,14 @@ from epaup import lora
 from epaup.codec.grid import find_grid, steps
 from epaup.formats.safetensors import read_layout, read_tensors
 from epaup.lora import CONFIG, WEIGHTS
+from epaup_tx.linalg.products import gram, mix
 from epaup_tx.linalg.svd import Array
-from epaup_tx.read.files import BUDGET_KEY
-from epaup_tx.reduce.original import SOURCE_KEY, Draft, Factors, Original, Replace
+from epaup_tx.read.adapter import FileData
+from epaup_tx.read.files import BUDGET_KEY, snapshot
+from epaup_tx.reduce.draft import Draft, Factors, Replace
+from epaup_tx.reduce.original import SOURCE_KEY, Original
 from epaup_tx.reduce.plan import Plan, shrinkage
-from epaup_tx.reduce.updates import Update, gram, updates_of
+from epaup_tx.reduce.updates import Update, updates_of
 
 # A code moves only once its value is this far from it, so that none flickers at a boundary.
 _HOLD = 0.6
@@ -33,10 +36,10 @@ class _OffGridError(Exception):
 
 
 class Tracker:
-    """The last release's updates, which pair off with the source's."""
+    """The last release's updates, which pair off with the original's."""
 
-    def __init__(self, source: Original, last: list[Update], same_source: bool) -> None:
-        self._source, self._last = source, last
+    def __init__(self, original: Original, last: list[Update], same_source: bool) -> None:
+        self._original, self._last = original, last
         self._rank = len(last[0].a)
         self.same_source = same_source
         self._bits = np.zeros(len(last))
@@ -45,28 +48,23 @@ class Tracker:
 
     @staticmethod
     def after(
-        previous: Path | None, source: Original, metadata: dict[str, str]
+        previous: Mapping[str, FileData], original: Original, metadata: dict[str, str]
     ) -> "Tracker | None":
         """None unless the last release has the same layers, rounded under the same budget."""
-        if previous is None or not (previous / WEIGHTS).is_file():
+        if WEIGHTS not in previous:
             return None
-        layout = read_layout(previous / WEIGHTS)
+        layout = read_layout(previous[WEIGHTS])
         if layout.metadata.get(BUDGET_KEY) != metadata[BUDGET_KEY]:
             return None
-        found = {m.a: m for m in lora.modules(lora.read_config(previous / CONFIG), layout.tensors)}
-        if found.keys() != {module.a for module in source.modules}:
+        config = lora.read_config(bytes(snapshot(previous[CONFIG])))
+        found = {module.a: module for module in lora.modules(config, layout.tensors)}
+        if found.keys() != {module.a for module in original.modules}:
             return None
-        last = updates_of([found[m.a] for m in source.modules], read_tensors(previous / WEIGHTS))
-        rank = len(last[0].a)
-        expected = [
-            ((rank, u.module.inputs), (rank, u.module.outputs), source.dtype(u), source.scale)
-            for u in source.originals
-        ]
-        if rank > source.max_rank or expected != [
-            (u.a.shape, u.b.shape, u.a.dtype, u.scale) for u in last
-        ]:
+        modules = [found[module.a] for module in original.modules]
+        last = updates_of(modules, read_tensors(previous[WEIGHTS]))
+        if not _pair_off(original, last):
             return None
-        return Tracker(source, last, layout.metadata.get(SOURCE_KEY) == metadata[SOURCE_KEY])
+        return Tracker(original, last, layout.metadata.get(SOURCE_KEY) == metadata[SOURCE_KEY])
 
     def unchanged(self) -> Draft | None:
         return self._draft(lambda index, a, b: self._held(index, a.dtype), "comparing")
@@ -86,44 +84,47 @@ class Tracker:
 
     def _draft(self, replace: Replace, task: str) -> Draft | None:
         try:
-            return self._source.draft(self._rank, replace, task)
+            return Draft(self._original, self._rank, replace, task)
         except _OffGridError:
             return None
 
     def _held(self, index: int, dtype: Any) -> Factors:
         """The last release's codes, doubled wherever a step has since been halved."""
-        codes, exponents, last = [], [], self._last[index]
+        last = self._last[index]
+        codes = []
+        exponents = []
         for factor, halvings in zip((last.a, last.b), self._halvings[index], strict=True):
-            if not (found := find_grid(factor, 0)):
+            found = find_grid(factor, 0)
+            if found is None:
                 raise _OffGridError
-            codes.append(found[1].astype(dtype))
-            exponents.append(found[0].exponents - halvings)
+            grid, whole_numbers = found
+            codes.append(whole_numbers.astype(dtype))
+            exponents.append(grid.exponents - halvings)
             if halvings.any():
                 codes[-1] *= steps(halvings)
         return Factors(codes[0], codes[1], np.array(exponents))
 
     def _moved(self, index: int, a: Array, b: Array) -> Factors:
-        source, held = self._source, self._held(index, a.dtype)
+        """The last release's codes, moved toward the new update where they are too far from it."""
+        original = self._original
+        held = self._held(index, a.dtype)
         assert held.exponents is not None
         step = 2.0 ** held.exponents[:, :, None].astype(float)
-        ratio, gram_a = source.targets[index].scale / source.scale, source.spectra[index].gram_a
+        ratio = original.targets[index].scale / original.scale
+        gram_a = original.spectra[index].gram_a
         # Least squares, twice: the A that suits the last B, then the B that suits that A.
         last_gram = gram(held.b, held.b) * step[1] * step[1].T
         to_a = _solve(last_gram, gram(held.b, b) * step[1]) * ratio
         new_gram = to_a @ gram_a @ to_a.T
         to_b = _solve(new_gram, to_a @ gram_a) * ratio
         norms = np.sqrt(np.maximum([np.diag(new_gram), np.diag(last_gram)], 0))[:, :, None]
-        spread = norms / (step * np.sqrt([a.shape[1], b.shape[1]])[:, None, None])
-        gains, self._bits[index] = shrinkage(spread) / step, 0
-        for codes, mix, factor in ((held.a, to_a * gains[0], a), (held.b, to_b * gains[1], b)):
-            distance = mix.astype(factor.dtype) @ factor
-            distance -= codes
-            places = np.flatnonzero((distance > _HOLD) | (distance < -_HOLD))
-            moves = np.rint(distance.reshape(-1)[places])
-            codes.reshape(-1)[places] += moves
-            self._bits[index] += codes.size * _bits_per_change(np.abs(moves).sum() / codes.size)
-        noise = (step * norms[::-1] * source.scale)[:, :, 0] ** 2 / 12
-        can_halve = (spread[:, :, 0] > 1) & (held.exponents > source.finest_exponent(index))
+        lengths = np.array([a.shape[1], b.shape[1]])[:, None, None]
+        spread = norms / (step * np.sqrt(lengths))
+        gains = shrinkage(spread) / step
+        self._bits[index] = _move_codes(held.a, mix(to_a * gains[0], a))
+        self._bits[index] += _move_codes(held.b, mix(to_b * gains[1], b))
+        noise = (step * norms[::-1] * original.scale)[:, :, 0] ** 2 / 12
+        can_halve = (spread[:, :, 0] > 1) & (held.exponents > original.finest_exponent(index))
         self._noise[index] = np.where(can_halve, noise, 0)
         return held
 
@@ -132,11 +133,34 @@ class Tracker:
         lengths = np.array([(u.module.inputs, u.module.outputs) for u in self._last])[:, :, None]
         order = np.argsort(-self._noise, axis=None)
         saved = np.cumsum((0.75 * self._noise * lengths).reshape(-1)[order])
-        count = int(np.searchsorted(saved, excess * self._source.energy)) + 1
+        count = int(np.searchsorted(saved, excess * self._original.energy)) + 1
         if count > len(order) or not saved[-1] > 0:
             return False
         self._halvings.reshape(-1)[order[:count]] += 1
         return True
+
+
+def _pair_off(original: Original, last: list[Update]) -> bool:
+    """Whether the last release's updates are stored as the new ones would be."""
+    rank = len(last[0].a)
+    if rank > original.max_rank or len(last) != len(original.originals):
+        return False
+    return all(
+        old.a.shape == (rank, new.module.inputs)
+        and old.b.shape == (rank, new.module.outputs)
+        and old.a.dtype == original.dtype(new)
+        and old.scale == original.scale
+        for old, new in zip(last, original.originals, strict=True)
+    )
+
+
+def _move_codes(codes: Array, wanted: Array) -> float:
+    """Change the codes in place, and return the bits that sending the changes will take."""
+    distance = np.subtract(wanted, codes, out=wanted)
+    places = np.flatnonzero((distance > _HOLD) | (distance < -_HOLD))
+    moves = np.rint(distance.reshape(-1)[places])
+    codes.reshape(-1)[places] += moves
+    return codes.size * _bits_per_change(np.abs(moves).sum() / codes.size)
 
 
 def _solve(matrix: Array, right: Array) -> Array:

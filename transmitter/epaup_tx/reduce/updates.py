@@ -5,9 +5,7 @@ read once a pass, and numpy is enough.
 """
 
 import math
-import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,15 +14,18 @@ import numpy as np
 from epaup import lora
 from epaup.codec.grid import widen
 from epaup.errors import InputError
+from epaup.formats.dtypes import first_non_finite
 from epaup.lora import Config, Module, Tensors
-from epaup.system.blas import one_blas_thread
+from epaup.system.parallel import MOST_THREADS, in_order
 from epaup.system.progress import Progress
+from epaup_tx.linalg.products import MOST_TILED_RANK, gram
 from epaup_tx.linalg.svd import Array, core_svd
 
 Result = TypeVar("Result")
 
 _INEXACT = frozenset(lora.VARIANTS) - {"use_dora", "alora_invocation_tokens"}
-_THREADED_VALUES = 1 << 22
+# Smaller layers spend their time in Python, where threads only take turns.
+_THREADED_VALUES = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -55,41 +56,45 @@ class Spectrum:
     """The same if no two components cancelled. Rounding errors grow with this."""
 
 
-def why_not_factored(config: Config, tensors: Tensors) -> str:
-    """Why the update is not a known multiple of B A, or nothing if it is."""
-    if not lora.is_lora(config):
-        return f"{config.get('peft_type')} is not a LoRA"
-    if options := [o for o in (*sorted(_INEXACT), "ensure_weight_tying") if config.get(o)]:
-        return f"it sets {options[0]}"
-    modules = lora.modules(config, tensors)
-    for module in modules:
-        if math.isnan(module.scale):
-            return f"its patterns give the parameters of {module.name} different scales"
-        if math.prod(tensors[module.b].shape[1:]) != module.rank * module.experts:
-            return f"{module.name} is a grouped convolution"
-    if config.get("lora_bias") and (len({m.scale for m in modules}) > 1 or not modules[0].scale):
-        return "its biases have different scales"
-    return ""
-
-
 def factor_views(module: Module, expert: int, a: Array, b: Array) -> tuple[Array, Array]:
     """One expert's rows of A and columns of B, in tensors as PEFT stores them."""
     a = a.reshape(module.experts, -1, module.inputs)[expert]
     return a, b.reshape(module.outputs, -1, module.experts)[:, :, expert].T
 
 
+def why_not_factored(config: Config, tensors: Tensors) -> str:
+    """Why the update is not a known multiple of B A, or nothing if it is."""
+    if not lora.is_lora(config):
+        return f"{config.get('peft_type')} is not a LoRA"
+    for option in (*sorted(_INEXACT), "ensure_weight_tying"):
+        if config.get(option):
+            return f"it sets {option}"
+    modules = lora.modules(config, tensors)
+    for module in modules:
+        if math.isnan(module.scale):
+            return f"its patterns give the parameters of {module.name} different scales"
+        if math.prod(tensors[module.b].shape[1:]) != module.rank * module.experts:
+            return f"{module.name} is a grouped convolution"
+    scales = {module.scale for module in modules}
+    if config.get("lora_bias") and (len(scales) > 1 or 0 in scales):
+        return "its biases have different scales"
+    return ""
+
+
 def updates_of(modules: Iterable[Module], arrays: dict[str, Array]) -> list[Update]:
-    return [
-        Update(m, expert, *factor_views(m, expert, arrays[m.a], arrays[m.b]), m.scale)
-        for m in modules
-        for expert in range(m.experts)
-    ]
+    updates = []
+    for module in modules:
+        for expert in range(module.experts):
+            a, b = factor_views(module, expert, arrays[module.a], arrays[module.b])
+            updates.append(Update(module, expert, a, b, module.scale))
+    return updates
 
 
 def spectrum(update: Update, dtype: Any) -> Spectrum | None:
     """None if the Gram matrices are not finite in `dtype`."""
     a, b = update.factors(dtype)
-    gram_a, gram_b = gram(a, a), gram(b, b) * update.scale**2
+    gram_a = gram(a, a)
+    gram_b = gram(b, b) * update.scale**2
     gross = float(np.diag(gram_a) @ np.diag(gram_b))
     if not math.isfinite(gross):
         return None
@@ -99,8 +104,8 @@ def spectrum(update: Update, dtype: Any) -> Spectrum | None:
     return Spectrum(values, to_a.T, to_b.T * update.scale, gram_a, energy, gross)
 
 
-def refuse_non_finite(update: Update) -> InputError:
-    name = update.module.b if np.isfinite(update.a.astype(np.float64)).all() else update.module.a
+def not_finite(update: Update) -> InputError:
+    name = update.module.b if first_non_finite(update.a) is None else update.module.a
     return InputError(
         f"{name} holds NaN or infinite values", "the training diverged; publish an earlier save"
     )
@@ -108,28 +113,30 @@ def refuse_non_finite(update: Update) -> InputError:
 
 def squared_error(energy: float, old: tuple[Array, Array], new: Update, scale: float) -> float:
     """‖scale · bᵀ a - new‖² for `old` = (a, b), where `energy` is the first term's own."""
-    a, b = new.factors(old[0].dtype)
-    shared = (gram(a, old[0]) * gram(b, old[1])).sum() * scale * new.scale
-    return float(energy - 2 * shared + (gram(a, a) * gram(b, b)).sum() * new.scale**2)
+    old_a, old_b = old
+    a, b = new.factors(old_a.dtype)
+    shared = (gram(a, old_a) * gram(b, old_b)).sum() * scale * new.scale
+    new_energy = (gram(a, a) * gram(b, b)).sum() * new.scale**2
+    return float(energy - 2 * shared + new_energy)
 
 
-def gram(first: Array, second: Array) -> Array:
-    return np.asarray(first @ second.T, np.float64)
-
-
-def each(
+def for_each_update(
     work: Callable[[int], Result], updates: list[Update], task: str, progress: Progress
 ) -> list[Result]:
-    """`work` for the index of each update, on several threads if there is much to do."""
+    """`work` for the index of each update, on several threads if that helps."""
+    results: list[Result] = []
 
     def quietly(index: int) -> Result:
         with np.errstate(all="ignore"):  # An overflow shows in the error, which is checked.
             return work(index)
 
-    large = sum(u.a.size + u.b.size for u in updates) > _THREADED_VALUES
-    results = []
-    with one_blas_thread(), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        for result in (pool.map if large else map)(quietly, range(len(updates))):
-            results.append(result)
-            progress(task, len(results), len(updates))
+    def keep(result: Result) -> None:
+        results.append(result)
+        progress(task, len(results), len(updates))
+
+    values = sum(update.a.size + update.b.size for update in updates)
+    are_small = values < _THREADED_VALUES * len(updates)
+    blas_has_threads = any(len(update.a) > MOST_TILED_RANK for update in updates)
+    threads = 1 if are_small or blas_has_threads else MOST_THREADS
+    in_order(quietly, range(len(updates)), keep, most_threads=threads)
     return results

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from epaup.errors import InputError, UnavailableError
+from epaup.formats.pretrained import load_pretrained
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system import disk
 from epaup.system.progress import Progress
@@ -23,12 +24,12 @@ from epaup_tx.read.e_paup.folder import FACTORS
 from epaup_tx.read.e_paup.settings import Settings
 
 _MOST_HELD_OUT = 200
+_BASE_HINT = "give a causal language model with safetensors weights and its tokenizer"
 
 
 def train(job: Job, examples: Sequence[Example], progress: Progress) -> Trained:
-    transformers.logging.disable_progress_bar()
     name, device = check_base_name(job.base), _device(job.device)
-    config = _pretrained(transformers.AutoConfig, name).get_text_config()
+    config = load_pretrained(transformers.AutoConfig, name, _BASE_HINT).get_text_config()
     length = min(job.max_length, getattr(config, "max_position_embeddings", None) or job.max_length)
     sequences = tokenize(examples, _tokenizer(name), length, progress)
     if max(int(sequence.ids.max()) for sequence in sequences) >= config.vocab_size:
@@ -38,14 +39,13 @@ def train(job: Job, examples: Sequence[Example], progress: Progress) -> Trained:
     training, held_out = _split(sequences, job.held_out)
     steps = job.steps_for(len(training))
     # Made first, so that a folder that cannot be written costs no training.
-    with disk.scratch_folder(
-        job.out if job.out.is_dir() else disk.make_folder(job.out.parent)
-    ) as draft:
+    place = job.out if job.out.is_dir() else disk.make_folder(job.out.parent)
+    with disk.scratch_folder(place) as draft:
         progress("loading the base", 0, 1)
         half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         dtype = torch.bfloat16 if half else torch.float32
-        base = _pretrained(
-            transformers.AutoModelForCausalLM, name, dtype=dtype, use_safetensors=True
+        base = load_pretrained(
+            transformers.AutoModelForCausalLM, name, _BASE_HINT, dtype=dtype, use_safetensors=True
         )
         try:
             model, losses = _fitted(job, base.to(device), training, held_out, steps, progress)
@@ -77,7 +77,8 @@ def _fitted(
     torch.manual_seed(job.seed)
     if job.resume:
         model = load(base, job.out)
-        if job.settings not in (Settings(), saved := model.epaup_state().settings):
+        saved = model.epaup_state().settings
+        if job.settings not in (Settings(), saved):
             raise InputError(f"--resume keeps the adapter's {saved}", "leave out the new settings")
     else:
         model = EpaupModel(base, initial_state(base, job.settings, progress=progress))
@@ -93,7 +94,8 @@ def _split(sequences: Sequence[Tokens], share: float) -> tuple[list[Tokens], lis
     distinct = dict(zip(keys, sequences, strict=True))
     count = min(math.ceil(share * len(distinct)), len(distinct) - 1, _MOST_HELD_OUT)
     held = {key: distinct[key] for key in Random(0).sample(list(distinct), count)}
-    return [s for key, s in zip(keys, sequences, strict=True) if key not in held], [*held.values()]
+    training = [sequence for key, sequence in zip(keys, sequences, strict=True) if key not in held]
+    return training, list(held.values())
 
 
 def _device(name: str | None) -> torch.device:
@@ -109,18 +111,8 @@ def _device(name: str | None) -> torch.device:
 
 
 def _tokenizer(name: str) -> Any:
-    tokenizer = _pretrained(transformers.AutoTokenizer, name)
+    tokenizer = load_pretrained(transformers.AutoTokenizer, name, _BASE_HINT)
     # Without its files, transformers may make a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{name} has no tokenizer", "save its tokenizer in the same folder")
     return tokenizer
-
-
-def _pretrained(kind: Any, name: str, **options: Any) -> Any:
-    try:
-        return kind.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # Each of the libraries under transformers has errors of its own.
-        raise InputError(
-            f"{kind.__name__} cannot load {name!r}: {str(error).strip().partition(chr(10))[0]:.300}",
-            "give a causal language model with safetensors weights and its tokenizer",
-        ) from error
