@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from epaup.errors import InputError
-from epaup.formats.base_model import Matrix
+from epaup.formats.base_model import Matrix, SavedModel
 from epaup.lora import PREFIX
 from epaup.system.progress import Progress, format_bytes
 from epaup_tx.linalg.products import mix
 from epaup_tx.linalg.svd import Array
 from epaup_tx.pack.packer import full_size
 from epaup_tx.read.adapter import Adapter, FileData
-from epaup.formats.base_model import SavedModel
 from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.cast import cast
 from epaup_tx.reduce.draft import Draft, Factors
