@@ -26,6 +26,8 @@ class Limits:
     names: int = 10_000
     history: int = 100_000
     patterns: int = 10_000
+    labels: int = 32
+    text_bytes: int = 1024
     sequence: int = 1 << 53
     route_records: int = 256
     stall_seconds: float = 120

@@ -12,10 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
-
-import httpx
 
 from epaup.cli.terminal import progress_bar
 from epaup.errors import EpaupError
@@ -80,9 +79,10 @@ def base_answer(base: str) -> str:
 
 def served_answer(url: str) -> str:
     request = {"model": "adapter", "prompt": PROMPT.format(UNSEEN), "max_tokens": 24}
-    with httpx.Client(timeout=120, trust_env=False) as client:
-        reply = client.post(f"{url}/v1/completions", json=request | {"temperature": 0})
-    return str(reply.raise_for_status().json()["choices"][0]["text"])
+    body = json.dumps(request | {"temperature": 0}).encode()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # It is on this machine.
+    with direct.open(f"{url}/v1/completions", body, timeout=120) as reply:
+        return str(json.load(reply)["choices"][0]["text"])
 
 
 def train(base: str, timetable: str, resume: bool) -> None:
