@@ -16,7 +16,7 @@ import transformers
 from peft.utils.hotswap import hotswap_adapter
 
 from epaup.cli.terminal import print_table
-from epaup.formats.base_model import identify
+from epaup.formats.fingerprint import identify_saved
 from epaup_rx.engines.protocol import StoredRelease
 from epaup_rx.engines.pytorch.engine import PyTorchEngine
 from epaup_rx.mapping.tensors import map_tensors
@@ -79,7 +79,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         first, *steps = save_steps(arguments, Path(scratch), arguments.steps + 1)
         engine = PyTorchEngine(load_base(arguments.model))
-        base = identify(arguments.model)
+        base = identify_saved(arguments.model).base
 
         def switch(folder):
             loaded = engine.load(StoredRelease("swap", 1, "", base, folder, folder / "derived"))

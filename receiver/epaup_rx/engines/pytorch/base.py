@@ -1,8 +1,9 @@
 """The base model as the engine keeps it: a module tree of its own, over the same storage."""
 
+import functools
 import os
-import sys
 import types
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,36 +13,54 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from epaup.errors import InputError
-from epaup.formats.base_model import LoadedMatrix, Matrix
+from epaup.formats.pretrained import load_pretrained
 from epaup.lora import CONFIG
 from epaup_rx.engines.pytorch.copies import copy_tree
 from epaup_rx.mapping.tensors import find_device
 
-_UNQUANTISED = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_GIVE_A_MODEL = (
+    "give a transformers model's folder or Hub id, and log in with `hf auth login` if it is gated"
+)
 
 
-def open_base(model: str | nn.Module, device: str | torch.device | None) -> nn.Module:
-    """A tree that is never run, so that it can be copied while the caller runs their own."""
+@dataclass(frozen=True, eq=False)
+class BaseModel:
+    module: Any
+    """Never run, so that it can be copied while the caller runs their own."""
+    untrained: frozenset[str] = frozenset()
+    """Weights that the model's files lack, and that transformers has made at random."""
+
+    @functools.cached_property
+    def runnable(self) -> Any:
+        return copy_tree(self.module)
+
+
+def open_base(model: str | nn.Module, device: str | torch.device | None) -> BaseModel:
     if device is None and not isinstance(model, nn.Module) and torch.cuda.is_available():
         device = "cuda"
     target = None if device is None else find_device(device)
-    if not isinstance(model, nn.Module):
-        model = _from_pretrained(str(model))
-    # What torch.compile returns would run the caller's layers in place of ours.
-    module: nn.Module = getattr(model, "_orig_mod", model)
-    _check_plain(module)
-    base = copy_tree(module).eval()
-    if target is not None and any(weight.device != target for weight in base.parameters()):
-        base.to(target)
-    return base
+    if isinstance(model, nn.Module):
+        # What torch.compile returns would run the caller's layers in place of ours.
+        given = BaseModel(getattr(model, "_orig_mod", model))
+    else:
+        given = load_base(_saved_class(str(model)), str(model))
+    _check_plain(given.module)
+    module = copy_tree(given.module).eval()
+    if target is not None and any(weight.device != target for weight in module.parameters()):
+        module.to(target)
+    return BaseModel(module, given.untrained)
 
 
-def matrices(base: nn.Module) -> dict[str, Matrix]:
-    return {
-        name: LoadedMatrix(weight)
-        for name, weight in base.named_parameters(remove_duplicate=False)
-        if weight.ndim == 2 and weight.dtype in _UNQUANTISED and type(weight) is nn.Parameter
-    }
+def load_base(model_class: Any, name: str, **options: Any) -> BaseModel:
+    module, report = load_pretrained(
+        model_class, name, _GIVE_A_MODEL, output_loading_info=True, **options
+    )
+    untrained = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    return BaseModel(module, frozenset(untrained))
+
+
+def load_config(name: str) -> Any:
+    return load_pretrained(transformers.AutoConfig, name, _GIVE_A_MODEL)
 
 
 def vocabulary_layers(model: Any) -> list[nn.Module]:
@@ -50,31 +69,17 @@ def vocabulary_layers(model: Any) -> list[nn.Module]:
         layers = [model.get_input_embeddings(), model.get_output_embeddings()]
     except (AttributeError, NotImplementedError):
         return []
-    return [layer for layer in layers if layer] if isinstance(layers[0], nn.Embedding) else []
+    if not isinstance(layers[0], nn.Embedding):
+        return []
+    return [layer for layer in layers if layer]
 
 
-def _from_pretrained(name: str) -> nn.Module:
+def _saved_class(name: str) -> Any:
     _check_path(name)
-    # A progress bar has no place in a log.
-    if is_piped := transformers.logging.is_progress_bar_enabled() and not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        saved_as = getattr(transformers, (config.architectures or ["?"])[0], None)
-        model: nn.Module = (saved_as or transformers.AutoModelForCausalLM).from_pretrained(
-            name, trust_remote_code=False
-        )
-    except Exception as error:  # Its own, the Hub's, safetensors' and torch's.
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"the model {name!r} could not be loaded: {reason}",
-            "give a transformers model's folder or Hub id, and log in with `hf auth login` "
-            "if it is gated",
-        ) from error
-    finally:
-        if is_piped:
-            transformers.logging.enable_progress_bar()
-    return model
+    for architecture in load_config(name).architectures or ():
+        if hasattr(transformers, architecture):
+            return getattr(transformers, architecture)
+    return transformers.AutoModelForCausalLM
 
 
 def _check_path(name: str) -> None:
@@ -88,10 +93,7 @@ def _check_path(name: str) -> None:
         )
     if name.startswith((".", "/")):
         problem = "it has no config.json" if os.path.lexists(name) else "there is no such folder"
-        raise InputError(
-            f"the model {name!r} could not be loaded: {problem}",
-            "give a transformers model's folder or Hub id",
-        )
+        raise InputError(f"the model {name!r} could not be loaded: {problem}", _GIVE_A_MODEL)
 
 
 def _check_plain(model: nn.Module) -> None:

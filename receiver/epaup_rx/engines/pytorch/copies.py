@@ -32,7 +32,7 @@ class Copier(Generic[M]):
     def __init__(self, root: M) -> None:
         self._root = root
         alike: dict[Any, Any] = {}
-        self._states = {id(module): (module, _sort(module, alike)) for module in root.modules()}
+        self._states = {id(module): (module, _state_of(module, alike)) for module in root.modules()}
         self._tensors = {
             id(tensor): tensor
             for module, _ in self._states.values()
@@ -58,8 +58,10 @@ def copy_tree(root: M) -> M:
     return Copier(root).copy()[0]
 
 
-def _sort(module: nn.Module, alike: dict[Any, Any]) -> _State:
-    atoms, empties, others = {}, [], {}
+def _state_of(module: nn.Module, alike: dict[Any, Any]) -> _State:
+    atoms = {}
+    empties = []
+    others = {}
     for name, value in vars(module).copy().items():
         kind = type(value)
         if kind in _CONTAINERS and not value:
@@ -68,7 +70,9 @@ def _sort(module: nn.Module, alike: dict[Any, Any]) -> _State:
             atoms[name] = value
         elif name != "_compiled_call_impl":  # `Module.compile` binds it to the original.
             others[name] = value
-    return _State(atoms, alike.setdefault(key := tuple(empties), key), others)
+    # Nearly all modules have the same empty tables, so they share one list of them.
+    key = tuple(empties)
+    return _State(atoms, alike.setdefault(key, key), others)
 
 
 def _twin(value: Any, twins: dict[int, Any]) -> Any:
@@ -78,7 +82,9 @@ def _twin(value: Any, twins: dict[int, Any]) -> Any:
         return value
     if type(value) is dict:
         return twins.setdefault(id(value), {k: _twin(item, twins) for k, item in value.items()})
-    return _alias(value) if isinstance(value, Tensor) else copy.deepcopy(value, twins)
+    if isinstance(value, Tensor):
+        return _alias(value)
+    return copy.deepcopy(value, twins)
 
 
 def _alias(tensor: Tensor) -> Tensor:

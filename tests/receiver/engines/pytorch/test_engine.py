@@ -12,7 +12,8 @@ import transformers
 
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError
-from epaup.formats.base_model import identify, stored_matrices
+from epaup.formats.base_model import SavedModel
+from epaup.formats.fingerprint import identify_saved
 from epaup.lora.compatibility import METHODS
 from epaup_rx.engines.pytorch.engine import PyTorchEngine
 from tests.forms import FORMS, QV, lora
@@ -79,7 +80,7 @@ def test_each_form_has_stock_logits_from_its_mapping_on_an_intact_base(form, nam
     steps = [next_step(entry.path, tmp_path / str(step), step) for step in range(2)]
 
     for folder in [entry.path, *steps]:
-        loaded = go_live(engine, folder, base=identify(str(entry.base)))
+        loaded = go_live(engine, folder, base=identify_saved(str(entry.base)).base)
         assert_same(loaded.model(**entry.inputs).logits, entry.stock_logits(folder))
 
         # Stock PEFT's own mapping of the file is gone by now.
@@ -438,7 +439,7 @@ def test_a_pattern_that_would_hang_is_refused(plain, changes, tmp_path, monkeypa
 def test_another_base_of_the_same_shapes_is_refused_unless_allowed(plain):
     torch.manual_seed(1)
     other = transformers.LlamaForCausalLM(plain.load_base().config)
-    recorded = identify(str(plain.base))
+    recorded = identify_saved(str(plain.base)).base
 
     with pytest.raises(RefusedError, match="--allow-base-mismatch"):
         go_live(PyTorchEngine(other), plain.path, base=recorded)
@@ -448,7 +449,7 @@ def test_another_base_of_the_same_shapes_is_refused_unless_allowed(plain):
 
 def test_the_embedding_is_the_one_that_the_publisher_reads(plain):
     found = PyTorchEngine(str(plain.base), "cpu").embedding()
-    stored = stored_matrices(plain.base)["model.embed_tokens.weight"]
+    stored = SavedModel.at(plain.base).tensors["model.embed_tokens.weight"]
 
     assert found.digest == Embedding(stored).digest
     assert np.array_equal(found.matrix.rows(5, 9), stored.rows(5, 9))

@@ -39,7 +39,8 @@ def peft_config(given: lora.Config, base: nn.Module, keys: Iterable[str]) -> Pef
     for option, nothing in {"init_lora_weights": False, "prompt_tuning_init": "RANDOM"}.items():
         if option in config:
             config[option] = nothing
-    config.pop("eva_config", None)
+    for option in ("eva_config", "runtime_config"):  # They bear on training alone.
+        config.pop(option, None)
     parsed = PeftConfig.from_peft_type(**config)
     vars(parsed)["_peft_version_missing"] = "peft_version" not in config
     return parsed
@@ -59,8 +60,10 @@ def _names(base: nn.Module, keys: Iterable[str], parameters: bool) -> list[str]:
 
 
 def _resolve_targets(config: dict[str, Any], names: list[str]) -> None:
-    targets, layers = config.get("target_modules"), config.get("layers_pattern") or []
-    layers = [layers] if isinstance(layers, str) else layers
+    targets = config.get("target_modules")
+    layers = config.get("layers_pattern") or []
+    if isinstance(layers, str):
+        layers = [layers]
     by_type = not targets or str(targets).lower() == "all-linear"
     if by_type or (isinstance(targets, list) and len(layers) < 2 and _are_plain(layers)):
         _check_plain("layers_pattern", layers, _MOST_NAMES)
@@ -82,7 +85,8 @@ def _resolve_table(table: dict[str, Any], names: list[str]) -> dict[str, Any]:
     positions = lora.Rules({"rank_pattern": {key: n for n, key in enumerate(table, 1)}, "r": -1})
     groups: dict[str, tuple[Any, list[str]]] = {}
     for name in names:
-        if (position := positions.rank_and_scale(name)[0]) > 0:
+        position = positions.rank_and_scale(name)[0]
+        if position > 0:
             value = values[position - 1]
             groups.setdefault(repr(value), (value, []))[1].append(name)
     return {_exactly(group): value for value, group in groups.values()}

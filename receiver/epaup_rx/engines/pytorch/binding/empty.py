@@ -1,44 +1,31 @@
 """Building modules whose parameters take no memory, while other threads build real ones."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch.overrides import TorchFunctionMode
 
 
-class _Building(threading.local):
-    inherited: set[int] | None = None
+class EmptyParameters(TorchFunctionMode):
+    """Inside it, and in this thread alone, what `torch.empty` makes has no memory or values.
 
-
-_building = _Building()
-
-
-def _to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-    if _building.inherited is None or weight.is_meta or weight.data_ptr() in _building.inherited:
-        return None
-    return None if is_constant(weight) else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-
-# For good: adding or removing a hook fails whichever thread is walking through them.
-nn.modules.module.register_module_parameter_registration_hook(_to_meta)
-
-
-@contextmanager
-def empty_parameters(tree: nn.Module | None) -> Iterator[None]:
-    """New parameters get no memory, in this thread alone.
-
-    PEFT's `low_cpu_mem_usage` does it for the whole process, and would empty the parameters that
+    PEFT's `low_cpu_mem_usage` patches the whole process, and would empty the parameters that
     another thread makes meanwhile.
     """
-    _building.inherited = None if tree is None else {w.data_ptr() for w in tree.parameters()}
-    try:
-        yield
-    finally:
-        _building.inherited = None
 
-
-def is_constant(tensor: Tensor) -> bool:
-    """One number that no file holds, such as AdaLoRA's count of ranks."""
-    return tensor.numel() == 1 and not tensor.requires_grad and not tensor.is_meta
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.empty:
+            return function(*args, **kwargs | {"device": "meta"})
+        # torch.nn.init passes its tensor by name. Filling one with no values is slow and idle.
+        tensor = kwargs.get("tensor")
+        if tensor is not None and tensor.is_meta and function.__module__ == "torch.nn.init":
+            return tensor
+        return function(*args, **kwargs)

@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from peft.tuners.lora.layer import LoraLayer
@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from epaup import lora
 from epaup.errors import InputError
 from epaup_rx.engines.pytorch.binding.blueprint import Blueprint, draw_blueprint
-from epaup_rx.engines.pytorch.copies import copy_tree
+from epaup_rx.engines.pytorch.classes import ModelClasses
 
-_STRUCTURES, _FIRST_SPARES, _SPARES = 8, 2, 8
+_MOST_STRUCTURES = 8
+_FIRST_SPARES = 2
+_MOST_SPARES = 8
 _REWIRING = ("merge_and_unload", "merge_adapter", "unload", "add_adapter", "delete_adapter")
 # One for the process, since torch's cache of parametrised weights is.
 _TURNS = threading.RLock()
@@ -28,13 +30,14 @@ _disabled_trees: ContextVar[frozenset["Tree"]] = ContextVar("disabled", default=
 class Tree:
     """A copy of a blueprint, pointed at one version's tensors at a time."""
 
-    def __init__(self, blueprint: Blueprint, structure: Hashable, plain: Callable[[], Any]) -> None:
-        self.blueprint, self.structure, self._plain = blueprint, structure, plain
+    def __init__(self, blueprint: Blueprint, structure: Hashable) -> None:
+        self.blueprint = blueprint
+        self.structure = structure
         self._model, twins = blueprint.copier.copy()
-        self._slots = [
-            (slot.key, twins[id(slot.holder)], slot.holder.data) for slot in blueprint.slots
+        self._places = [
+            (place.key, twins[id(place.holder)], place.holder.data) for place in blueprint.places
         ]
-        own = {id(holder) for _, holder, _ in self._slots}
+        own = {id(holder) for _, holder, _ in self._places}
         parts = twins.values()
         self._shared = [p for p in parts if isinstance(p, nn.Parameter) and id(p) not in own]
         self._layers = [part for part in parts if isinstance(part, LoraLayer)]
@@ -47,26 +50,27 @@ class Tree:
         if self.blueprint.converted:
             tensors = {**tensors, **self.blueprint.converted}
         self.copies = len(self.blueprint.converted)
-        for key, holder, empty in self._slots:
+        for key, holder, empty in self._places:
             tensor = tensors[key]
             if tensor.dtype != empty.dtype or tensor.device != empty.device:
                 tensor = tensor.to(empty.device, empty.dtype)
                 self.copies += 1
             holder.data = tensor
         # An object for this version alone, so that one kept past its lease never runs the next.
-        handle = self._handle = object.__new__(type(self._model))
+        handle = object.__new__(type(self._model))
         vars(handle).update(vars(self._model))
         for name in ("forward", "generate"):
             if hasattr(handle, name):
                 vars(handle)[name] = self._guarded(handle, name)
         vars(handle).update({name: functools.partial(_refuse, name) for name in _REWIRING})
         vars(handle)["disable_adapter"] = self._disabled
+        self._handle = handle
         return handle
 
     def unbind(self) -> None:
         """Let go of the version's tensors, and so of its file."""
         self._handle = None
-        for _, holder, empty in self._slots:
+        for _, holder, empty in self._places:
             holder.data = empty
 
     @property
@@ -103,7 +107,7 @@ class Tree:
                     "use `adapter.model` only inside its `with receiver.use(...)` block",
                 )
             if self in _disabled_trees.get():
-                return getattr(self._plain(), name)(*arguments, **options)
+                return getattr(self.blueprint.base.runnable, name)(*arguments, **options)
             with turn:
                 return method(*arguments, **options)
 
@@ -111,52 +115,70 @@ class Tree:
 
 
 @dataclass
-class _Stock:
+class _Known:
+    """A structure that has been loaded before, and its trees that serve no version now."""
+
     blueprint: Blueprint
-    spares: list[Tree] = field(default_factory=list)
+    spares: list[Tree]
 
 
 class Trees:
-    """Gives each version a tree, at the cost of a build only for a structure not seen lately."""
+    """Gives each version a tree, at the cost of a build only for a structure not seen lately.
 
-    def __init__(self, base: nn.Module) -> None:
-        self._base, self._plain = base, functools.cache(lambda: copy_tree(base))
-        self._stocks: OrderedDict[Hashable, _Stock] = OrderedDict()
+    Any thread may call it. Its lock guards the table alone, and is never held for a build.
+    """
+
+    def __init__(self, classes: ModelClasses) -> None:
+        self._classes = classes
+        self._known: OrderedDict[Hashable, _Known] = OrderedDict()
+        self._lock = threading.Lock()
 
     def take(self, config: lora.Config, tensors: Mapping[str, Tensor]) -> Tree:
         structure = _structure(config, tensors)
-        if stock := self._stocks.get(structure):
-            self._stocks.move_to_end(structure)
-            if stock.spares:
-                return stock.spares.pop()
-            return Tree(stock.blueprint, structure, self._plain)
-        blueprint = draw_blueprint(self._base, config, tensors)
+        with self._lock:
+            known = self._known.get(structure)
+            if known:
+                self._known.move_to_end(structure)
+                if known.spares:
+                    return known.spares.pop()
+        if known:
+            return Tree(known.blueprint, structure)
+        blueprint = draw_blueprint(self._classes.find(config, tensors), config, tensors)
         if blueprint.general:
-            # Made now, so that no later swap pauses the answers under way for a copy.
-            spares = [Tree(blueprint, structure, self._plain) for _ in range(_FIRST_SPARES)]
-            self._stocks[structure] = _Stock(blueprint, spares)
-            if len(self._stocks) > _STRUCTURES:
-                self._stocks.popitem(last=False)
-        return Tree(blueprint, structure, self._plain)
+            self._remember(structure, blueprint)
+        return Tree(blueprint, structure)
 
     def give_back(self, tree: Tree) -> None:
         tree.unbind()
-        stock = self._stocks.get(tree.structure)
-        if stock and len(stock.spares) < _SPARES and tree.is_reusable:
-            stock.spares.append(tree)
+        if not tree.is_reusable:
+            return
+        with self._lock:
+            known = self._known.get(tree.structure)
+            if known and len(known.spares) < _MOST_SPARES:
+                known.spares.append(tree)
 
     def clear(self) -> None:
-        self._stocks.clear()
+        with self._lock:
+            self._known.clear()
+
+    def _remember(self, structure: Hashable, blueprint: Blueprint) -> None:
+        # Made now, so that no later swap pauses the answers under way for a copy.
+        spares = [Tree(blueprint, structure) for _ in range(_FIRST_SPARES)]
+        with self._lock:
+            self._known[structure] = _Known(blueprint, spares)
+            if len(self._known) > _MOST_STRUCTURES:
+                self._known.popitem(last=False)
 
 
 def _structure(config: lora.Config, tensors: Mapping[str, Tensor]) -> Hashable:
     """Equal for adapters that differ only in their values."""
-    # PEFT writes its sets in any order. The order of a pattern table's keys does matter.
-    settled = {
-        key: sorted(map(str, value)) if key.endswith("_modules") and type(value) is list else value
-        for key, value in config.items()
-    }
-    return json.dumps(settled), tuple((key, t.dtype, t.shape) for key, t in tensors.items())
+    settled = dict(config)
+    for key, value in config.items():
+        # PEFT writes its sets in any order. The order of a pattern table's keys does matter.
+        if key.endswith("_modules") and type(value) is list:
+            settled[key] = sorted(map(str, value))
+    shapes = tuple((key, tensor.dtype, tensor.shape) for key, tensor in tensors.items())
+    return json.dumps(settled), shapes
 
 
 def _refuse(method: str, *arguments: Any, **options: Any) -> None:

@@ -36,18 +36,24 @@ async def respond(
         completion = await _run(worker, lambda: Completion(model, vocabulary, request))
     except InputError as error:
         return Answer(400, "application/json", _once(error_body(400, error)))
-    writer, pieces = _Writer(label, request, completion), completion.pieces()
-
-    async def made() -> AsyncGenerator[ChoiceDelta, None]:
-        left = len(completion.prompts) * request.n
-        while left:
-            piece = await _run(worker, lambda: next(pieces))
-            left -= piece.finish_reason is not None
-            yield piece
-
+    writer = _Writer(label, request, completion)
+    deltas = _deltas(completion, request, worker)
     if request.stream:
-        return Answer(200, "text/event-stream", writer.events(made()))
-    return Answer(200, "application/json", _once(writer.whole([piece async for piece in made()])))
+        return Answer(200, "text/event-stream", writer.events(deltas))
+    return Answer(200, "application/json", _once(writer.whole([delta async for delta in deltas])))
+
+
+async def _deltas(
+    completion: Completion, request: Request, worker: Executor
+) -> AsyncGenerator[ChoiceDelta, None]:
+    """A token at a time on the worker, so that other requests get their turns."""
+    made = completion.deltas()
+    unfinished = len(completion.prompts) * request.n
+    while unfinished:
+        delta = await _run(worker, lambda: next(made))
+        if delta.finish_reason:
+            unfinished -= 1
+        yield delta
 
 
 async def _run(worker: Executor, work: Callable[[], T]) -> T:
@@ -69,7 +75,8 @@ async def _once(data: bytes) -> AsyncGenerator[bytes, None]:
 
 class _Writer:
     def __init__(self, label: str, request: Request, completion: Completion) -> None:
-        self._request, self._tokenizer = request, completion.tokenizer
+        self._request = request
+        self._tokenizer = completion.tokenizer
         self._chat = bool(request.messages)
         self._prompt_tokens = sum(map(len, completion.prompts))
         self._tokens: Counter[int] = Counter()
@@ -82,15 +89,17 @@ class _Writer:
             "model": label,
         }
 
-    def whole(self, pieces: list[ChoiceDelta]) -> bytes:
-        choices = [self._choice(list(run)) for _, run in groupby(pieces, lambda p: p.choice)]
+    def whole(self, deltas: list[ChoiceDelta]) -> bytes:
+        choices = [
+            self._choice(list(run)) for _, run in groupby(deltas, lambda delta: delta.choice)
+        ]
         return self._json(choices=choices, usage=self._usage())
 
     async def events(
-        self, pieces: AsyncGenerator[ChoiceDelta, None]
+        self, deltas: AsyncGenerator[ChoiceDelta, None]
     ) -> AsyncGenerator[bytes, None]:
-        async for piece in pieces:
-            yield b"data: %b\n\n" % self._json(choices=[self._choice([piece])])
+        async for delta in deltas:
+            yield b"data: %b\n\n" % self._json(choices=[self._choice([delta])])
         if self._request.stream_usage:
             yield b"data: %b\n\n" % self._json(choices=[], usage=self._usage())
         yield b"data: [DONE]\n\n"
@@ -105,26 +114,28 @@ class _Writer:
             "total_tokens": self._prompt_tokens + self._tokens.total(),
         }
 
-    def _choice(self, pieces: Sequence[ChoiceDelta]) -> dict[str, Any]:
-        """The next pieces of one choice: all of them, or in a stream one."""
-        index, text = pieces[0].choice, "".join(piece.text for piece in pieces)
+    def _choice(self, deltas: Sequence[ChoiceDelta]) -> dict[str, Any]:
+        """The next deltas of one choice: all of them, or in a stream one."""
+        index = deltas[0].choice
+        text = "".join(delta.text for delta in deltas)
         choice: dict[str, Any] = {"index": index}
         if self._chat:
             role = {} if self._tokens[index] else {"role": "assistant"}
             choice["delta" if self._request.stream else "message"] = role | {"content": text}
         else:
             choice["text"] = text
-        self._tokens[index] += len(pieces)
+        self._tokens[index] += len(deltas)
         wanted = self._request.sampling.logprobs is not None
         logprobs = self._chat_logprobs if self._chat else self._text_logprobs
-        choice["logprobs"] = logprobs(pieces) if wanted else None
-        return choice | {"finish_reason": pieces[-1].finish_reason}
+        choice["logprobs"] = logprobs(deltas) if wanted else None
+        return choice | {"finish_reason": deltas[-1].finish_reason}
 
-    def _text_logprobs(self, pieces: Sequence[ChoiceDelta]) -> dict[str, Any]:
-        offsets, steps = [], [piece.step for piece in pieces]
-        for piece in pieces:
-            offsets.append(self._characters[piece.choice])
-            self._characters[piece.choice] += len(piece.text)
+    def _text_logprobs(self, deltas: Sequence[ChoiceDelta]) -> dict[str, Any]:
+        steps = [delta.step for delta in deltas]
+        offsets = []
+        for delta in deltas:
+            offsets.append(self._characters[delta.choice])
+            self._characters[delta.choice] += len(delta.text)
         return {
             "tokens": [self._word(step.token) for step in steps],
             "token_logprobs": [step.logprob for step in steps],
@@ -135,20 +146,19 @@ class _Writer:
             "text_offset": offsets,
         }
 
-    def _chat_logprobs(self, pieces: Sequence[ChoiceDelta]) -> dict[str, Any]:
-        def entry(token: int, logprob: float) -> dict[str, Any]:
-            word = self._word(token)
-            # Of a token that is part of a character, the text does not tell the bytes.
-            raw = None if "\ufffd" in word else list(word.encode())
-            return {"token": word, "logprob": logprob, "bytes": raw}
+    def _chat_logprobs(self, deltas: Sequence[ChoiceDelta]) -> dict[str, Any]:
+        content = []
+        for delta in deltas:
+            entry = self._chat_token(delta.step.token, delta.step.logprob)
+            entry["top_logprobs"] = [self._chat_token(*pair) for pair in delta.step.likeliest]
+            content.append(entry)
+        return {"content": content}
 
-        return {
-            "content": [
-                entry(step.token, step.logprob)
-                | {"top_logprobs": [entry(*pair) for pair in step.likeliest]}
-                for step in (piece.step for piece in pieces)
-            ]
-        }
+    def _chat_token(self, token: int, logprob: float) -> dict[str, Any]:
+        word = self._word(token)
+        # Of a token that is part of a character, the text does not tell the bytes.
+        raw = None if "\ufffd" in word else list(word.encode())
+        return {"token": word, "logprob": logprob, "bytes": raw}
 
     def _word(self, token: int) -> str:
         return str(self._tokenizer.decode([token], clean_up_tokenization_spaces=False))

@@ -1,4 +1,4 @@
-"""A request's prompts in, the pieces of its choices out."""
+"""A request's prompts in, its choices out, a token at a time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,7 +7,13 @@ from typing import Any
 import torch
 
 from epaup.errors import InputError
-from epaup_rx.engines.pytorch.generation.generate import NextToken, generate, new_generator
+from epaup_rx.engines.pytorch.generation.generate import (
+    NextToken,
+    adapter_option,
+    base_of,
+    generate,
+    new_generator,
+)
 from epaup_rx.engines.pytorch.generation.request import Request
 from epaup_rx.engines.pytorch.generation.text import Detokenizer, StopFinder
 from epaup_rx.engines.pytorch.generation.vocabulary import Vocabulary, as_tokens
@@ -30,7 +36,9 @@ class ChoiceDelta:
 def with_prompt(model: Any, vocabulary: Vocabulary, chat: Request) -> Request:
     """A chat, with its messages written out as the prompt."""
     characters = sum(len(message["content"]) + 1 for message in chat.messages)
-    _check_length(max(len(chat.messages), characters // _CHARACTERS_PER_TOKEN), _context(model))
+    _check_length(
+        max(len(chat.messages), characters // _CHARACTERS_PER_TOKEN), context_length(model)
+    )
     return replace(chat, prompts=[vocabulary.render(chat.messages)])
 
 
@@ -38,14 +46,16 @@ class Completion:
     """Raises InputError, before any token is made, for a request that this model cannot take."""
 
     def __init__(self, model: Any, vocabulary: Vocabulary, request: Request) -> None:
-        base, config = model.get_base_model(), model.active_peft_config
+        base = base_of(model)
         generates = hasattr(base, "can_generate") and base.can_generate()
-        if not generates or hasattr(config, "n_tasks") or hasattr(config, "num_tasks"):
+        needs_task = adapter_option(model, "n_tasks") or adapter_option(model, "num_tasks")
+        if not generates or needs_task:
             raise InputError(
                 f"a {type(base).__name__} with this adapter cannot complete text alone",
                 "run it through the SDK, as `adapter.model`",
             )
-        self._model, self._request = model, request
+        self._model = model
+        self._request = request
         self.tokenizer = vocabulary.require_tokenizer()
         self._ends = (
             vocabulary.end_tokens
@@ -53,13 +63,15 @@ class Completion:
             | as_tokens(self.tokenizer.eos_token_id)
         )
         self._seq2seq = base.config.is_encoder_decoder
-        self._size, self._context = base.config.get_text_config().vocab_size, _context(model)
+        self._size = base.config.get_text_config().vocab_size
+        self._context = context_length(model)
         self.prompts = [self._encode(prompt) for prompt in request.prompts]
         if any(token >= self._size for token in request.sampling.logit_bias):
             raise InputError(f"logit_bias names a token outside this model's {self._size:,}")
 
-    def pieces(self) -> Iterator[ChoiceDelta]:
-        generator, n = new_generator(self._request.sampling.seed), self._request.n
+    def deltas(self) -> Iterator[ChoiceDelta]:
+        generator = new_generator(self._request.sampling.seed)
+        n = self._request.n
         for choice in range(len(self.prompts) * n):
             yield from self._choice(choice, self.prompts[choice // n], generator)
 
@@ -69,13 +81,20 @@ class Completion:
         request = self._request
         continues = not (request.messages or self._seq2seq)
         words = Detokenizer(self.tokenizer, prompt if continues else [])
-        stops, most = StopFinder(request.stop), request.max_tokens or self._room(prompt)
+        stops = StopFinder(request.stop)
+        most = request.max_tokens or self._room(prompt)
         for count, step in enumerate(generate(self._model, prompt, request.sampling, draws), 1):
             ended = step.token in self._ends
             last = ended or count == most
             text = "" if ended else words.add(step.token)
-            text = stops.add(text + words.rest() if last else text, last)
-            reason = "stop" if ended or stops.found else "length" if last else None
+            if last:
+                text += words.rest()
+            text = stops.add(text, last)
+            reason = None
+            if ended or stops.found:
+                reason = "stop"
+            elif last:
+                reason = "length"
             yield ChoiceDelta(index, step, text, reason)
             if reason:
                 return
@@ -99,7 +118,8 @@ class Completion:
             raise InputError("the prompt is empty")
         if not 0 <= min(tokens) <= max(tokens) < self._size:
             raise InputError(f"the prompt has a token outside this model's {self._size:,}")
-        if (wanted := self._request.max_tokens or 1) > self._room(tokens):
+        wanted = self._request.max_tokens or 1
+        if wanted > self._room(tokens):
             raise InputError(
                 f"{len(tokens):,} tokens of prompt and {wanted:,} of answer are more than "
                 f"this model's context of {self._context:,}",
@@ -108,11 +128,11 @@ class Completion:
         return tokens
 
 
-def _context(model: Any) -> int:
+def context_length(model: Any) -> int:
     """The most tokens that a prompt and its answer can have together."""
-    config = model.get_base_model().config.get_text_config()
+    config = base_of(model).config.get_text_config()
     positions = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
-    return positions - getattr(model.active_peft_config, "num_virtual_tokens", 0)
+    return int(positions - (adapter_option(model, "num_virtual_tokens") or 0))
 
 
 def _check_length(tokens: int, context: int) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor
 
 from epaup.errors import RefusedError
@@ -22,6 +23,16 @@ class NextToken:
     """Like `logprob`, of the model's own distribution: before biases and temperature."""
 
 
+def base_of(model: Any) -> Any:
+    """The transformers model inside a PEFT model, or the plain base itself."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def adapter_option(model: Any, name: str) -> Any:
+    """From the adapter's config. None if it has no such option, or there is no adapter."""
+    return getattr(model.active_peft_config, name, None) if isinstance(model, PeftModel) else None
+
+
 def new_generator(seed: int | None) -> torch.Generator:
     """On the CPU, so that a seed gives the same draws on any device."""
     generator = torch.Generator()
@@ -32,7 +43,8 @@ def generate(
     model: Any, prompt: list[int], sampling: Sampling, generator: torch.Generator
 ) -> Iterator[NextToken]:
     """Goes on for as long as it is asked. `model.generate` cannot be paused between tokens."""
-    decoder, chosen = _Decoder(model, prompt), list[int]()
+    decoder = _Decoder(model, prompt)
+    chosen: list[int] = []
     while True:
         with torch.inference_mode():
             logits = decoder.logits_after(chosen)
@@ -47,14 +59,15 @@ class _Decoder:
     """Runs only the newest token where the model has a cache, and else the whole sequence."""
 
     def __init__(self, model: Any, prompt: list[int]) -> None:
-        self._model, self._base, self._prompt = model, model.get_base_model(), prompt
+        self._model = model
+        self._base = base_of(model)
+        self._prompt = prompt
         self._state: dict[str, Any] = {}
         self._options = {"logits_to_keep": 1} if self._base._supports_logits_to_keep() else {}
-        config = model.active_peft_config
         # An activated LoRA looks for its invocation tokens in each input.
-        self._caches = not getattr(config, "alora_invocation_tokens", None)
+        self._caches = not adapter_option(model, "alora_invocation_tokens")
         # Virtual tokens are in the cache after the first step, and must not be added again.
-        self._continuing = self._base if config.is_prompt_learning else model
+        self._continuing = self._base if adapter_option(model, "is_prompt_learning") else model
 
     def logits_after(self, chosen: list[int]) -> Tensor:
         seq2seq = self._base.config.is_encoder_decoder
@@ -89,7 +102,8 @@ def _choose(logits: Tensor, before: list[int], how: Sampling, generator: torch.G
         logits = logits - how.frequency_penalty * counts - how.presence_penalty * (counts > 0)
     if how.temperature < _GREEDY_BELOW:
         return int(logits.argmax())
-    chances, order = (logits.double().cpu() / how.temperature).softmax(0), None
+    chances = (logits.double().cpu() / how.temperature).softmax(0)
+    order = None
     if how.top_k > 0:
         chances, order = chances.topk(min(how.top_k, len(chances)))
     elif how.top_p < 1:

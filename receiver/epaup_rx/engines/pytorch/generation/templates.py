@@ -63,7 +63,8 @@ class Renderer:
         for line in process.stdout:
             if line.startswith(_REPLY.encode()) and line.endswith(b"\n"):
                 return json.loads(line[len(_REPLY) :])
-        if (status := process.wait()) == -signal.SIGPROF:
+        status = process.wait()
+        if status == -signal.SIGPROF:
             return {}
         raise UnavailableError(
             f"the process that renders chat templates ended with status {status}",

@@ -36,19 +36,22 @@ class StopFinder:
     """Passes text on up to the first stop string, holding back what may be the start of one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""
         self.found = False
 
     def add(self, text: str, last: bool) -> str:
         text = self._held + text
-        if places := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+        places = [text.index(stop) for stop in self._stops if stop in text]
+        if places:
             self.found = True
             return text[: min(places)]
-        open_from = (
-            start
-            for start in range(len(text))
-            if not last and any(stop.startswith(text[start:]) for stop in self._stops)
-        )
-        cut = next(open_from, len(text))
+        cut = len(text) if last else self._start_of_possible_stop(text)
         self._held = text[cut:]
         return text[:cut]
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)

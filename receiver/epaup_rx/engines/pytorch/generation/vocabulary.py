@@ -75,11 +75,12 @@ class Vocabularies:
         self._known: deque[tuple[dict[str, bytes], Vocabulary]] = deque(maxlen=_REMEMBERED)
         self._base_template = _default_template(self._base()) if eager else None
         self._renderer = Renderer()
+        self.of_base = Vocabulary(self._base, None, frozenset(), self._renderer)
 
     def find(self, folder: Path) -> Vocabulary:
         present = {path.name for path in folder.iterdir()}
         files = {name: (folder / name).read_bytes() for name in _FILES if name in present}
-        for known, vocabulary in self._known:
+        for known, vocabulary in list(self._known):
             if known == files:
                 return vocabulary
         try:

@@ -1,0 +1,47 @@
+"""Giving a model the size of vocabulary that an adapter was trained with."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from epaup import lora
+from epaup.formats.base_weights import plain_name
+from epaup_rx.engines.pytorch.base import vocabulary_layers
+
+_SIZE_ATTRIBUTES = ("num_embeddings", "out_features")
+
+
+def resize_vocabulary(tree: Any, tensors: Mapping[str, Tensor]) -> dict[int, Tensor]:
+    """Put in blank weights of the file's size, which take no memory and which the file must fill.
+
+    Gives the base's own weights, by the ids of the blank ones.
+    """
+    layers: list[Any] = vocabulary_layers(tree)
+    size = _size_in_file(tree, layers, tensors)
+    if size is None or size == layers[0].weight.shape[0]:
+        return {}
+    originals = {id(weight): weight for layer in layers for weight in layer.parameters()}
+    blanks = {key: _blank(weight, size) for key, weight in originals.items()}
+    for module in tree.modules():
+        for attribute, weight in module._parameters.items():
+            if id(weight) in blanks:
+                module._parameters[attribute] = blanks[id(weight)]
+                for name in vars(module).keys() & _SIZE_ATTRIBUTES:
+                    setattr(module, name, size)
+    tree.config.get_text_config().vocab_size = size
+    vars(tree)["vocab_size"] = size
+    return {id(blanks[key]): weight for key, weight in originals.items()}
+
+
+def _size_in_file(tree: nn.Module, layers: list[Any], tensors: Mapping[str, Tensor]) -> int | None:
+    names = {f"{name}.weight" for name, module in tree.named_modules() if module in layers}
+    for key, tensor in tensors.items():
+        name = key.removeprefix(lora.PREFIX).removeprefix("base_model.")
+        if tensor.ndim == 2 and plain_name(name).replace(".modules_to_save", "") in names:
+            return tensor.shape[0]
+    return None
+
+
+def _blank(weight: Tensor, rows: int) -> nn.Parameter:
+    return nn.Parameter(weight.new_zeros(()).expand(rows, *weight.shape[1:]), requires_grad=False)
