@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from epaup.errors import InputError
+from epaup.formats.chat import as_token_ids
 from epaup_rx.engines.pytorch.generation.generate import (
     NextToken,
     adapter_option,
@@ -16,7 +17,7 @@ from epaup_rx.engines.pytorch.generation.generate import (
 )
 from epaup_rx.engines.pytorch.generation.request import Request
 from epaup_rx.engines.pytorch.generation.text import Detokenizer, StopFinder
-from epaup_rx.engines.pytorch.generation.vocabulary import Vocabulary, as_tokens
+from epaup_rx.engines.pytorch.generation.vocabulary import Vocabulary
 
 _USUAL_CONTEXT = 4096
 # Far above any tokenizer's average, so that a huge prompt is refused without tokenizing it.
@@ -57,11 +58,7 @@ class Completion:
         self._model = model
         self._request = request
         self.tokenizer = vocabulary.require_tokenizer()
-        self._ends = (
-            vocabulary.end_tokens
-            | as_tokens(base.generation_config.eos_token_id)
-            | as_tokens(self.tokenizer.eos_token_id)
-        )
+        self._ends = vocabulary.end_tokens | as_token_ids(base.generation_config.eos_token_id)
         self._seq2seq = base.config.is_encoder_decoder
         self._size = base.config.get_text_config().vocab_size
         self._context = context_length(model)
@@ -112,7 +109,7 @@ class Completion:
             # A chat template has written the special tokens already.
             special = not self._request.messages
             prompt = self.tokenizer.encode(prompt, add_special_tokens=special, verbose=False)
-        tokens = [int(token) for token in prompt or as_tokens(self.tokenizer.bos_token_id)]
+        tokens = [int(token) for token in prompt or as_token_ids(self.tokenizer.bos_token_id)]
         _check_length(len(tokens), self._context)
         if not tokens:
             raise InputError("the prompt is empty")

@@ -1,11 +1,10 @@
 """A version's tokenizer, chat template and end tokens: the adapter's own, or else the base's."""
 
 import contextlib
+import fnmatch
 import functools
 import json
-import operator
 from collections import Counter, deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,84 +13,141 @@ from transformers import AutoTokenizer
 
 from epaup.errors import InputError, RefusedError
 from epaup.formats.base_model import find_base
+from epaup.formats.chat import CHAT_FILES, ChatFormat, as_token_ids, read_chat_format
+from epaup.formats.pretrained import load_pretrained
 from epaup_rx.engines.pytorch.generation.pipeline import risky_steps
 from epaup_rx.engines.pytorch.generation.request import Messages
 from epaup_rx.engines.pytorch.generation.templates import Renderer
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
-_FILES = (
-    *_VOCABULARY_FILES,
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-    "generation_config.json",
-)
+_FILES = (*_VOCABULARY_FILES, "merges.txt", "added_tokens.json", *CHAT_FILES)
 _REMEMBERED = 4
-_GREETING = [{"role": "user", "content": "Hello"}]
+_HELLO = "Hello"
+_GREETING = [{"role": "user", "content": _HELLO}]
+_SAVE_AGAIN = "save the tokenizer again, or publish without its files"
+
+
+class BaseVocabulary:
+    """Each part is read when it is first needed, since a caller with a module may need none."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        if not self._name:
+            return None
+        try:
+            tokenizer = load_pretrained(AutoTokenizer, self._name, "")
+        except InputError:
+            return None
+        # Given a folder with no vocabulary, transformers makes up an empty one.
+        folder = find_base(self._name)
+        return None if folder and not _has_vocabulary(folder) else tokenizer
+
+    @functools.cached_property
+    def template(self) -> str | None:
+        template = getattr(self.tokenizer, "chat_template", None)
+        if isinstance(template, dict):
+            template = template.get("default")
+        folder = find_base(self._name)
+        if not template and folder:  # A multimodal model keeps it with its processor.
+            template = read_chat_format(folder).templates.get("default")
+        return template
+
+    @functools.cached_property
+    def steps(self) -> Counter[str]:
+        """Of its tokenizer as it was saved, and as transformers has rebuilt it."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        steps = risky_steps(json.loads(backend.to_str())) if backend else Counter()
+        folder = find_base(self._name)
+        return steps | _saved_steps(folder) if folder else steps
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    tokenizer: Callable[[], Any]
-    template: str | None
-    """The adapter's own, which only `renderer` may run."""
-    end_tokens: frozenset[int]
-    """Those that the adapter's generation_config.json adds to the base's."""
+    base: BaseVocabulary
     renderer: Renderer
+    chat: ChatFormat
+    """What the adapter's folder says."""
+    own_tokenizer: Any = None
+    template: str | None = None
+    """The adapter's own, which only `renderer` may run."""
 
     def require_tokenizer(self) -> Any:
-        if (tokenizer := self.tokenizer()) is None:
+        tokenizer = self.base.tokenizer if self.own_tokenizer is None else self.own_tokenizer
+        if tokenizer is None:
             raise InputError(
                 "neither the adapter nor the base model has a tokenizer",
                 "save one in the folder of either",
             )
         return tokenizer
 
+    @functools.cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """Beside those of the base's generation config."""
+        tokenizer = self.require_tokenizer()
+        ends = self.chat.end_tokens | as_token_ids(tokenizer.eos_token_id)
+        named = [self.chat.special_tokens.get("eos_token")]
+        if self.own_tokenizer is not None and not self.template:
+            named.append(getattr(self.base.tokenizer, "eos_token", None))
+        for text in filter(None, named):
+            token = tokenizer.convert_tokens_to_ids(text)
+            # A text that the tokenizer lacks becomes its unknown token.
+            if token is not None and tokenizer.convert_ids_to_tokens(token) == text:
+                ends |= {token}
+        return ends
+
     def render(self, messages: Messages) -> str:
         """A chat as a prompt. With a `template`, call it on the renderer's thread."""
+        return self._render(_in_parts(messages) if self._wants_parts else messages)
+
+    @functools.cached_property
+    def _wants_parts(self) -> bool:
+        """A multimodal template may read only a list of parts, and drop plain text silently."""
+        return not self._shows_text(_GREETING) and self._shows_text(_in_parts(_GREETING))
+
+    def _shows_text(self, greeting: Messages) -> bool:
+        try:
+            return _HELLO in self._render(greeting)
+        except InputError:
+            return False
+
+    def _render(self, messages: Messages) -> str:
         tokenizer = self.require_tokenizer()
         if self.template:
-            return self.renderer.render(self.template, messages, tokenizer.special_tokens_map)
-        if not (template := _default_template(tokenizer)):
+            tokens = {**tokenizer.special_tokens_map, **self.chat.special_tokens}
+            return self.renderer.render(self.template, messages, tokens)
+        template = self.base.template
+        if not template:
             raise InputError(
                 "neither the adapter nor the base model has a chat template",
                 "use /v1/completions, or publish the adapter with a chat_template.jinja",
             )
         options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
         try:
-            return str(tokenizer.apply_chat_template(messages, **options))
+            text = tokenizer.apply_chat_template(messages, **options, **self.chat.special_tokens)
         except Exception as error:  # A template may fail in any way that Python can.
             raise InputError(f"the chat template refuses these messages: {error}") from error
+        return str(text)
 
 
 class Vocabularies:
     """The steps of a training run all bring the same tokenizer, which is loaded once."""
 
     def __init__(self, base: str, eager: bool) -> None:
-        self._base = functools.cache(functools.partial(_base_tokenizer, base))
-        self._base_steps = functools.cache(lambda: _steps_of(self._base(), find_base(base)))
-        self._known: deque[tuple[dict[str, bytes], Vocabulary]] = deque(maxlen=_REMEMBERED)
-        self._base_template = _default_template(self._base()) if eager else None
+        self._base = BaseVocabulary(base)
+        self._base_template = self._base.template if eager else None
+        self._known: deque[tuple[dict[Path, bytes], Vocabulary]] = deque(maxlen=_REMEMBERED)
         self._renderer = Renderer()
-        self.of_base = Vocabulary(self._base, None, frozenset(), self._renderer)
+        self.of_base = Vocabulary(self._base, self._renderer, ChatFormat())
 
     def find(self, folder: Path) -> Vocabulary:
-        present = {path.name for path in folder.iterdir()}
-        files = {name: (folder / name).read_bytes() for name in _FILES if name in present}
+        files = _tokenizer_files(folder)
         for known, vocabulary in list(self._known):
             if known == files:
                 return vocabulary
-        try:
-            vocabulary = self._read(folder, files)
-        except RefusedError:
-            raise
-        except Exception as error:  # The tokenizers library raises a bare Exception.
-            raise RefusedError(
-                f"the adapter's tokenizer cannot be loaded: {' '.join(str(error).split()):.200}",
-                "save the tokenizer again, or publish without its files",
-            ) from error
+        vocabulary = self._read(folder)
         if vocabulary.template:
             # It may rightly turn down a bare greeting, but not pass a limit.
             with contextlib.suppress(InputError):
@@ -102,61 +158,51 @@ class Vocabularies:
     def close(self) -> None:
         self._renderer.close()
 
-    def _read(self, folder: Path, files: dict[str, bytes]) -> Vocabulary:
-        ends = as_tokens(json.loads(files.get("generation_config.json", "{}")).get("eos_token_id"))
-        if files.keys() & _VOCABULARY_FILES:
-            self._check_steps(folder)
-            own = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            template = _default_template(own)
-            # Most are the base's, saved with its tokenizer, and need not queue for the renderer.
-            template = None if template == self._base_template else template
-            return Vocabulary(lambda: own, template, ends, self._renderer)
-        template = json.loads(files.get("tokenizer_config.json", "{}")).get("chat_template")
-        if "chat_template.jinja" in files:
-            template = files["chat_template.jinja"].decode("utf-8-sig")
-        template = template if isinstance(template, str) else None
-        return Vocabulary(self._base, template, ends, self._renderer)
+    def _read(self, folder: Path) -> Vocabulary:
+        try:
+            chat = read_chat_format(folder)
+            tokenizer = self._load_tokenizer(folder) if _has_vocabulary(folder) else None
+        except (InputError, ValueError, TypeError, LookupError, AttributeError) as error:
+            reason = " ".join(str(error.__cause__ or error).split())
+            message = f"the adapter's tokenizer cannot be loaded: {reason:.200}"
+            raise RefusedError(message, _SAVE_AGAIN) from error
+        template = chat.templates.get("default")
+        # Most are the base's, saved with its tokenizer, and need not queue for the renderer.
+        if template == self._base_template:
+            template = None
+        return Vocabulary(self._base, self._renderer, chat, tokenizer, template)
 
-    def _check_steps(self, folder: Path) -> None:
-        """Before it is loaded, since loading runs them on the added tokens."""
-        if not (steps := _steps_of(None, folder)) or self._base() is None:
-            return
-        if foreign := steps - self._base_steps():
+    def _load_tokenizer(self, folder: Path) -> Any:
+        # Checked first, since loading runs the steps on the added tokens.
+        steps = _saved_steps(folder)
+        if steps and self._base.tokenizer is not None and steps - self._base.steps:
+            foreign = min(steps - self._base.steps)
             raise RefusedError(
-                f"the adapter's tokenizer has a step that the base's lacks: {min(foreign):.200}",
+                f"the adapter's tokenizer has a step that the base's lacks: {foreign:.200}",
                 "start from the base's tokenizer and only add tokens, or publish without its files",
             )
+        return load_pretrained(AutoTokenizer, str(folder), _SAVE_AGAIN)
 
 
-def as_tokens(value: Any) -> frozenset[int]:
-    """A config's `eos_token_id`, which is nothing, one token or several."""
-    values = value if isinstance(value, list) else [value]
-    return frozenset(token for token in values if isinstance(token, int))
+def _tokenizer_files(folder: Path) -> dict[Path, bytes]:
+    names = (path.relative_to(folder) for path in folder.rglob("*"))
+    return {name: (folder / name).read_bytes() for name in names if _is_tokenizer_file(name)}
 
 
-def _steps_of(loaded: Any, folder: Path | None) -> Counter[str]:
-    """Of a tokenizer as it was saved, and as transformers has rebuilt it."""
-    texts = [path.read_bytes() for path in folder.glob("tokenizer*.json")] if folder else []
-    if backend := getattr(loaded, "backend_tokenizer", None):
-        texts.append(backend.to_str())
-    return functools.reduce(operator.or_, (risky_steps(json.loads(t)) for t in texts), Counter())
+def _is_tokenizer_file(name: Path) -> bool:
+    return any(fnmatch.fnmatchcase(name.as_posix(), pattern) for pattern in _FILES)
 
 
-def _default_template(tokenizer: Any) -> str | None:
-    template = getattr(tokenizer, "chat_template", None)
-    template = template.get("default") if isinstance(template, dict) else template
-    return template if isinstance(template, str) else None
+def _has_vocabulary(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
 
-def _base_tokenizer(name: str) -> Any:
-    if not name:
-        return None
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, TypeError):
-        return None
-    # Given a folder with no vocabulary, transformers makes up an empty one.
-    folder = find_base(name)
-    if folder and not any((folder / file).is_file() for file in _VOCABULARY_FILES):
-        return None
-    return tokenizer
+def _saved_steps(folder: Path) -> Counter[str]:
+    steps: Counter[str] = Counter()
+    for path in folder.glob("tokenizer*.json"):
+        steps |= risky_steps(json.loads(path.read_bytes()))
+    return steps
+
+
+def _in_parts(messages: Messages) -> Messages:
+    return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
