@@ -19,6 +19,7 @@ from epaup.formats.base_model import Matrix, SavedModel
 from epaup.formats.base_weights import IN_A_LAYER, live_weights, plain_name, saved_weights
 from epaup.formats.messages import parse
 from epaup.formats.model_names import WeightNames, portable_name
+from epaup.formats.saved_names import as_saved
 from epaup.limits import LIMITS, check_limit
 from epaup_proto.v1.release_pb2 import Base, Fingerprint, WeightSample
 
@@ -72,11 +73,13 @@ def identify_live(
         model = model.get_base_model()
     saved = SavedModel.visible(name)
     weights = live_weights(model, saved) | dict(gathered or {})
+    shipped = {plain_name(key).removeprefix("base_model.model.") for key in adapter_keys}
+    replaced = as_saved(model, {own: weights[own] for own in shipped & weights.keys()})
+    weights = as_saved(model, weights)
     if saved:
         weights = _completed(weights, saved)
     names = WeightNames(weights)
-    for key in adapter_keys:
-        own = plain_name(key).removeprefix("base_model.model.")
+    for own in (*shipped, *replaced):
         weights.pop(names.find(own) or "", None)
     return _identity(name, _sample_all(weights))
 

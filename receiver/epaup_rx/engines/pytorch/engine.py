@@ -16,6 +16,7 @@ from epaup.formats.base_check import BaseCheck
 from epaup.formats.base_model import LoadedMatrix, SavedModel
 from epaup.formats.base_weights import live_weights
 from epaup.formats.pretrained import is_out_of_memory
+from epaup.formats.saved_names import under_every_name
 from epaup.lora.compatibility import check_method
 from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines.protocol import Answer, Endpoint, EngineFacts, StoredRelease
@@ -151,7 +152,7 @@ def _base_check(module: nn.Module, name: str) -> BaseCheck:
         saved = SavedModel.visible(name)
     except (InputError, OSError):  # The weights in memory are what counts.
         saved = None
-    return BaseCheck([name], live_weights(module, saved))
+    return BaseCheck([name], under_every_name(module, live_weights(module, saved)))
 
 
 def _embedding(module: nn.Module) -> Embedding | None:
