@@ -1,0 +1,216 @@
+"""Architectures, crossed with PEFT's options and the ways of saving, against stock PEFT.
+
+Each adapter is published, and served on its base as a module and by name. It must give the
+trainer's outputs, and may be refused only if stock PEFT does not give them either.
+
+A seeded sample runs by default. All of it takes about half an hour:
+
+    EPAUP_TEST_CASES=all pytest tests/system/test_differential.py
+"""
+
+import os
+import random
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.core_model_loading import revert_weight_conversion
+
+from epaup.errors import InputError, RefusedError
+from epaup.lora import PREFIX, WEIGHTS
+from epaup_rx import Receiver
+from epaup_tx import Publisher
+from tests.architectures import ARCHITECTURES, inputs_for, saved_base
+from tests.fleet import Fleet
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+SAVES = ("folder", "live", "tensors", "bfloat16", "pickle", "old-keys", "renamed-base")
+
+
+def name_of(model, layer):
+    if layer is None:
+        raise LookupError("this model has no such layer")
+    return next(name for name, module in model.named_modules() if module is layer)
+
+
+def embedding(model):
+    return name_of(model, model.get_input_embeddings()).rpartition(".")[2]
+
+
+def head(model):
+    return name_of(model, model.get_output_embeddings()).rpartition(".")[2]
+
+
+def norm(model):
+    names = [name for name, module in model.named_modules() if "Norm" in type(module).__name__]
+    return names[-1].rpartition(".")[2]
+
+
+def experts(model):
+    stacks = [name for name, weight in model.named_parameters() if ".experts." in name]
+    names = {".".join(name.split(".")[-2:]) for name in stacks if not name.endswith("bias")}
+    return sorted(names) or name_of(model, None)
+
+
+def lora(model, targets, **options):
+    return peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": targets} | options)
+
+
+def added_tokens(model, targets):
+    model.resize_token_embeddings(136, mean_resizing=False)
+    return lora(model, targets, trainable_token_indices={embedding(model): [100, 130]})
+
+
+OPTIONS = {
+    "plain": lora,
+    "all-linear": lambda m, t: lora(m, "all-linear"),
+    "regex": lambda m, t: lora(m, rf".*\.1\..*{t[0]}"),
+    "layers": lambda m, t: lora(m, t, layers_to_transform=[1]),
+    "patterns": lambda m, t: lora(
+        m, t, use_rslora=True, rank_pattern={rf"1\..*{t[0]}": 2}, alpha_pattern={t[-1]: 3}
+    ),
+    "dora": lambda m, t: lora(m, t, use_dora=True),
+    "biases": lambda m, t: lora(m, t, bias="all"),
+    "lora-bias": lambda m, t: lora(m, t, lora_bias=True, bias="lora_only"),
+    "pissa": lambda m, t: lora(m, t, init_lora_weights="pissa"),
+    "norm": lambda m, t: lora(m, t, modules_to_save=[norm(m)]),
+    "embedding": lambda m, t: lora(m, [*t, embedding(m)]),
+    "head": lambda m, t: lora(m, [*t, head(m)]),
+    "whole-vocabulary": lambda m, t: lora(m, t, modules_to_save=[embedding(m), head(m)]),
+    "tied-lora": lambda m, t: lora(m, [*t, embedding(m)], ensure_weight_tying=True),
+    "tied-whole": lambda m, t: lora(m, t, modules_to_save=[embedding(m)], ensure_weight_tying=True),
+    "added-tokens": added_tokens,
+    "experts": lambda m, t: lora(m, t, target_parameters=experts(m)),
+    "ia3": lambda m, t: peft.IA3Config(target_modules=t, feedforward_modules=[]),
+    "loha": lambda m, t: peft.LoHaConfig(r=2, target_modules=t),
+    "prompt": lambda m, t: peft.PromptTuningConfig(num_virtual_tokens=3),
+}
+
+
+def cases():
+    """Each run of len(pairs) cases has every architecture with every option, saved some way."""
+    pairs = [(architecture, option) for architecture in ARCHITECTURES for option in OPTIONS]
+    random.Random(0).shuffle(pairs)
+    every = [
+        (*pair, SAVES[(index + turn) % len(SAVES)])
+        for turn in range(len(SAVES))
+        for index, pair in enumerate(pairs)
+    ]
+    count = os.environ.get("EPAUP_TEST_CASES", "28")
+    return every if count == "all" else every[: int(count)]
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="module")
+def publisher(fleet):
+    with Publisher(fleet.home) as publisher:
+        yield publisher
+
+
+@torch.no_grad()
+def outputs(model):
+    return model.eval()(**inputs_for(model.get_base_model()), return_dict=True)[0]
+
+
+@torch.no_grad()
+def train(architecture, base, option, dtype):
+    torch.manual_seed(0)
+    model = architecture.load(base)
+    config = OPTIONS[option](model, architecture.targets)
+    config.task_type = architecture.task
+    model = peft.get_peft_model(model, config)
+    before = outputs(model)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.copy_((weight + 0.1 * torch.randn_like(weight)).to(dtype))
+    if same(outputs(model), before):
+        raise LookupError("it changes nothing for this input")
+    return model
+
+
+def save(model, way, folder):
+    """Save it for stock PEFT, and give what a user would publish."""
+    model.save_pretrained(str(folder), safe_serialization=way != "pickle")
+    if way == "live":
+        return model
+    if way == "tensors":
+        return peft.get_peft_model_state_dict(model), model.active_peft_config
+    if way in ("bfloat16", "old-keys"):
+        change = in_bfloat16 if way == "bfloat16" else as_transformers_4
+        save_file(change(model, load_file(folder / WEIGHTS)), folder / WEIGHTS)
+    return folder
+
+
+def in_bfloat16(_, tensors):
+    """The trained tensors. A copy of a frozen one would not be exact."""
+    rounded = {key: tensor.bfloat16() for key, tensor in tensors.items()}
+    return {
+        k: rounded[k] if torch.equal(rounded[k].float(), t) else t.clone()
+        for k, t in tensors.items()
+    }
+
+
+def as_transformers_4(model, tensors):
+    """Its layers had the names that a base's files still have."""
+    renamed = {}
+    for key, tensor in tensors.items():
+        if key.startswith(PREFIX) and ".experts." not in key:
+            one = {key.removeprefix(PREFIX): tensor}
+            key = PREFIX + next(iter(revert_weight_conversion(model.get_base_model(), one)))
+        renamed[key] = tensor.clone()
+    return renamed
+
+
+def same(found, expected):
+    return found.shape == expected.shape and torch.allclose(found, expected, rtol=1e-4, atol=2e-5)
+
+
+def stock_is_exact(architecture, base, option, folder, expected):
+    model = architecture.load(base)
+    if option == "added-tokens":
+        model.resize_token_embeddings(136, mean_resizing=False)
+    try:
+        return same(outputs(peft.PeftModel.from_pretrained(model, str(folder))), expected)
+    except Exception:
+        return False
+
+
+@pytest.mark.parametrize(("name", "option", "way"), cases())
+def test_what_was_trained_is_served_unless_stock_peft_fails_too(
+    fleet, publisher, name, option, way, tmp_path
+):
+    architecture, folder = ARCHITECTURES[name], tmp_path / "adapter"
+    base = saved_base(name, original_names=way != "renamed-base")
+    try:
+        dtype = torch.bfloat16 if way == "bfloat16" else torch.float32
+        model = train(architecture, base, option, dtype)
+        expected = outputs(model)
+        source = save(model, way, folder)
+    except Exception as error:
+        pytest.skip(f"PEFT cannot train this: {error!r:.80}")
+
+    published = f"{name}-{option}-{way}"
+    for served in (architecture.load(base), str(base)):
+        try:
+            publisher.publish(source, published)
+            with Receiver(served, [published], home=fleet.home, store=tmp_path / "store") as rx:
+                rx.wait(published, timeout=120)
+                with rx.use(published) as lease:
+                    found = outputs(lease.model)
+        except (InputError, RefusedError) as refusal:
+            if stock_is_exact(architecture, base, option, folder, expected):
+                raise
+            assert "publish again" not in refusal.hint and "wait" not in refusal.hint
+            print(f"refused, and stock PEFT is not exact: {refusal.message}")
+        else:
+            exact = same(found, expected)
+            assert exact, (
+                f"stock PEFT: {stock_is_exact(architecture, base, option, folder, expected)}"
+            )
