@@ -7,14 +7,14 @@ are coded together, which brings zstd's Huffman codes close to each component's 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from epaup.codec.entropy import Bytes, Streams, pack_streams
+from epaup.codec.entropy import Bytes, Payload, Streams, pack_streams
 from epaup.errors import CorruptError
-from epaup.formats.dtypes import CODES, DTYPES, from_bfloat16
+from epaup.formats.dtypes import CODES, DTYPES, widen
 from epaup.formats.safetensors import TensorEntry
 from epaup.limits import LIMITS
 
@@ -50,15 +50,6 @@ def steps(exponents: NDArray[Any]) -> NDArray[np.float32]:
     return np.asarray(np.ldexp(np.float32(1), exponents.astype(np.int32))[:, None], np.float32)
 
 
-def widen(
-    tensor: NDArray[Any], dtype: Any = np.float32, order: Literal["C", "K"] = "K"
-) -> NDArray[Any]:
-    """Floats as `dtype`. It is the tensor itself if that needs no change."""
-    if _is_bfloat16(tensor):
-        tensor = from_bfloat16(tensor, order)
-    return tensor.astype(dtype, order=order, copy=False)
-
-
 def put_exact(place: NDArray[Any], values: NDArray[Any]) -> None:
     """Store floats that `place`'s dtype holds exactly."""
     if _is_bfloat16(place) and values.dtype == np.float32:
@@ -87,7 +78,7 @@ def find_grid(tensor: NDArray[Any], axis: int) -> tuple[Grid, NDArray[np.int16]]
 
 def encode(
     data: Bytes, tensors: Sequence[tuple[TensorEntry, Grid]], reference: Bytes | None = None
-) -> bytes:
+) -> Payload:
     """Code adjacent tensors, as changes from `reference` where those are smaller."""
     table, rows, classes, start = [], [], [], 0
     for entry, grid in tensors:
@@ -119,7 +110,7 @@ def encode(
     return pack_streams(streams)
 
 
-def decode(payload: bytes | memoryview, size: int, reference: Bytes | None = None) -> Bytes:
+def decode(payload: Payload, size: int, reference: Bytes | None = None) -> Bytes:
     """The `size` bytes that `encode` was given."""
     streams = Streams(payload)
     table = _read_table(streams, size, reference)

@@ -12,8 +12,12 @@ from epaup.limits import LIMITS, check_limit
 from epaup.names import digest_of, is_digest
 from epaup_proto.v1.release_pb2 import File, Frame, Manifest, Pointer, Recipe, Record
 
-FORMAT = 1
+FORMAT = 2
+"""Of the records and manifests that are written. Every earlier one is read too."""
 SIGNATURE_FILE = "model.sig"
+
+_MOST_RECIPES = 8
+_LONGEST_NAME_BYTES = 255
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,8 @@ def open_release(name: str, pointer: Pointer, encoded: bytes) -> Release:
     check_format(f"the manifest of {label}", release.manifest.format)
     try:
         check_files([file.name for file in release.manifest.files], release.size)
-        check_limit("recipes", len(record.recipes), 8)
+        _check_digests(release.manifest)
+        check_limit("recipes", len(record.recipes), _MOST_RECIPES)
         for recipe in record.recipes:
             _check_recipe(release, recipe)
     except InputError as error:
@@ -82,8 +87,7 @@ def check_files(names: list[str], size: int) -> None:
     check_limit("bytes in a release", size, LIMITS.release_bytes)
     folded = {unicodedata.normalize("NFD", name).casefold() for name in [*names, SIGNATURE_FILE]}
     for name in names:
-        plain = name.isprintable() and "\\" not in name and len(name.encode()) <= 255
-        if not plain or any(part[:1] in ("", ".") for part in name.split("/")):
+        if not _is_plain_path(name):
             raise InputError(f"a release cannot hold a file named {name[:80]!r}", "rename it")
     folders = {str(parent) for name in folded for parent in PurePosixPath(name).parents}
     if len(folded) != len(names) + 1 or folded & folders:
@@ -93,10 +97,14 @@ def check_files(names: list[str], size: int) -> None:
 
 
 def place_frames(release: Release, recipe: Recipe) -> Iterator[PlacedFrame]:
+    """Lay a recipe's frames end to end over the release's files."""
     frames = iter(recipe.frames)
     for file in release.manifest.files:
         offset = 0
-        while offset < file.size and (frame := next(frames, None)):
+        while offset < file.size:
+            frame = next(frames, None)
+            if frame is None:
+                break
             yield PlacedFrame(frame, file, offset)
             offset += frame.size
         if offset != file.size:
@@ -137,6 +145,22 @@ def check_frames(recipe: Recipe) -> None:
             raise InputError("a frame refers to bytes past any file's end")
         if frame.reference and source_of(recipe) is None:
             raise InputError("a frame refers to a source, but its recipe has none")
+
+
+def _is_plain_path(name: str) -> bool:
+    if not name.isprintable() or "\\" in name or len(name.encode()) > _LONGEST_NAME_BYTES:
+        return False
+    return all(part and not part.startswith(".") for part in name.split("/"))
+
+
+def _check_digests(manifest: Manifest) -> None:
+    """A file has only its format's digest, so that every reader checks it in the same way."""
+    for file in manifest.files:
+        expected, other = file.blake3, file.sha256
+        if manifest.format < 2:
+            expected, other = other, expected
+        if other or not is_digest(expected):
+            raise InputError(f"{file.name} lacks the one digest that its format asks for")
 
 
 def _check_recipe(release: Release, recipe: Recipe) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from epaup.codec.buffers import Buffers
-from epaup.codec.entropy import Bytes
-from epaup.errors import CorruptError, InputError
+from epaup.codec.entropy import Bytes, Payload
+from epaup.errors import CorruptError
 from epaup.formats.file_digests import Hash, new_blake3
 from epaup.system import disk
 from epaup.system.parallel import in_order
@@ -17,6 +17,7 @@ from epaup_proto.v1.release_pb2 import Frame, Recipe, Span
 from epaup_tx.pack.coding import check_finite, encode_piece, read_piece, total_size
 from epaup_tx.pack.pieces import Piece, read_structures
 from epaup_tx.read.adapter import Adapter, FileData
+from epaup_tx.read.files import check_one_save
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Blob:
 class _Coded:
     piece: Piece
     data: Bytes
-    payload: bytes
+    payload: Payload
     frame: Frame
 
 
@@ -45,7 +46,9 @@ class BlobWriter:
     ) -> None:
         self.folder = scratch / "files"
         self.files: dict[str, FileData] = dict(adapter.files)
-        self._stamps = {name: disk.stamp(path) for name, path in _on_disk(self.files).items()}
+        self._on_disk = {name: data for name, data in self.files.items() if isinstance(data, Path)}
+        self._stamps = {path: disk.stamp(path) for path in self._on_disk.values()}
+        self._stamps.update(adapter.stamps)
         self.structures = read_structures(self.files)
         self.blobs: list[Blob] = []
         self.blake3 = {name: new_blake3(file.size) for name, file in self.structures.items()}
@@ -63,7 +66,7 @@ class BlobWriter:
         blob = Blob(recipe, self._scratch / f"blob-{len(self.blobs)}")
         with contextlib.ExitStack() as stack:
             if self._is_first_pass:
-                for name in self._stamps:
+                for name in self._on_disk:
                     copy = disk.allocated(self.folder / name, self.structures[name].size)
                     self._copies[name] = stack.enter_context(copy)
             output = stack.enter_context(blob.path.open("wb"))
@@ -77,7 +80,8 @@ class BlobWriter:
 
             in_order(lambda piece: self._code(piece, source), pieces, append, total_size(pieces))
         if self._is_first_pass:
-            self._switch_to_copies()
+            check_one_save(self._stamps)
+            self.files.update({name: self.folder / name for name in self._on_disk})
         self.blobs.append(blob)
         return blob
 
@@ -89,7 +93,8 @@ class BlobWriter:
         try:
             data = read_piece(self.files, piece, self._buffers)
         except CorruptError:
-            raise _changed(piece.file) from None
+            check_one_save(self._stamps)
+            raise
         if self._is_first_pass:
             check_finite(piece, data)
             if piece.file in self._copies:
@@ -108,17 +113,3 @@ class BlobWriter:
         self.blake3[coded.piece.file].update(coded.data.data)
         if self.sha256:
             self.sha256[coded.piece.file].update(coded.data.data)
-
-    def _switch_to_copies(self) -> None:
-        for name, path in _on_disk(self.files).items():
-            if disk.stamp(path) != self._stamps[name]:
-                raise _changed(name)
-            self.files[name] = self.folder / name
-
-
-def _on_disk(files: Mapping[str, FileData]) -> dict[str, Path]:
-    return {name: data for name, data in files.items() if isinstance(data, Path)}
-
-
-def _changed(name: str) -> InputError:
-    return InputError(f"{name} changed while it was being read", "publish once it is fully saved")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from epaup.codec import planes
 from epaup.codec.buffers import Buffers
-from epaup.codec.entropy import Bytes
+from epaup.codec.entropy import Bytes, Payload
 from epaup.codec.frames import WORD_BYTES, read_spans
 from epaup.errors import InputError
 from epaup.formats.dtypes import DTYPES, WIDTHS, first_non_finite
@@ -25,10 +25,10 @@ def read_piece(files: Mapping[str, FileData], piece: Piece, buffers: Buffers) ->
 
 def encode_piece(
     adapter: Adapter, piece: Piece, data: Bytes, source: Mapping[str, FileData], buffers: Buffers
-) -> bytes:
+) -> Payload:
     reference = None
     if piece.reference:
-        space = buffers.take("reference", piece.size)
+        space = buffers.take(planes.FRAME, piece.size)
         reference = read_spans(source[piece.file], piece.reference, space)
     # The other two codings are imported when needed, since most publishes use neither.
     if piece.coding == pb.CODING_GRID:
@@ -40,7 +40,7 @@ def encode_piece(
         from epaup.codec import expand
 
         return expand.encode(adapter.expansions[piece.tensors[0].name])
-    return planes.encode(_words(piece, data), reference)
+    return planes.encode(_words(piece, data), reference, buffers)
 
 
 def check_finite(piece: Piece, data: Bytes) -> None:

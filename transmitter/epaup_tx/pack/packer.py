@@ -6,15 +6,18 @@ would otherwise have too far to go, and an `expand` if the adapter follows from 
 Threads: each blob is coded by `in_order`, and no thread outlives the call.
 """
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from epaup.codec.buffers import Buffers
-from epaup.formats.base_model import identify
-from epaup.formats.file_digests import file_matches
+from epaup.errors import CorruptError
+from epaup.formats.file_digests import file_matches, signed_digest
+from epaup.formats.fingerprint import FINGERPRINT_FILE, identify_saved
 from epaup.formats.release import FORMAT, Release, blob_size, source_of
+from epaup.limits import LIMITS, check_limit
 from epaup.names import digest_of
 from epaup.system.parallel import map_in_order
 from epaup.system.progress import Progress, silent
@@ -24,7 +27,7 @@ from epaup_tx.pack.blob_writer import Blob, BlobWriter
 from epaup_tx.pack.coding import encode_piece, is_worth_a_delta, read_piece, total_size
 from epaup_tx.pack.model_signature import sign_model
 from epaup_tx.pack.pieces import Piece, cut, read_structures
-from epaup_tx.read.adapter import Adapter, FileData
+from epaup_tx.read.adapter import Adapter, FileData, size_of
 
 # Past this, or once the deltas outweigh a `full`, a new receiver is better served by another.
 _LONGEST_CHAIN = 32
@@ -89,23 +92,49 @@ def pack(
 
     With `quick_signature`, model.sig holds the BLAKE3 digests, which saves a pass of SHA-256.
     """
+    identity = adapter.live_base or identify_saved(adapter.base, _own_fingerprint(adapter))
     earlier = [Earlier.in_folder(*e) if isinstance(e[1], Path) else e for e in earlier]
-    base = adapter.live_base or identify(adapter.base)
-    kept_manifest = _same_in_format_1(adapter, base, earlier)
-    writer = BlobWriter(adapter, scratch, progress, with_sha256=not quick_signature or FORMAT == 1)
+    kept_manifest = _same_in_format_1(adapter, identity.base, earlier)
+    if not kept_manifest:
+        adapter = replace(adapter, files={**adapter.files, **identity.files})
+    writer = BlobWriter(adapter, scratch, progress, with_sha256=not quick_signature)
     chain = _write_blobs(adapter, earlier, writer)
-    blobs = [blob for blob in writer.blobs if _is_useful(blob, chain)]
     record = Record(
-        format=FORMAT,
-        manifest=kept_manifest or _manifest(writer, base),
-        model_signature=_model_signature(name, writer, key),
-        recipes=[blob.recipe for blob in blobs],
+        manifest=kept_manifest or _manifest(writer, identity.base),
         error=adapter.error,
         changes=adapter.changes,
-        chain=chain,
+        labels=labels,
+        location=adapter.location and digest_of(os.fsencode(adapter.location)),
+    )
+    return _complete(record, chain, writer, name, key)
+
+
+def repack(
+    release: Release,
+    folder: Path,
+    name: str,
+    earlier: Sequence[Earlier],
+    key: PrivateKey,
+    scratch: Path,
+    progress: Progress = silent,
+    *,
+    labels: Mapping[str, str] | None = None,
+) -> Packed:
+    """Code a release for another name, from its verified folder. It keeps its digest."""
+    adapter = Adapter(Earlier.in_folder(release, folder).files)
+    writer = BlobWriter(adapter, scratch, progress, with_sha256=True)
+    chain = _write_blobs(adapter, earlier, writer)
+    for file in release.manifest.files:
+        hashes = writer.blake3 if file.blake3 else writer.sha256
+        if hashes[file.name].hexdigest() != signed_digest(file):
+            raise CorruptError(f"{folder / file.name} is not the file that was signed", "try again")
+    record = Record(
+        manifest=release.record.manifest,
+        error=release.record.error,
+        changes=release.record.changes,
         labels=labels,
     )
-    return Packed(record, [blob.path for blob in blobs], writer.files, writer.folder)
+    return _complete(record, chain, writer, name, key)
 
 
 def full_size(adapter: Adapter) -> int:
@@ -143,6 +172,18 @@ def _extended(chain: Chain, delta: Recipe) -> Chain:
     return Chain(full_bytes=chain.full_bytes, deltas=chain.deltas + 1, delta_bytes=delta_bytes)
 
 
+def _complete(
+    record: Record, chain: Chain, writer: BlobWriter, name: str, key: PrivateKey
+) -> Packed:
+    """Add to a record how to get its release, and the signature of its files."""
+    blobs = [blob for blob in writer.blobs if _is_useful(blob, chain)]
+    record.format = FORMAT
+    record.recipes.extend(blob.recipe for blob in blobs)
+    record.chain.CopyFrom(chain)
+    record.model_signature = _model_signature(name, writer, key)
+    return Packed(record, [blob.path for blob in blobs], writer.files, writer.folder)
+
+
 def _is_useful(blob: Blob, chain: Chain) -> bool:
     """A delta that is no smaller than its release's own `full` would never be taken."""
     if chain.deltas or source_of(blob.recipe) is None:
@@ -152,7 +193,7 @@ def _is_useful(blob: Blob, chain: Chain) -> bool:
 
 def _manifest(writer: BlobWriter, base: Base) -> bytes:
     files = [
-        File(name=name, size=structure.size, sha256=writer.sha256[name].hexdigest())
+        File(name=name, size=structure.size, blake3=writer.blake3[name].hexdigest())
         for name, structure in writer.structures.items()
     ]
     return Manifest(format=FORMAT, files=files, base=base).SerializeToString(deterministic=True)
@@ -165,6 +206,13 @@ def _model_signature(name: str, writer: BlobWriter, key: PrivateKey) -> bytes:
     return sign_model(name, digests, algorithm, key)
 
 
+def _own_fingerprint(adapter: Adapter) -> bytes:
+    """A folder that was pulled from a fleet has one, which says what it was trained on."""
+    data = adapter.files.get(FINGERPRINT_FILE, b"")
+    check_limit(f"bytes in {FINGERPRINT_FILE}", size_of(data), LIMITS.config_bytes)
+    return data.read_bytes() if isinstance(data, Path) else bytes(data)
+
+
 def _same_in_format_1(adapter: Adapter, base: Base, earlier: Sequence[Earlier]) -> bytes | None:
     """The manifest of a format 1 release with this very content, if receivers hold one.
 
@@ -172,7 +220,7 @@ def _same_in_format_1(adapter: Adapter, base: Base, earlier: Sequence[Earlier]) 
     """
     for release, _ in earlier:
         manifest = release.manifest
-        if manifest.format != 1 or manifest.base.name != base.name or FORMAT == 1:
+        if manifest.format != 1 or manifest.base.name != base.name:
             continue
         if {file.name: file.size for file in manifest.files} != adapter.sizes:
             continue
