@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from epaup.codec import planes
-from epaup.codec.entropy import Bytes
+from epaup.codec.buffers import Buffers
+from epaup.codec.entropy import Bytes, Payload
 from epaup.errors import CorruptError, RefusedError
 from epaup.system import disk
 from epaup_proto.v1 import release_pb2 as pb
@@ -23,20 +24,23 @@ WORD_BYTES = {pb.CODING_PLANES_8: 1, pb.CODING_PLANES_16: 2, pb.CODING_PLANES_32
 
 def decode_frame(
     frame: pb.Frame,
-    payload: bytes | memoryview,
+    payload: Payload,
     reference: Bytes | None,
     embedding: Embedding | None,
+    buffers: Buffers | None = None,
 ) -> Bytes:
+    """With `buffers`, the bytes last only until this thread decodes another frame."""
     if frame.coding in WORD_BYTES:
-        return planes.decode(payload, frame.size, WORD_BYTES[frame.coding], reference)
+        return planes.decode(payload, frame.size, WORD_BYTES[frame.coding], reference, buffers)
+    # The other two codings are imported when needed, since most fetches use neither.
     if frame.coding == pb.CODING_GRID:
         from epaup.codec import grid
 
-        data = grid.decode(bytes(payload), frame.size, reference)
+        data = grid.decode(payload, frame.size, reference)
     elif frame.coding == pb.CODING_EXPAND and embedding is not None:
         from epaup.codec import expand
 
-        data = expand.decode(bytes(payload), frame.size, embedding)
+        data = expand.decode(payload, frame.size, embedding)
     else:
         raise RefusedError(f"a frame has coding {frame.coding}, which is unknown", "upgrade epaup")
     if len(data) != frame.size:

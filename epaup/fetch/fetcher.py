@@ -1,20 +1,31 @@
-"""The one verifying fetch: from a trusted pointer to a verified folder in a store."""
+"""The one verifying fetch: from a trusted pointer to a verified folder in a store.
+
+`run` reads the record that the pointer names, and plans the route with the fewest bytes from what
+the store holds. Each blob on the route is saved in the store's staging folder as it arrives. Its
+frames are checked and decoded into new files, which are installed if they have the signed
+digests. A bad blob leads to another route, and a wrong result to a route from nothing.
+
+There is one way to resume: the saved part of a blob is never fetched again, by any later
+`Fetcher`, whichever version it aims at. The store's `collect` deletes what is saved.
+
+Threads: one thread calls `read_record` and `run`, and only one fetch of a name runs in a store.
+`run` decodes on helper threads, which may call `progress` and end before it returns. Any thread
+may call `cancel` and read the counts.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING
 
-from epaup.errors import CorruptError, NotFoundError
-from epaup.fetch.assemble import Assembly, assemblies_of, bytes_left
-from epaup.fetch.download import BadBlobError, DamagedCopyError, Download
-from epaup.fetch.route import Hop, plan_route
-from epaup.formats.release import Release, open_release, source_of
+from epaup.errors import CorruptError
+from epaup.fetch.assemble import Assembly
+from epaup.fetch.download import BadBlobError, Download
+from epaup.fetch.route import Hop, plan_route, split_route
+from epaup.formats.release import Release, open_release
 from epaup.names import digest_of
 from epaup.store import Store
 from epaup.system import disk
@@ -30,124 +41,157 @@ if TYPE_CHECKING:
 log = logging.getLogger("epaup.fetch")
 
 
-@dataclass
 class Fetcher:
     """One attempt to get a release. Its counts can be read after a failure too."""
 
-    origin: Origin
-    store: Store
-    name: str
-    record: bytes = b""
-    """One that is already at hand. It is used only if a pointer names it."""
-    embedding: Callable[[], Embedding | None] = lambda: None
-    progress: Progress = silent
-    fetched_bytes: int = 0
-    damaged_records: set[str] = field(default_factory=set)
-    _bad_blobs: set[str] = field(default_factory=set)
-    _from_nothing: bool = False
-    _cancellation: Cancellation = field(default_factory=Cancellation)
+    def __init__(
+        self,
+        origin: Origin,
+        store: Store,
+        name: str,
+        *,
+        record: bytes = b"",
+        embedding: Callable[[], Embedding | None] = lambda: None,
+        progress: Progress = silent,
+    ) -> None:
+        """`record` is one that is already at hand. It is used only if a pointer names it."""
+        self.fetched_bytes = 0
+        self.damaged_records: set[str] = set()
+        """The digests of the records that have a bad blob at the origin."""
+        self._origin = origin
+        self._store = store
+        self._name = name
+        self._staging = store.staging(name)
+        self._embedding = embedding
+        self._progress = progress
+        self._cancellation = Cancellation()
+        self._given_record = record
+        self._records: dict[str, bytes] = {}
+        self._expected_bytes = 0
+        self._bad_blobs: set[str] = set()
+        self._refetched_blobs: set[str] = set()
+        self._from_nothing = False
 
     def cancel(self) -> None:
-        """From any thread: make `run` and `read_record` raise CancelledError."""
+        """Make `run` and `read_record` raise CancelledError, even while they wait for the link."""
         self._cancellation.cancel()
-
-    def run(self, pointer: Pointer) -> Release:
-        """Take the cheapest route. If one fails its digests, take the next."""
-        target = self.read_record(pointer)
-        label = f"{self.name}@{pointer.version}"
-        fault = f"no route to {label} is left"
-        damaged: set[str] = set()
-        while not self.store.is_intact(target):
-            held = set() if self._from_nothing else self.store.held(self.name) - {target.digest}
-            route = plan_route(target, held, self._cost, self.read_record)
-            if route is None:
-                raise CorruptError(f"cannot fetch {label}: {fault}", "publish it again")
-            try:
-                self._follow(route)
-            except (BadBlobError, NotFoundError) as error:
-                fault = error.message
-                log.warning("%s: %s; looking for another route", label, fault)
-            except CorruptError as error:
-                if isinstance(error, DamagedCopyError) and error.message not in damaged:
-                    damaged.add(error.message)
-                    continue
-                if self._from_nothing:
-                    raise CorruptError(
-                        f"cannot fetch {label}: {error.message}", "publish it again"
-                    ) from None
-                log.warning("%s: %s; starting again from nothing", label, error.message)
-                self._from_nothing = True
-        self.store.remember(target)
-        return target
 
     def read_record(self, pointer: Pointer) -> Release:
         """The checked record and manifest that a pointer names, without any of its files."""
         self._cancellation.check()
-        if stored := self.store.release(self.name, pointer):
+        stored = self._store.release(self._name, pointer)
+        if stored:
             return stored
-        is_at_hand = digest_of(self.record) == pointer.record
-        encoded = self.record if is_at_hand else self.origin.record(self.name, pointer.record)
+        if pointer.record not in self._records:
+            self._records[pointer.record] = self._fetch_record(pointer.record)
+        return open_release(self._name, pointer, self._records[pointer.record])
+
+    def run(self, pointer: Pointer) -> Release:
+        """Put the release in the store, unless it is there and intact."""
+        target = self.read_record(pointer)
+        label = f"{self._name}@{pointer.version}"
+        fault = f"no route to {label} is left"
+        while not self._store.is_intact(target):
+            route = self._plan(target)
+            if route is None:
+                raise _cannot_fetch(label, fault)
+            try:
+                self._follow(route)
+            except BadBlobError as error:
+                fault = error.message
+                log.warning("%s: %s; looking for another route", label, fault)
+                self._blame(error)
+            except CorruptError as error:
+                if self._from_nothing:
+                    raise _cannot_fetch(label, error.message) from None
+                log.warning("%s: %s; starting again from nothing", label, error.message)
+                self._from_nothing = True
+        self._store.remember(target)
+        return target
+
+    def _fetch_record(self, digest: str) -> bytes:
+        encoded = self._given_record
+        if digest_of(encoded) != digest:
+            encoded = self._origin.record(self._name, digest, self._cancellation)
         self.fetched_bytes += len(encoded)
-        return open_release(self.name, pointer, encoded)
+        return encoded
 
-    def _download(self, step: Hop) -> Download:
-        return Download(self.store.staging(self.name), step)
+    def _plan(self, target: Release) -> list[Hop] | None:
+        held = set()
+        if not self._from_nothing:
+            held = self._store.held(self._name) - {target.digest}
+        return plan_route(target, held, self._cost, self.read_record)
 
-    def _cost(self, step: Hop) -> int | None:
-        download = self._download(step)
-        if step.recipe.embedding:
-            embedding = None if self._from_nothing else self.embedding()
-            if embedding is None or embedding.digest != step.recipe.embedding:
-                return None
-        return None if download.blob in self._bad_blobs else bytes_left(download)
+    def _cost(self, hop: Hop) -> int | None:
+        if hop.recipe.embedding and not self._can_expand(hop):
+            return None
+        download = Download(self._staging, hop)
+        if download.blob in self._bad_blobs:
+            return None
+        return download.bytes_left
+
+    def _can_expand(self, hop: Hop) -> bool:
+        if self._from_nothing:
+            return False
+        embedding = self._embedding()
+        return embedding is not None and embedding.digest == hop.recipe.embedding
 
     def _follow(self, route: list[Hop]) -> None:
-        downloads = [self._download(step) for step in route]
-        for leftover in disk.listing(self.store.staging(self.name)):
-            if leftover.name not in {download.blob for download in downloads}:
-                shutil.rmtree(leftover)
-        total = self.fetched_bytes + sum(map(bytes_left, downloads))
-        lasting = self.store.held(self.name) | {route[-1].release.digest}
-        for assembly in assemblies_of(downloads):
-            self._assemble(assembly, total)
-            # A long chain takes the disk of two releases, not of all.
-            source = source_of(assembly.first.step.recipe)
+        downloads = [Download(self._staging, hop) for hop in route]
+        self._clear_staging_but(downloads)
+        self._expected_bytes = self.fetched_bytes + sum(each.bytes_left for each in downloads)
+        lasting = self._store.held(self._name) | {route[-1].release.digest}
+        for hops in split_route(route):
+            self._assemble(hops)
+            # So that a long route takes the disk of two releases, and not of all.
+            source = hops[0].source
             if source is not None and source.release not in lasting:
-                self.store.delete(self.name, source.release)
+                self._store.delete(self._name, source.release)
 
-    def _assemble(self, assembly: Assembly, total: int) -> None:
-        recipe, read = assembly.first.step.recipe, functools.partial(self.origin.read, self.name)
-        source = source_of(recipe)
-        folder = self.store.folder(self.name, source.release) if source is not None else None
+    def _clear_staging_but(self, downloads: list[Download]) -> None:
+        needed = {download.path for download in downloads}
+        for path in set(disk.listing(self._staging)) - needed:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
-        def count(size: int) -> None:
-            self.fetched_bytes += size
-            self._cancellation.check()
-            self.progress(f"fetching {self.name}", self.fetched_bytes, total)
-
-        for delta in assembly.later:
-            with self._blaming(delta, assembly):
-                for _ in delta.saving(read, count):
-                    pass
-        with self._blaming(assembly.first, assembly):
-            assembly.run(read, folder, self.embedding() if recipe.embedding else None, count)
-        self.store.install(assembly.release, assembly.folder)
-        assembly.discard()
-
-    @contextlib.contextmanager
-    def _blaming(self, download: Download, assembly: Assembly) -> Iterator[None]:
-        """Leave things so that the next route does not fail in the same way."""
+    def _assemble(self, hops: list[Hop]) -> None:
+        first = hops[0]
+        source = None
+        if first.source is not None:
+            source = self._store.folder(self._name, first.source.release)
+        embedding = self._embedding() if first.recipe.embedding else None
+        downloads = [Download(self._staging, hop) for hop in hops]
+        assembly = Assembly(downloads, source, embedding, self._cancellation)
+        folder = self._staging / "files"
         try:
-            yield
-        except (BadBlobError, NotFoundError):
-            origin = self.origin
-            was_bypassed = isinstance(origin, Connection) and origin.bypass.take_blame(self.name)
-            if not (was_bypassed or download.began_mid_frame):
-                self._bad_blobs.add(download.blob)
-                self.damaged_records.add(download.step.release.pointer.record)
-            raise
-        except DamagedCopyError:
-            raise
-        except CorruptError:
-            assembly.discard()
-            raise
+            assembly.run(self._read_blob, folder)
+            self._store.install(assembly.release, folder)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _read_blob(self, blob: str, offset: int) -> Generator[bytes, None, None]:
+        chunks = self._origin.read(self._name, blob, offset, self._cancellation)
+        with contextlib.closing(chunks):
+            for chunk in chunks:
+                self.fetched_bytes += len(chunk)
+                self._progress(f"fetching {self._name}", self.fetched_bytes, self._expected_bytes)
+                yield chunk
+                self._cancellation.check()
+
+    def _blame(self, error: BadBlobError) -> None:
+        """Leave things so that the next route does not fail in the same way."""
+        download = error.download
+        download.forget_from(error.offset)
+        if error.may_be_local and download.blob not in self._refetched_blobs:
+            self._refetched_blobs.add(download.blob)
+            return
+        if isinstance(self._origin, Connection) and self._origin.bypass.take_blame(self._name):
+            return
+        self._bad_blobs.add(download.blob)
+        self.damaged_records.add(download.hop.release.pointer.record)
+
+
+def _cannot_fetch(label: str, fault: str) -> CorruptError:
+    return CorruptError(f"cannot fetch {label}: {fault}", "publish it again")

@@ -17,6 +17,7 @@ from epaup.fetch.route import Hop
 from epaup.formats.release import open_release
 from epaup.formats.safetensors import read_tensors
 from epaup.names import digest_of
+from epaup.system.cancellation import Cancellation
 from epaup.transport.channel import chunks_of
 from epaup.trust.rules import Anchor, accept_head, accept_keyring
 from epaup_proto.v1.release_pb2 import Coding, Frame
@@ -61,17 +62,14 @@ def build_all(staging):
         record = (FOLDER / "records" / pointer.record).read_bytes()
         release = open_release(TRUST["name"], pointer, record)
         for recipe in release.record.recipes:
-            assembly = Assembly(Download(staging, Hop(release, recipe)))
+            download = Download(staging, Hop(release, recipe))
             source = folders.get(recipe.source.release)
-            assembly.run(
-                lambda blob, at: chunks_of(FOLDER / "blobs" / blob, at),
-                source,
-                EMBEDDING,
-                lambda size: None,
-            )
-            built = {path.name: digest_of(path.read_bytes()) for path in assembly.folder.iterdir()}
+            folder = staging / download.blob
+            assembly = Assembly([download], source, EMBEDDING, Cancellation())
+            assembly.run(lambda blob, at: chunks_of(FOLDER / "blobs" / blob, at), folder)
+            built = {path.name: digest_of(path.read_bytes()) for path in folder.iterdir()}
             assert built == case["files"]
-            folders[release.digest] = assembly.folder
+            folders[release.digest] = folder
             kinds |= {(Coding.Name(f.coding), bool(f.reference)) for f in recipe.frames}
     return list(folders.values()), kinds
 

@@ -94,16 +94,17 @@ def test_cuts_and_new_versions_cost_no_byte_twice(chain, seed):
     assert chain.tx.sent_bytes == sum(map(len, chain.tx.blobs.values()))
 
 
-def test_rollbacks_during_a_fetch_waste_only_their_own_deltas(chain):
-    chain.step(), chain.step()
+def test_rollbacks_during_a_fetch_waste_nothing_of_the_full(chain):
+    full, last = chain.step(), chain.step()
     chain.cut_after(500_000)
     for _ in range(3):
         with pytest.raises(UnavailableError):
             chain.is_fetched()
-        assert len(list(chain.folder.glob("store/staging/**/*.safetensors"))) == 1
-        chain.roll_back(), chain.step()
+        assert not list(chain.folder.glob("store/staging/**/*.safetensors"))
+        chain.roll_back()
+        last = chain.step()
     assert chain.is_fetched()
-    assert chain.tx.sent_bytes == sum(map(len, chain.tx.blobs.values()))
+    assert chain.tx.sent_bytes == len(chain.tx.blobs[full]) + len(chain.tx.blobs[last])
 
 
 def test_a_bad_delta_in_the_middle_is_refused(chain):
@@ -121,7 +122,7 @@ def test_a_delta_that_rots_while_it_waits_is_fetched_again(chain):
     chain.cut_after(500_000)
     with pytest.raises(UnavailableError):
         chain.is_fetched()
-    saved = chain.folder / "store/staging" / NAME / delta / "blob"
+    saved = chain.folder / "store/staging" / NAME / f"{delta}.blob"
     saved.write_bytes(bytes(saved.stat().st_size))
     restarted = []
     chain.tx.chunks = lambda blob, at: (at or restarted.append(blob), honest_chunks(blob, at))[1]
