@@ -17,16 +17,19 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from epaup.codec.entropy import Payload
 from epaup.errors import CorruptError
 from epaup.formats.base_model import Matrix
 from epaup.limits import LIMITS
-from epaup.system.blas import one_blas_thread
 from epaup.system.parallel import in_order
 
 Floats = NDArray[np.float32]
+Integers = NDArray[np.float64]
 
 _HEADER = struct.Struct("<3I")
 _BLOCK_VALUES = 1 << 18  # A block and its float64 copy stay in the processor's cache.
+_TILE_ROWS = 16
+_TILE_PRODUCTS = 1 << 18  # OpenBLAS starts threads for a larger product.
 _LOWEST_EXPONENT = -100  # Keeps the scale of a row of tiny values within float32.
 
 
@@ -52,8 +55,7 @@ class Embedding:
         def multiply(rows: slice, block: Floats) -> None:
             product[rows] = right.after(block)
 
-        with one_blas_thread():
-            self._scan(multiply)
+        self._scan(multiply)
         return product
 
     def _scan(self, visit: Callable[[slice, Floats], None]) -> None:
@@ -67,7 +69,7 @@ class Embedding:
             visit(rows, block)
             return block.data
 
-        # The digest only chooses a route, and the file's SHA-256 judges the result.
+        # The digest only chooses a route, and the file's own digest judges the result.
         # So a hash that is ten times as fast is enough for the values.
         values = xxhash.xxh3_128()
         in_order(read, range(0, count, step), values.update)
@@ -99,10 +101,11 @@ def encode(expansion: Expansion) -> bytes:
     return header + b"".join(factor.astype("<f4").tobytes() for factor in factors)
 
 
-def decode(payload: bytes | memoryview, size: int, embedding: Embedding) -> NDArray[np.uint8]:
+def decode(payload: Payload, size: int, embedding: Embedding) -> NDArray[np.uint8]:
     """The `size` bytes of the tensor that `encode` described."""
     count, width = embedding.matrix.shape
-    found, rank, columns = _HEADER.unpack(bytes(payload[: _HEADER.size]).ljust(_HEADER.size, b"\0"))
+    header = bytes(payload[: _HEADER.size]).ljust(_HEADER.size, b"\0")
+    found, rank, columns = _HEADER.unpack(header)
     if (
         found != width
         or not 0 < columns <= rank
@@ -130,16 +133,38 @@ class _FixedPoint:
         # A sum of n products of two such integers stays within float64's 53 bits.
         self._bits = min(24, (53 - (len(right) - 1).bit_length()) // 2)
         integers, steps = self._round(right.T)
-        self._integers, self._steps = np.ascontiguousarray(integers.T), steps.T
+        self._integers = np.ascontiguousarray(integers.T)
+        self._steps = steps.T
 
     def after(self, left: Floats) -> Floats:
+        """left @ right."""
         integers, steps = self._round(left)
         with np.errstate(over="ignore", invalid="ignore"):  # Whoever signs refuses the non-finite.
-            # Adding zero settles the sign of a zero sum, which does depend on the BLAS.
-            return (((integers @ self._integers) + 0.0) * steps * self._steps).astype(np.float32)
+            product = _tiled_product(integers, self._integers)
+            return (product * steps * self._steps).astype(np.float32)
 
-    def _round(self, rows: Floats) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    def _round(self, rows: Floats) -> tuple[Integers, NDArray[np.float64]]:
+        """Each row as integers, and the step that they count."""
         largest = np.maximum(rows.max(1, keepdims=True), -rows.min(1, keepdims=True))
         shift = self._bits - np.maximum(np.frexp(largest)[1], _LOWEST_EXPONENT)
         scaled = rows * np.ldexp(np.float32(1), shift)
         return np.rint(scaled, out=scaled).astype(np.float64), np.ldexp(1.0, -shift)
+
+
+def _tiled_product(left: Integers, right: Integers) -> Integers:
+    """left @ right, (m, n) by (n, r), in tiles that a BLAS computes on the calling thread.
+
+    On such thin products its own threads only wait for each other: 20 times slower on a busy
+    machine. The sums are exact, so tiles change no bit.
+    """
+    inner, columns = right.shape
+    depth = max(1, _TILE_PRODUCTS // (_TILE_ROWS * columns))
+    tiled = len(left) - len(left) % _TILE_ROWS
+    tiles = left[:tiled].reshape(-1, _TILE_ROWS, inner)
+    # Adding to +0 settles the sign of a zero sum, which does depend on the BLAS.
+    product = np.zeros((len(left), columns))
+    for start in range(0, inner, depth):
+        part = slice(start, start + depth)
+        product[:tiled] += (tiles[:, :, part] @ right[part]).reshape(tiled, columns)
+        product[tiled:] += left[tiled:, part] @ right[part]
+    return product

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from epaup.codec import expand
 from epaup.codec.expand import Embedding, Expansion, exact_product
 from epaup.errors import CorruptError
-from epaup.formats.base_model import stored_tensors
+from epaup.formats.base_model import SavedModel
 from epaup.formats.safetensors import write_tensors
 
 
@@ -82,7 +82,8 @@ def test_the_size_of_blocks_changes_nothing(monkeypatch):
 def test_the_digest_follows_values_not_their_dtype(tmp_path):
     table = normal(0, 64, 16).astype(ml_dtypes.bfloat16)
     (tmp_path / "model.safetensors").write_bytes(write_tensors({"e": table}))
-    digest = Embedding(stored_tensors(tmp_path)["e"]).digest
+    (tmp_path / "config.json").write_text("{}")
+    digest = Embedding(SavedModel.at(tmp_path).tensors["e"]).digest
     assert digest == Embedding(Held(table.astype(np.float32))).digest
     assert digest != Embedding(Held(table.reshape(32, 32))).digest
     table[63, 15] *= 2

@@ -95,7 +95,7 @@ def test_cuts_and_new_versions_cost_no_byte_twice(chain, seed):
 
 
 def test_rollbacks_during_a_fetch_waste_nothing_of_the_full(chain):
-    full, last = chain.step(), chain.step()
+    full, first = chain.step(), chain.step()
     chain.cut_after(500_000)
     for _ in range(3):
         with pytest.raises(UnavailableError):
@@ -104,7 +104,7 @@ def test_rollbacks_during_a_fetch_waste_nothing_of_the_full(chain):
         chain.roll_back()
         last = chain.step()
     assert chain.is_fetched()
-    assert chain.tx.sent_bytes == len(chain.tx.blobs[full]) + len(chain.tx.blobs[last])
+    assert chain.tx.sent_bytes == sum(len(chain.tx.blobs[blob]) for blob in (full, first, last))
 
 
 def test_a_bad_delta_in_the_middle_is_refused(chain):
