@@ -88,6 +88,10 @@ def first_non_finite(values: NDArray[Any]) -> int | None:
 
 
 def _first_with_all_bits(words: NDArray[Any], mask: int) -> int | None:
-    # Many times faster than isfinite on 16-bit floats.
-    masked = words & mask
-    return int(masked.argmax()) if masked.max() == mask else None
+    """Many times faster than isfinite on 16-bit floats, and allocates nothing if all are finite."""
+    # Read as unsigned, the negative values that are not finite are the largest. As signed, the
+    # positive ones are.
+    sign = 1 << (8 * words.itemsize - 1)
+    if words.max() < sign | mask and words.view(f"<i{words.itemsize}").max() < mask:
+        return None
+    return int((words & mask).argmax())

@@ -47,9 +47,11 @@ def test_a_plain_folder_ships_byte_for_byte_with_its_weights_unread(folder):
 def test_reading_a_plain_folder_loads_nothing_heavy():
     paths = [str(form(name).path) for name in ("lora-bf16", "fan-in-fan-out", "moe-experts", "ia3")]
     script = (
-        "import sys; from epaup_tx.adapters import read_adapter; from epaup_tx.factor import *\n"
-        "for path in sys.argv[1:]: factor(read_adapter(path))\n"
-        "factor(read_adapter(sys.argv[1]), Budget(max_error=0.1))\n"
+        "import sys; from epaup_tx import Budget\n"
+        "from epaup_tx.read.reader import read_adapter\n"
+        "from epaup_tx.reduce.reducer import reduce_adapter\n"
+        "for path in sys.argv[1:]: read_adapter(path)\n"
+        "reduce_adapter(read_adapter(sys.argv[1]), Budget(max_error=0.1))\n"
         "print(sorted({'torch', 'peft', 'huggingface_hub.file_download'} & set(sys.modules)))"
     )
     result = subprocess.run([sys.executable, "-c", script, *paths], capture_output=True, text=True)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epaup.errors import InputError, require_extra
-from epaup.formats.base_model import StoredTensor, download_base
+from epaup.formats.base_model import SavedModel, StoredTensor, download_base
 from epaup.formats.dtypes import CODES, DTYPES
 from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, plain_config, read_config
@@ -21,9 +21,9 @@ from epaup_tx.linalg.randomised import energy, leading_factors, squared_residual
 from epaup_tx.linalg.svd import Array
 from epaup_tx.pack.packer import full_size
 from epaup_tx.read.adapter import Adapter
-from epaup_tx.read.base_model import SavedModel, check_base_name
+from epaup_tx.read.base_model import check_base_name
 from epaup_tx.read.files import config_bytes, snapshot, write_folder
-from epaup_tx.read.folder import companions
+from epaup_tx.read.saved.companions import companions
 from epaup_tx.reduce.budget import EXACT, Budget
 from epaup_tx.reduce.reducer import reduce_adapter
 

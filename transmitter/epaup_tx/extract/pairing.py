@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epaup.errors import InputError
-from epaup.formats.base_model import StoredTensor
+from epaup.formats.base_model import SavedModel, StoredTensor
 from epaup.lora import PREFIX
-from epaup_tx.read.base_model import HEADS, VOCABULARY, SavedModel
+from epaup_tx.read.base_model import HEADS, VOCABULARY
 
 FACTORED = ("linear", "transposed", "embedding")
 _BLOCK_VALUES = 1 << 18

@@ -1,23 +1,32 @@
-"""The base model as the publisher sees it, and whether an adapter fits it."""
+"""The base model's name, and whether an adapter's layers are that model's."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from epaup import lora
 from epaup.errors import InputError
 from epaup.formats.base_model import SavedModel as SavedModel
+from epaup.formats.model_names import WeightNames
 from epaup.lora import PREFIX, Config, Tensors
-from epaup_tx.read.locate import HUB_ID
 
+HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?")
 HEADS = frozenset({"classifier", "pre_classifier", "score", "qa_outputs", "pooler"})
 """Layers that a task adds, so that a base's files may lack them."""
-VOCABULARY = re.compile(
-    r"lm_head|embed_(tokens|in|out)|(word|tok)_embeddings|wte|shared|predictions|output_layer"
-    r"|proj_out|vocab_projector"
-)
+EMBEDDING = re.compile(r"embed_(tokens|in)|(word|tok)_embeddings|wte|shared")
+OUTPUT = re.compile(r"lm_head|embed_out|predictions|output_layer|proj_out|vocab_projector")
+VOCABULARY = re.compile(f"{EMBEDDING.pattern}|{OUTPUT.pattern}")
 """Layers with a row for each token. They may be tied, and so stored once, or grown."""
+
+_OTHER_BASE = "give the model that it was trained on with --base"
+# Methods such as IA3, LoHa and VeRA keep each tensor right under the layer that it adapts.
+_ADAPTER_TENSOR = re.compile(
+    rf"{re.escape(PREFIX)}(?P<layer>.+)\.(ia3|hada|lokr|vera|oft|boft|lora)_\w+(\.weight)?"
+)
+_TOWERS = frozenset({"text_config", "vision_config", "audio_config", "thinker_config"})
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
+_INSIDE_A_STACK = re.compile(r"\.\d+(\..*)?$")
 
 
 def check_base_name(name: str, role: str = "base") -> str:
@@ -33,62 +42,94 @@ def check_base_name(name: str, role: str = "base") -> str:
     )
 
 
+def is_vocabulary(layer: str) -> bool:
+    return bool(VOCABULARY.fullmatch(layer.rpartition(".")[2]))
+
+
 def check_fit(name: str, config: Config, modules: list[lora.Module], tensors: Tensors) -> None:
     """Refuse an adapter that does not fit its base, if that is on this machine."""
     base = SavedModel.visible(name)
     if not base or not base.tensors or config.get("layer_replication"):
         return
-    hint = "give the model that it was trained on with --base"
     layers = [m for m in modules if m.kind != "parameter" and not _may_be_absent(m.name)]
-    weights = {module.name: base.weight(module.name) for module in layers}
     if not (base.is_quantised or config.get("use_qalora") or config.get("use_bdlora")):
         for module in layers:
-            weight, expected = weights[module.name], (module.outputs, module.inputs)
-            if weight and len(weight.shape) == 2 and weight.shape not in (expected, expected[::-1]):
-                raise InputError(
-                    f"{module.name} is {list(expected)} in the adapter, but "
-                    f"{list(weight.shape)} in the base {name}",
-                    hint,
-                )
-    adapted = set(weights) if modules else _adapted_by_other_method(tensors)
-    problem = _misfit(config, adapted, base.layer, base.layers)
+            _check_shape(module, base, name)
+    adapted = {module.name for module in layers} if modules else _layers_of_other_method(tensors)
+    # Whether experts are stored one by one or fused depends on the version that saved the base.
+    adapted = {layer for layer in adapted if not _ONE_EXPERT.search(layer)}
+    fit = _Fit(config, adapted, has_towers=not _TOWERS.isdisjoint(base.config))
+    problem = fit.problem(base.layer, base.layers)
     # transformers renames some models' weights as it loads them, so it has the last word.
     if problem and base.skeleton is not None:
         built = dict(base.skeleton.named_modules())
-        weighted = {layer for layer, module in built.items() if hasattr(module, "weight")}
-        problem = _misfit(config, adapted, lambda n: n if n in built else None, weighted)
+        weighted = [layer for layer, module in built.items() if hasattr(module, "weight")]
+        problem = fit.problem(WeightNames(built).find, weighted)
     if problem:
-        raise InputError(f"{problem} the base {name}", hint)
+        raise InputError(f"{problem} the base {name}", _OTHER_BASE)
 
 
-def _misfit(
-    config: Config, adapted: set[str], find: Callable[[str], str | None], layers: set[str]
-) -> str:
-    """`find` gives the one of the base's `layers` that a name of the adapter's stands for."""
-    # AutoModel lacks the outermost name, which a model with a head has.
-    headless = config.get("task_type") in (None, "FEATURE_EXTRACTION")
-    inner = {layer.partition(".")[2]: layer for layer in layers} if headless else {}
-    found = {name: find(name) or inner.get(name) for name in adapted}
-    if unknown := sorted(name for name, layer in found.items() if not layer):
-        return f"{len(unknown)} of the adapter's layers, such as {unknown[0]}, match nothing in"
-    if not lora.is_lora(config) or config.get("target_modules") in (None, "all-linear"):
+class _Fit:
+    """Compares the layers that an adapter adapts with those that a base has."""
+
+    def __init__(self, config: Config, adapted: set[str], has_towers: bool) -> None:
+        self._config = config
+        self._adapted = adapted
+        self._has_towers = has_towers
+
+    def problem(self, find: Callable[[str], str | None], layers: Collection[str]) -> str:
+        """`find` gives the one of the base's `layers` that a name of the adapter's stands for."""
+        inner = {}
+        # AutoModel lacks the outermost name, which a model with a head has.
+        if self._config.get("task_type") in (None, "FEATURE_EXTRACTION"):
+            inner = {layer.partition(".")[2]: layer for layer in layers}
+        found = {
+            name: self._accepted(name, find(name)) or inner.get(name) for name in self._adapted
+        }
+        unknown = sorted(name for name, layer in found.items() if not layer)
+        if unknown:
+            return f"{len(unknown)} of the adapter's layers, such as {unknown[0]}, match nothing in"
+        missing = self._first_missing(layers, set(filter(None, found.values())))
+        if missing:
+            return f"the weights have nothing for {missing}, which the config adapts in"
         return ""
-    rules, saved = lora.Rules(config), config.get("modules_to_save") or ()
-    for layer in sorted(layers - set(found.values())):
-        if rules.targets(layer) and not (_may_be_absent(layer) or any(s in layer for s in saved)):
-            return f"the weights have nothing for {layer}, which the config adapts in"
-    return ""
+
+    def _accepted(self, name: str, layer: str | None) -> str | None:
+        """Only a multimodal model's parts are nested in several ways that PEFT can load."""
+        inner = name.partition(".")[2]
+        lacks_the_outermost_name = layer == inner and not inner.startswith("model.")
+        return layer if self._has_towers or layer == name or lacks_the_outermost_name else None
+
+    def _first_missing(self, layers: Collection[str], found: set[str]) -> str | None:
+        config = self._config
+        if not lora.is_lora(config) or config.get("target_modules") in (None, "all-linear"):
+            return None
+        rules, saved = lora.Rules(config), config.get("modules_to_save") or ()
+        stacks = {_INSIDE_A_STACK.sub("", layer) for layer in found}
+        for layer in sorted(set(layers) - found):
+            # An adapter of the text model alone names q_proj, and so does the vision tower.
+            if self._has_towers and _INSIDE_A_STACK.sub("", layer) not in stacks:
+                continue
+            is_excused = _may_be_absent(layer) or any(name in layer for name in saved)
+            if not is_excused and rules.targets(layer):
+                return layer
+        return None
 
 
-def _may_be_absent(name: str) -> bool:
-    leaf = name.rpartition(".")[2]
-    return bool(VOCABULARY.fullmatch(leaf)) or not HEADS.isdisjoint(name.split("."))
+def _check_shape(module: lora.Module, base: SavedModel, name: str) -> None:
+    weight, shape = base.weight(module.name), (module.outputs, module.inputs)
+    if weight and len(weight.shape) == 2 and weight.shape not in (shape, shape[::-1]):
+        raise InputError(
+            f"{module.name} is {list(shape)} in the adapter, but "
+            f"{list(weight.shape)} in the base {name}",
+            _OTHER_BASE,
+        )
 
 
-def _adapted_by_other_method(tensors: Tensors) -> set[str]:
-    """Methods such as IA3, LoHa and VeRA keep each tensor right under the layer that it adapts."""
-    ours = re.compile(
-        rf"{re.escape(PREFIX)}(.+)\.(ia3|hada|lokr|vera|oft|boft|lora)_\w+(\.weight)?"
-    )
-    names = {match[1] for key in tensors if (match := ours.fullmatch(key))}
-    return {name for name in names if not _may_be_absent(name)}
+def _may_be_absent(layer: str) -> bool:
+    return is_vocabulary(layer) or not HEADS.isdisjoint(layer.split("."))
+
+
+def _layers_of_other_method(tensors: Tensors) -> set[str]:
+    layers = {match["layer"] for match in map(_ADAPTER_TENSOR.fullmatch, tensors) if match}
+    return {layer for layer in layers if not _may_be_absent(layer)}

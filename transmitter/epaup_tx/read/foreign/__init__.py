@@ -1,0 +1,1 @@
+"""What other trainers save, turned exactly into what PEFT loads."""

@@ -1,0 +1,1 @@
+"""Adapters that were saved: in a folder, on the Hub or in a bucket."""
