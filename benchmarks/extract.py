@@ -15,12 +15,11 @@ import transformers
 
 from benchmarks.harness import trained
 from epaup.cli.terminal import print_table
-from epaup.formats.base_model import download_base
+from epaup.formats.base_model import SavedModel, download_base
 from epaup.formats.dtypes import DTYPES
 from epaup.formats.safetensors import write_tensors
 from epaup_tx.extract import extract
 from epaup_tx.extract.pairing import FACTORED, pair_up
-from epaup_tx.read.base_model import SavedModel
 from epaup_tx.reduce.budget import Budget
 
 # Prints a line once its imports are done, so that memory is counted from there.

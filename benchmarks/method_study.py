@@ -24,7 +24,7 @@ import transformers
 from epaup.cli.terminal import print_table
 from epaup_tx.method import RCRA, EpaupModel
 from epaup_tx.method.guard import write_sample
-from epaup_tx.method.model import initial_state
+from epaup_tx.method.initial import initial_state
 from epaup_tx.method.rcra import cross_entropy, labelled
 from epaup_tx.method.training.data import Example, read_examples
 from epaup_tx.method.training.fit import fit, in_order, logits_of, mean_loss, shuffled

@@ -104,7 +104,8 @@ _EXTRAS = {
 
 def require_extra(extra: str, purpose: str) -> None:
     """Fail with the install command unless an extra's packages are present."""
-    if missing := [module for module in _EXTRAS[extra] if find_spec(module) is None]:
+    missing = [module for module in _EXTRAS[extra] if find_spec(module) is None]
+    if missing:
         raise InputError(
             f"{purpose} needs {', '.join(missing)}, which this environment lacks",
             f"run `pip install '.[{extra}]'` in epaup's source folder",

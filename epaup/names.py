@@ -68,7 +68,10 @@ def check_patterns(patterns: str | Iterable[str]) -> tuple[str, ...]:
 
 def matches(patterns: Iterable[str], name: str) -> bool:
     """Whether a pattern covers this name, or all of this narrower pattern."""
-    return any(name == p or (p[-1:] == "*" and name.startswith(p[:-1])) for p in patterns)
+    for pattern in patterns:
+        if name == pattern or (pattern.endswith("*") and name.startswith(pattern[:-1])):
+            return True
+    return False
 
 
 def intersect(first: Iterable[str], second: Iterable[str]) -> tuple[str, ...]:

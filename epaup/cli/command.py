@@ -75,7 +75,7 @@ class Verbs(click.Group):
 
 def run(summary: str, verbs: Sequence[click.Command]) -> None:
     """Run a command line, turning our errors into a message and an exit code."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # We say what went wrong, once.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Our own errors repeat what its log says.
     # By default numpy's idle threads spin for a tenth of a second once it is imported.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     if not sys.stderr.isatty():
@@ -87,8 +87,8 @@ def run(summary: str, verbs: Sequence[click.Command]) -> None:
 
     @atexit.register  # After any handlers that the verb registers, since they run in reverse.
     def leave() -> None:
-        """Taking numpy and gRPC apart takes longer than the work of most verbs."""
-        with contextlib.suppress(OSError):  # Said already, if anyone is listening.
+        """Exit at once: unloading numpy and gRPC takes longer than the work of most verbs."""
+        with contextlib.suppress(OSError):  # A closed pipe was reported already.
             _flush()
         os._exit(exit_code)
 
@@ -121,12 +121,12 @@ def _flush() -> None:
 
 
 def collect_garbage_as_usual() -> None:
-    """For a command that runs long."""
+    """Undo the start-up setting, in a command that runs long."""
     gc.set_threshold(*_USUAL_THRESHOLDS)
 
 
 def become_daemon(as_json: bool = False) -> None:
-    """Log one line an event, and collect garbage as often as a long life needs."""
+    """Set up our own process for a long life: its log, garbage collection and sockets."""
     collect_garbage_as_usual()
     _allow_many_sockets()
     handler = logging.StreamHandler()

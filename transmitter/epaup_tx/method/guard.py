@@ -70,7 +70,8 @@ def write_sample(model: Any) -> Tensor:
 def _leading(inputs: Tensor, count: int) -> Tensor:
     # Unit rows, or the huge activations of a few tokens would take every direction.
     rows = nn.functional.normalize(inputs.flatten(0, -2).float(), dim=1)
-    if not (count := min(count, min(rows.shape) // _SHARE)):
+    count = min(count, min(rows.shape) // _SHARE)
+    if not count:
         return rows.new_zeros(0)
     with torch.autocast(rows.device.type, enabled=False):
         leading: Tensor = torch.svd_lowrank(rows, 2 * count, niter=1)[2][:, :count]

@@ -1,7 +1,6 @@
 """E-PAUP attached to a transformers model: a PEFT LoRA whose factors lie in frozen bases."""
 
 import dataclasses
-import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -12,19 +11,14 @@ import peft
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from epaup.errors import InputError
 from epaup.lora import PREFIX
-from epaup.lora.patterns import endings
 from epaup.system.progress import Progress, silent
-from epaup_tx.linalg.basis import directions
-from epaup_tx.linalg.projection import projected_sides
-from epaup_tx.method.guard import find_guards
+from epaup_tx.method.initial import initial_state
 from epaup_tx.read.e_paup.folder import FACTORS, is_epaup
 from epaup_tx.read.e_paup.settings import SCALE, Form, Settings
 from epaup_tx.read.e_paup.state import (
-    BASIS,
     EMBEDDING,
     Side,
     State,
@@ -33,10 +27,10 @@ from epaup_tx.read.e_paup.state import (
     write_state,
 )
 from epaup_tx.read.embedding import loaded_embedding
-from epaup_tx.read.from_e_paup import check_table, describe_table
+from epaup_tx.read.from_e_paup import check_table
 
 _ADAPTER = "default"
-_SLOTS = {"left": "lora_B", "right": "lora_A"}
+_PEFT_FACTORS = {"left": "lora_B", "right": "lora_A"}
 
 
 def attach(
@@ -59,46 +53,6 @@ def attach(
 def load(model: Any, folder: str | os.PathLike[str]) -> "EpaupModel":
     """Attach a saved E-PAUP adapter to its base, ready to train on."""
     return EpaupModel(model, _read(Path(folder)))
-
-
-def initial_state(
-    model: Any, settings: Settings, sample: Tensor | None = None, progress: Progress = silent
-) -> State[Tensor]:
-    """An adapter that changes nothing yet: each left factor is zero."""
-    layers, targets = _layers(model, settings)
-    table = model.get_input_embeddings().weight
-    width, frozen = table.shape[1], {}
-    if settings.rank > width:
-        raise InputError(f"rank {settings.rank} is above the model's width", f"use 1 to {width}")
-    k = settings.k or max(1, width // 4)
-    if settings.form != "vocab":
-        # As large as the identity, so that a learning rate means what it does for a LoRA.
-        basis = directions(loaded_embedding(table), k, progress=progress)
-        frozen[BASIS] = torch.from_numpy(basis) * math.sqrt(width / k)
-    guards = find_guards(model, layers, settings.guard, sample, progress) if settings.guard else {}
-    keys: dict[int, str] = {}
-    for guard in guards.values():
-        frozen[keys.setdefault(id(guard), f"guard{len(keys)}")] = guard
-    sides, coefficients = {}, {}
-    for name, layer in layers.items():
-        outputs, inputs = _shape(layer)
-        if layer is model.get_output_embeddings():
-            left, right = EMBEDDING, ""
-        else:
-            writes, reads = projected_sides(name, outputs, inputs, width, settings.sides)
-            left, right = BASIS * writes, BASIS * reads
-        sides[f"{name}.left"] = Side(left)
-        sides[f"{name}.right"] = Side(right, keys.get(id(guards.get(name)), ""))
-        outputs = {BASIS: k, EMBEDDING: width}.get(left, outputs)
-        coefficients[f"{name}.left"] = torch.zeros(outputs, settings.rank)
-        draws = torch.empty(settings.rank, k if right else inputs).uniform_(-1, 1)
-        coefficients[f"{name}.right"] = (draws / math.sqrt(inputs)).T.contiguous()
-    transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
-    base = model.name_or_path
-    base = str(Path(base).absolute()) if base and Path(base).is_dir() else base
-    return State(
-        settings, base, describe_table(model), targets, transposed, sides, coefficients, frozen
-    )
 
 
 class EpaupModel(peft.PeftModelForCausalLM):
@@ -124,7 +78,8 @@ class EpaupModel(peft.PeftModelForCausalLM):
             {key: nn.Parameter(t.to(table.weight.device), False) for key, t in state.frozen.items()}
         )
         layers = {n: m for n, m in model.named_modules() if isinstance(m, LoraLayer)}
-        if unexpected := layers.keys() ^ set(state.modules):
+        unexpected = layers.keys() ^ set(state.modules)
+        if unexpected:
             raise InputError(
                 f"PEFT and E-PAUP disagree on whether {min(unexpected)} is adapted",
                 "use the adapter's own base, and name only plain linear layers as targets",
@@ -132,10 +87,10 @@ class EpaupModel(peft.PeftModelForCausalLM):
         self._factors: dict[str, _Factor] = {}
         for key, side in state.sides.items():
             module, _, end = key.rpartition(".")
-            slot = getattr(layers[module], _SLOTS[end])
-            values = state.coefficients[key].to(slot[_ADAPTER].weight.device, copy=True)
+            holder = getattr(layers[module], _PEFT_FACTORS[end])
+            values = state.coefficients[key].to(holder[_ADAPTER].weight.device, copy=True)
             factor = _Factor(values, side, self.frozen, table, transpose=end == "right")
-            slot[_ADAPTER] = self._factors[key] = factor
+            holder[_ADAPTER] = self._factors[key] = factor
         self._described = dataclasses.replace(state, coefficients={}, frozen={})
 
     def epaup_state(self) -> State[Tensor]:
@@ -157,7 +112,7 @@ class EpaupModel(peft.PeftModelForCausalLM):
         with torch.no_grad():
             for key, factor in self._factors.items():
                 module, _dot, end = key.rpartition(".")
-                products[f"{PREFIX}{module}.{_SLOTS[end]}.{_ADAPTER}.weight"] = factor.weight
+                products[f"{PREFIX}{module}.{_PEFT_FACTORS[end]}.{_ADAPTER}.weight"] = factor.weight
         folder = os.fspath(save_directory)
         super().save_pretrained(folder, save_embedding_layers=False, state_dict=products)
         write_state(Path(folder), self.epaup_state())
@@ -197,10 +152,8 @@ class _Factor(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        frozen, table = self._shared
-        basis, guard = (
-            table.weight if key == EMBEDDING else frozen[key] if key else None for key in self._side
-        )
+        basis = self._frozen(self._side.basis)
+        guard = self._frozen(self._side.guard)
         factor: Tensor = self.coefficients
         if basis is not None:
             # In the basis's dtype, since a cast of E would be a copy of it.
@@ -209,40 +162,15 @@ class _Factor(nn.Module):
             factor = guarded(factor, guard.to(factor))
         return factor.T if self._transpose else factor
 
+    def _frozen(self, key: str) -> Tensor | None:
+        frozen, table = self._shared
+        if not key:
+            return None
+        matrix: Tensor = table.weight if key == EMBEDDING else frozen[key]
+        return matrix
+
     def forward(self, inputs: Tensor) -> Tensor:
         return nn.functional.linear(inputs, self.weight)
-
-
-def _layers(model: Any, settings: Settings) -> tuple[dict[str, nn.Module], list[str]]:
-    """The layers to adapt by their full names, and the endings that select just these."""
-    if any(isinstance(module, LoraLayer) for module in model.modules()):
-        raise InputError("this model already has an adapter", "attach to a plain base model")
-    head = model.get_output_embeddings() if hasattr(model, "generate") else None
-    if head is None or model.config.is_encoder_decoder:
-        raise InputError(
-            f"a {type(model).__name__} is not a causal language model",
-            "load the base with AutoModelForCausalLM",
-        )
-    linear = {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
-    inner = [name for name, module in linear.items() if module is not head]
-    kinds = sorted({name.rpartition(".")[2] for name in inner})
-    targets = [] if settings.form == "vocab" else list(settings.targets or kinds)
-    if unknown := set(targets).difference(*map(endings, inner)):
-        raise InputError(f"no linear layer is named {min(unknown)!r}", f"use {', '.join(kinds)}")
-    if settings.form != "attention":
-        if _shape(head)[0] != len(model.get_input_embeddings().weight):
-            raise InputError(
-                "the head and the input embedding have different vocabularies",
-                "use the attention form",
-            )
-        targets += [name for name, module in linear.items() if module is head]
-    return {n: m for n, m in linear.items() if not set(targets).isdisjoint(endings(n))}, targets
-
-
-def _shape(layer: Any) -> tuple[int, int]:
-    if isinstance(layer, Conv1D):
-        return layer.nf, layer.nx
-    return layer.out_features, layer.in_features
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:

@@ -53,7 +53,8 @@ class Budget:
     def max_bytes(self) -> int | None:
         if not isinstance(self.max_size, str):
             return self.max_size
-        if not (match := _SIZE.fullmatch(self.max_size.strip())):
+        match = _SIZE.fullmatch(self.max_size.strip())
+        if not match:
             raise InputError(
                 f"--max-size {self.max_size!r} is not a size", "write it as in 500kB, 2MB or 1.5GiB"
             )

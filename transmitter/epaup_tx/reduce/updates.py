@@ -12,9 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from epaup import lora
-from epaup.codec.grid import widen
 from epaup.errors import InputError
-from epaup.formats.dtypes import first_non_finite
+from epaup.formats.dtypes import first_non_finite, widen
 from epaup.lora import Config, Module, Tensors
 from epaup.system.parallel import MOST_THREADS, in_order
 from epaup.system.progress import Progress

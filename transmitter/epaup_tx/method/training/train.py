@@ -13,7 +13,8 @@ from epaup.formats.pretrained import load_pretrained
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system import disk
 from epaup.system.progress import Progress
-from epaup_tx.method.model import EpaupModel, initial_state, load
+from epaup_tx.method.initial import initial_state
+from epaup_tx.method.model import EpaupModel, load
 from epaup_tx.method.rcra import RCRA, cross_entropy
 from epaup_tx.method.training.data import Example
 from epaup_tx.method.training.fit import fit, in_order, mean_loss, shuffled
