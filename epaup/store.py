@@ -152,16 +152,17 @@ class Store:
             updated = Ledger(floors=floors, live=ledger.live, previous=ledger.previous)
             self._write(head.body.name, updated)
 
-    def set_live(self, head: TrustedHead, release: Release) -> None:
+    def set_live(self, head: TrustedHead, pointer: Pointer) -> None:
         """Note in the ledger that a flushed release is live, and which head names it."""
-        ledger = self.ledger(release.name)
-        live = Run(head=head.envelope, release=release.pointer)
+        name = head.body.name
+        ledger = self.ledger(name)
+        live = Run(head=head.envelope, release=pointer)
         if live == ledger.live:
             return
         previous = ledger.live
-        if ledger.live.release.release == release.digest:
+        if ledger.live.release.release == pointer.release:
             previous = ledger.previous
-        self._write(release.name, Ledger(floors=ledger.floors, live=live, previous=previous))
+        self._write(name, Ledger(floors=ledger.floors, live=live, previous=previous))
 
     def set_retired(self, head: TrustedHead) -> None:
         """Forget what ran, so that `collect` deletes it. The accepted heads stay."""
@@ -178,6 +179,11 @@ class Store:
             return self.folder(name, "current").readlink().name
         except OSError:
             return None
+
+    def has_state(self, name: str, live: Pointer) -> bool:
+        """Whether the link, the ledger and the record of a live release are all in place."""
+        files = (self.state(name) / "ledger", self.state(name) / live.record)
+        return self.current(name) == live.release and all(file.is_file() for file in files)
 
     def point(self, name: str, digest: str | None) -> None:
         """Set or remove `current`. It is rebuilt from the ledger at each start."""
@@ -267,10 +273,10 @@ class Store:
             disk.write_file(draft, release.record.model_signature, mode=0o444)
             draft.replace(signature)
 
-    def flush(self, release: Release) -> None:
+    def flush(self, name: str, pointer: Pointer) -> None:
         """Make a release last through a power cut. Do it before `point` and `set_live`."""
-        folder = self.folder(release.name, release.digest)
-        record = self.state(release.name) / release.pointer.record
+        folder = self.folder(name, pointer.release)
+        record = self.state(name) / pointer.record
         for path in [*folder.rglob("*"), folder, folder.parent, record]:
             disk.sync(path)
 
@@ -278,10 +284,10 @@ class Store:
         """Keep any process from deleting a release, for as long as the claim lives."""
         return claims.Claim(self.root / "claims", release.name, release.digest)
 
-    def collect(self, name: str, keep: Collection[Pointer] = (), *, staging: bool = True) -> bool:
+    def collect(self, name: str, keep: Collection[Pointer] = ()) -> bool:
         """Delete all releases but these, the live one and the one before.
 
-        With `staging`, what an unfinished fetch has left goes too. False if one is still in use.
+        What an unfinished fetch has left goes too. False if one is still in use.
         """
         ledger = self.ledger(name)
         kept = [*keep, ledger.live.release, ledger.previous.release]
@@ -291,8 +297,11 @@ class Store:
         for path in disk.listing(self.state(name)):
             if is_digest(path.name) and path.name not in records:
                 path.unlink()
-        if staging:
-            shutil.rmtree(self.staging(name), ignore_errors=True)
+        shutil.rmtree(self.staging(name), ignore_errors=True)
+        if not any(pointer.release for pointer in kept):
+            for kind in ("adapters", "derived"):
+                with contextlib.suppress(OSError):
+                    (self.root / kind / name).rmdir()
         return all(deleted)
 
     def delete(self, name: str, digest: str) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from epaup.errors import CorruptError
+from epaup.errors import CorruptError, NotFoundError, TrustError
 from epaup.system.cancellation import Cancellation
-from epaup_proto.v1.release_pb2 import Frame
+from epaup.trust.rules import TrustedHead, TrustedKeyring, verify_head
+from epaup_proto.v1.release_pb2 import Frame, Pointer
 from epaup_proto.v1.transmitter_pb2 import FleetStatus, State
 
 
@@ -30,6 +31,25 @@ class Origin(Protocol):
     def read(
         self, name: str, blob: str, offset: int, cancellation: Cancellation | None = None
     ) -> Generator[bytes, None, None]: ...
+
+
+def find_version(
+    keyring: TrustedKeyring, history: State, name: str, version: int
+) -> tuple[TrustedHead, Pointer]:
+    """A version and the head that vouches for it, from an origin's `history` of that version."""
+    for named in history.heads:
+        try:
+            head = verify_head(keyring, name, named.head)
+        except TrustError:
+            continue
+        pointer = head.vouches_for(version)
+        if pointer is not None:
+            return head, pointer
+    raise NotFoundError(
+        f"{name!r} has no version {version}: it was never published, has been collected, "
+        "or its key is revoked",
+        f"see `epaup-tx history {name}`",
+    )
 
 
 class FrameCutter:

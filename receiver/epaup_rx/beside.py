@@ -15,11 +15,15 @@ from epaup.store import Store, receiver_id
 from epaup.system import disk, ownership
 from epaup.system.home import find_home
 from epaup.trust.rules import verify_head
+from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.transmitter_pb2 import NameReport
-from epaup_proto.v1.trust_pb2 import Run
+from epaup_proto.v1.trust_pb2 import Action, Head, Ledger, Run
 from epaup_rx.lease import Lease
 
 StorePath = str | os.PathLike[str] | None
+
+_POLL_SECONDS = 0.02
+_SWITCH_SECONDS = 1  # For the owner to say which version it has just linked.
 
 
 @dataclass(frozen=True)
@@ -62,86 +66,125 @@ def borrow(
     name: str, store: StorePath = None, *, device: str = "cpu", timeout: float = 30
 ) -> Iterator[Lease]:
     """Hold the live version in a daemon's store, with no download. The daemon will not delete it."""
-    owner, deadline = Store(daemon_store(store)), time.monotonic() + timeout
-    current = owner.folder(check_name(name), "current")
+    check_name(name)
+    theirs = Store(daemon_store(store))
+    began = time.monotonic()
     while True:
-        ledger = owner.ledger(name)
-        # The link names the one before while the live one is repaired, and none once it must stop.
-        for live in (ledger.live.release, ledger.previous.release):
-            folder = owner.folder(name, live.release)
-            with contextlib.ExitStack() as stack:
-                try:
-                    stack.enter_context(disk.lock(folder, shared=True))
-                    is_held = current.readlink().name == live.release and folder.exists()
-                except FileNotFoundError:
-                    is_held = False
-                if is_held:
-                    yield Lease(name, live.version, live.release, folder, device)
-                    return
-        if time.monotonic() >= deadline:
-            raise NotFoundError(f"{name!r} is not live in {owner.root}", "see `epaup-rx status`")
-        time.sleep(0.02)
+        with contextlib.ExitStack() as stack:
+            lease = _try_to_borrow(stack, theirs, name, device)
+            if lease:
+                yield lease
+                return
+        patience = max(timeout, _SWITCH_SECONDS) if theirs.current(name) else timeout
+        if time.monotonic() >= began + patience:
+            raise NotFoundError(f"{name!r} is not live in {theirs.root}", "see `epaup-rx status`")
+        time.sleep(_POLL_SECONDS)
 
 
 def local_status(store: StorePath = None) -> LocalStatus:
     """What the store's owner last said."""
-    owner = _existing(store)
-    running = ownership.is_owned(owner.root)
-    fault = disk.read_file(owner.root / "link") if running else b"no receiver is running"
+    theirs = _existing(store)
+    is_running = ownership.is_owned(theirs.root)
+    fault: bytes | None = b"no receiver is running"
+    if is_running:
+        fault = disk.read_file(theirs.root / "link")
     names = []
-    for name in owner.names():
-        live = owner.ledger(name).live.release
-        stopped = NameReport(live=live)
-        said = disk.read_file(owner.state(name) / "report") if running else None
-        report = parse(NameReport, said) if said else stopped
-        digest = report.live.release or None
-        names.append(
-            LocalName(
-                name=name,
-                state=phase_name(report) if said else "stored",
-                version=report.live.version or None,
-                digest=digest,
-                path=owner.folder(name, digest) if digest else None,
-                engine_name=report.engine_name,
-                detail=report.detail,
-                reason=report.reason,
-            )
-        )
+    for name in theirs.names():
+        ledger = theirs.ledger(name)
+        if _last_head(ledger).action != Action.ACTION_DELETE:
+            names.append(_describe(theirs, name, ledger, is_running))
     try:
-        id = receiver_id((owner.root / "identity").read_bytes())
+        id = receiver_id((theirs.root / "identity").read_bytes())
     except OSError:  # It is secret from other accounts.
         id = None
-    return LocalStatus(
-        owner.root, id, running, fault == b"", (fault or b"").decode(errors="replace"), names
-    )
+    fault_text = (fault or b"").decode(errors="replace")
+    return LocalStatus(theirs.root, id, is_running, fault == b"", fault_text, names)
 
 
 def verify_store(store: StorePath = None) -> list[ReleaseCheck]:
     """Check each live release from its signature down to its bytes."""
-    owner = _existing(store)
-    runs = {name: owner.ledger(name).live for name in owner.names()}
-    return [
-        ReleaseCheck(
-            name,
-            run.release.version,
-            owner.folder(name, run.release.release),
-            _problem(owner, name, run),
-        )
-        for name, run in runs.items()
-        if run.HasField("release")
-    ]
+    theirs = _existing(store)
+    checks = []
+    for name in theirs.names():
+        run = theirs.ledger(name).live
+        if run.HasField("release"):
+            folder = theirs.folder(name, run.release.release)
+            problem = _problem(theirs, name, run)
+            checks.append(ReleaseCheck(name, run.release.version, folder, problem))
+    return checks
 
 
-def _problem(owner: Store, name: str, run: Run) -> str | None:
-    if (keyring := owner.keyring()) is None:
+def _try_to_borrow(
+    stack: contextlib.ExitStack, store: Store, name: str, device: str
+) -> Lease | None:
+    digest = store.current(name)
+    if digest is None:
+        return None
+    folder = store.folder(name, digest)
+    try:
+        stack.enter_context(disk.lock(folder, shared=True, wait=False))
+    except (FileNotFoundError, BlockingIOError):  # It is being deleted.
+        return None
+    ledger = store.ledger(name)
+    pointer = _linked_version(store, name, ledger, digest)
+    if pointer is None or store.current(name) != digest or not folder.exists():
+        return None
+    release = store.release(name, pointer)
+    labels = dict(sorted(release.record.labels.items())) if release else {}
+    is_canary = _last_head(ledger).canary == pointer
+    return Lease(name, pointer.version, digest, folder, device, labels=labels, is_canary=is_canary)
+
+
+def _linked_version(store: Store, name: str, ledger: Ledger, digest: str) -> Pointer | None:
+    """The report comes first, since the owner writes it before the ledger."""
+    report = _report(store, name) or NameReport()
+    known = (report.live, ledger.live.release, ledger.previous.release)
+    return next((pointer for pointer in known if pointer.release == digest), None)
+
+
+def _report(store: Store, name: str) -> NameReport | None:
+    data = disk.read_file(store.state(name) / "report")
+    try:
+        return parse(NameReport, data) if data else None
+    except TrustError:  # It is not flushed, so a power cut may have damaged it.
+        return None
+
+
+def _last_head(ledger: Ledger) -> Head:
+    return parse(Head, ledger.floors[-1].payload) if ledger.floors else Head()
+
+
+def _describe(store: Store, name: str, ledger: Ledger, is_running: bool) -> LocalName:
+    report = _report(store, name) if is_running else None
+    state = phase_name(report) if report else "stored"
+    report = report or NameReport(live=ledger.live.release)
+    digest = report.live.release or None
+    return LocalName(
+        name=name,
+        state=state,
+        version=report.live.version or None,
+        digest=digest,
+        path=store.folder(name, digest) if digest else None,
+        engine_name=report.engine_name,
+        detail=report.detail,
+        reason=report.reason,
+    )
+
+
+def _problem(store: Store, name: str, run: Run) -> str | None:
+    keyring = store.keyring()
+    if keyring is None:
         return "the store has no keyring"
     try:
         verify_head(keyring, name, run.head)
     except TrustError as error:
         return error.message
-    if (release := owner.release(name, run.release)) is None:
+    release = store.release(name, run.release)
+    if release is None:
         return "its record is missing or damaged"
-    return None if owner.is_intact(release) else "its files differ from what was signed"
+    if not store.is_intact(release):
+        return "its files differ from what was signed"
+    return None
 
 
 def _existing(store: StorePath) -> Store:

@@ -23,9 +23,10 @@ class Lease:
     device: str = "cpu"
     loaded: Any = field(default=None, repr=False)
     """The engine's own handle on it."""
-    _mapped: dict[str, Any] = field(default_factory=dict, repr=False)
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """What its publisher said of it, such as the training step."""
     is_canary: bool = False
+    _tensors: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def label(self) -> str:
@@ -39,22 +40,24 @@ class Lease:
     @property
     def model(self) -> Any:
         """The base model with this version applied, as a `PeftModel`."""
-        if not hasattr(self.loaded, "model"):
+        model = getattr(self.loaded, "model", None)
+        if model is None:
             raise InputError("this receiver has no model of its own", "make it with model=...")
-        return self.loaded.model
+        return model
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
-        """The adapter's tensors: views of the file's mapping, or of one buffer on a GPU."""
-        tensors: Mapping[str, Tensor] | None = getattr(self.loaded, "tensors", None)
-        if tensors is not None:
-            return tensors
-        if not self._mapped:
+        """The adapter's tensors: views of the file's mapping, or of one buffer on a GPU.
+
+        They are this lease's own. Writing to them changes neither the file nor any other lease.
+        """
+        if not self._tensors:
             require_extra("torch", "mapping tensors")
             from epaup_rx.mapping.tensors import map_tensors
 
-            files = sorted(self.path.glob("*.safetensors"))
-            self._mapped.update(
-                {k: t for f in files for k, t in map_tensors(f, self.device).tensors.items()}
-            )
-        return self._mapped
+            device = getattr(self.loaded, "device", self.device)
+            tensors: dict[str, Tensor] = {}
+            for file in sorted(self.path.glob("*.safetensors")):
+                tensors.update(map_tensors(file, device).tensors)
+            self._tensors.update(tensors)
+        return self._tensors

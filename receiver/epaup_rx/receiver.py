@@ -4,47 +4,63 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import itertools
-import logging
 import os
 import socket
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from epaup.errors import (
     ConflictError,
     EpaupError,
+    GoneError,
     InputError,
     NotFoundError,
     RefusedError,
     WaitError,
     require_extra,
 )
-from epaup.limits import LONGEST_WAIT
-from epaup.names import check_name, check_patterns, matches, split_version
+from epaup.names import NameFilter, check_name, check_patterns, split_version
 from epaup.store import Store
 from epaup.system.home import find_home, make_home
+from epaup.transport.channel import check_not_forked
 from epaup.trust.invite import InviteSource, given_invite, home_invite
+from epaup.trust.labels import check_text
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Invite
 from epaup_rx.defaults import GRACE_SECONDS, KEEP_VERSIONS, MAX_LOADED
 from epaup_rx.engines.protocol import Engine, StoredRelease
 from epaup_rx.lease import Lease
-from epaup_rx.slots import Slot, Slots
-from epaup_rx.sync.follower import Follower
+from epaup_rx.slot import Slot
+from epaup_rx.slots import Slots
+from epaup_rx.sync.desired import Link, OnChange
+from epaup_rx.sync.follower import Follower, Following
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
-log = logging.getLogger("epaup.receiver")
-
 T = TypeVar("T")
-OnChange = Callable[[str, StoredRelease | None], object]
-_FIRST_CONTACT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A receiver at one moment."""
+
+    connected: bool
+    loaded: int
+    leases: int
+    fetched_bytes: int
+    reports: Mapping[str, pb.NameReport]
+
+
+class RefusedVersionError(RefusedError, GoneError):
+    """A version was asked for by number, and this receiver will not run it."""
 
 
 class Receiver:
@@ -52,11 +68,12 @@ class Receiver:
 
     Args:
         model: A transformers model, or its folder or Hub id, to run the adapters on.
-        follow: Names, or prefixes ending in `*`.
+        follow: Names, prefixes ending in `*`, or `name@version` to stay at one version.
         engine: In place of `model`: "vllm=URL", "sglang=URL", "llama.cpp=BASE.gguf" or an Engine.
         store: Where releases are kept. By default, a free one in the home.
         device: Where a model given by name is put, and where `tensors` are mapped.
         max_loaded: The most releases in the engine at once. The others wait on disk.
+        keep_versions: How many versions of a name can be asked for by number, the live one included.
         grace: Seconds that a replaced version stays loaded, for requests sent straight to the engine.
         label: What status calls this receiver. By default, the host's name.
         mirror: The URL of an HTTP cache or CDN to read blobs from.
@@ -81,27 +98,31 @@ class Receiver:
         engine_path_map: str | None = None,
         mirror: str | None = None,
     ) -> None:
+        check_not_forked()
         if model is not None and engine is not None:
             raise InputError("a receiver runs a model or an engine, not both", "give one of them")
         if max_loaded < 2:
-            raise InputError(
-                f"a swap needs room for 2 releases, not {max_loaded}", "raise max_loaded"
-            )
-        self._patterns, self._device = check_patterns(follow), device or "cpu"
-        self._home, self._given = find_home(home), given_invite(invite)
+            problem = f"a swap needs room for 2 releases, not {max_loaded}"
+            raise InputError(problem, "raise max_loaded")
+        if keep_versions < 1:
+            problem = f"a receiver keeps at least the live version, not {keep_versions}"
+            raise InputError(problem, "raise keep_versions")
+        if grace is None:
+            grace = GRACE_SECONDS if engine else 0
+        following = _parse_following(follow, label)
         self.keep_versions = keep_versions
+        self._followed = NameFilter(following.patterns)
+        self._device = device or "cpu"
+        self._home = find_home(home)
+        self._given_invite = given_invite(invite)
         self._callbacks: list[OnChange] = []
-        self._announced: dict[str, StoredRelease | None] = {}
+        self._pid = os.getpid()
         with contextlib.ExitStack() as stack:
             owned = self._own_store(stack, store)
             self.store = owned.root
             self.engine: Engine[Any] | None
             if model is not None:
-                require_extra("peft", "running a model")
-                from epaup_rx.engines.pytorch.engine import PyTorchEngine
-
-                source = os.fspath(model) if isinstance(model, os.PathLike) else model
-                self.engine = PyTorchEngine(source, device, allow_base_mismatch)
+                self.engine = _run_model(model, device, allow_base_mismatch)
             elif isinstance(engine, str):
                 from epaup_rx.engines.registry import open_engine
 
@@ -116,24 +137,13 @@ class Receiver:
                 self.engine = engine
             if self.engine:
                 stack.callback(self.engine.close)
-            grace = (GRACE_SECONDS if engine else 0) if grace is None else grace
-            self._board = Slots(self.engine, max_loaded, grace)
-            label = label or socket.gethostname()
+            self._slots = Slots(max_loaded, keep_versions, grace, self.engine is not None)
             self._follower = Follower(
-                owned,
-                self._invite,
-                self._patterns,
-                label,
-                self.engine,
-                self._board,
-                self._announce,
-                mirror,
+                owned, self._invite, mirror, following, self.engine, self._slots, self._callbacks
             )
             stack.callback(self._follower.stop)
             self._follower.start()
-            # So that a publish made next finds this receiver among the followers.
-            self._follower.tried.wait(_FIRST_CONTACT_SECONDS)
-            self._stack, self._pid = stack.pop_all(), os.getpid()
+            self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
@@ -148,28 +158,34 @@ class Receiver:
     @property
     def id(self) -> str:
         """The lasting id by which status knows this receiver, and canaries are assigned."""
-        return self._follower.scene.id
+        return self._follower.id
 
     @property
     def ready(self) -> bool:
         """Whether it has caught up since it started, or has the last state with no transmitter."""
-        follower = self._follower
-        has_state = follower.heard or bool(self._board.live())
-        return has_state and not follower.unsettled and not follower.scene.engine_fault
+        desired = self._follower.desired
+        has_state = desired.connections > 0 or bool(self._slots.live())
+        return has_state and self._slots.is_settled() and not desired.engine_fault
 
     def current(self, name: str) -> StoredRelease | None:
         """The release that a name means now, if it is live."""
-        slot = self._board.current(name)
+        slot = self._slots.current(name)
         return slot.release if slot else None
 
     def live(self) -> dict[str, StoredRelease]:
         """The release that each name means now."""
-        return {name: slot.release for name, slot in self._board.live().items()}
+        return {name: slot.release for name, slot in self._slots.live().items()}
 
     @contextlib.contextmanager
-    def use(self, name: str, timeout: float = 30) -> Iterator[Lease]:
-        """Hold `name` or `name@version` for the block, waiting up to `timeout` for it to be live."""
-        with self._holding(self._acquire(name, timeout)) as lease:
+    def use(
+        self, name: str, timeout: float = 30, load_timeout: float | None = None
+    ) -> Iterator[Lease]:
+        """Hold `name` or `name@version` for the block, waiting up to `timeout` for it to be live.
+
+        A version that has passed raises GoneError at once. One that was evicted is loaded again
+        within the same `timeout`, but is given at least a second, or else within `load_timeout`.
+        """
+        with self._holding(self._acquire(name, timeout, load_timeout)) as lease:
             yield lease
 
     @contextlib.asynccontextmanager
@@ -177,112 +193,106 @@ class Receiver:
         self, name: str, timeout: float = 30, load_timeout: float | None = None
     ) -> AsyncIterator[Lease]:
         """`use`, without blocking the event loop."""
-        bare, version = split_version(name)
-        slot = (
-            None
-            if timeout and bare in self._follower.unsettled
-            else self._board.lease(bare, version)
-        )
-        slot = slot or await _in_thread(lambda: self._acquire(name, timeout), self._board.release)
+        slot = self._slots.lease_at_once(*self._parse(name))
+        if slot is None:
+            acquire = functools.partial(self._acquire, name, timeout, load_timeout)
+            slot = await _in_thread(acquire, undo=self._slots.release)
         with self._holding(slot) as lease:
             yield lease
 
     def wait(self, name: str, version: int = 1, timeout: float = 30) -> StoredRelease:
         """Wait until `name` is live at this version or a later one."""
-        self._check_followed(check_name(name))
-
-        def reached() -> Slot | None:
-            slot = self._board.current(name)
-            return slot if slot and slot.release.version >= version else None
-
-        def refused() -> bool:
-            report = self._follower.reporter.reports.get(name, pb.NameReport())
-            return report.phase == pb.PHASE_REFUSED and report.sequence >= version
-
-        with self._board.changed:
-            self._board.changed.wait_for(lambda: reached() or refused(), min(timeout, LONGEST_WAIT))
-            if slot := reached():
-                return slot.release
-        raise self._why_not(f"{name}@{version}", RefusedError if refused() else WaitError)
+        self._parse(check_name(name))
+        slot = self._slots.wait_for_version(name, version, time.monotonic() + timeout)
+        if slot:
+            return slot.release
+        is_refused = self._slots.outlook(name).refuses(version)
+        raise self._not_live(name, version, RefusedError if is_refused else WaitError)
 
     async def wait_async(self, name: str, version: int = 1, timeout: float = 30) -> StoredRelease:
         """`wait`, without blocking the event loop."""
-        return await _in_thread(lambda: self.wait(name, version, timeout), lambda release: None)
+        wait = functools.partial(self.wait, name, version, timeout)
+        return await _in_thread(wait, undo=lambda release: None)
 
     def on_change(self, callback: OnChange) -> OnChange:
         """Call `callback(name, release)` from a worker thread after each switch. None: it is gone."""
         self._callbacks.append(callback)
         return callback
 
+    def stats(self) -> Stats:
+        loaded, leases = self._slots.counts()
+        follower = self._follower
+        is_connected = follower.desired.link is Link.UP
+        return Stats(
+            is_connected, loaded, leases, follower.fetched_bytes, follower.reporter.reports()
+        )
+
     def metrics(self) -> bytes:
         """In Prometheus's text format."""
         from epaup_rx.metrics import render
 
-        return render(self._follower)
+        return render(self.stats())
 
-    def _acquire(self, wanted: str, timeout: float) -> Slot:
-        name, version = split_version(wanted)
-        self._check_followed(name)
-        board, deadline = self._board, time.monotonic() + min(timeout, LONGEST_WAIT)
-
-        def decided() -> bool:
-            # Just after a start, what the store held may be about to be replaced.
-            current = None if name in self._follower.unsettled else board.current(name)
-            return current is not None and (version or 0) <= current.release.version
-
-        with board.changed:
-            board.changed.wait_for(
-                lambda: decided() or (version and board.find(name, version)),
-                deadline - time.monotonic(),
+    def _parse(self, wanted: str) -> tuple[str, int | None]:
+        if os.getpid() != self._pid:
+            raise InputError(
+                "a receiver cannot be used in a forked child, where nothing would update it",
+                "call epaup_rx.borrow(name, store) there, or use it in the parent",
             )
-        if slot := board.lease(name, version) or (
-            board.find(name, version) and board.load_and_lease(name, version)
-        ):
+        name, version = split_version(wanted)
+        if name not in self._followed:
+            raise NotFoundError(f"this receiver does not follow {name!r}", "add it to --follow")
+        return name, version
+
+    def _acquire(self, wanted: str, timeout: float, load_timeout: float | None) -> Slot:
+        name, version = self._parse(wanted)
+        live_by = time.monotonic() + timeout
+        slot = self._slots.lease(name, version, live_by, load_timeout)
+        if slot:
             return slot
-        raise self._why_not(wanted, NotFoundError)
+        outlook = self._slots.outlook(name)
+        if version in outlook.refusals:
+            raise RefusedVersionError(f"{wanted} was refused here", outlook.refusals[version])
+        if version is not None and outlook.has_passed(version):
+            hint = "that version has passed: ask for a newer one, or raise --keep-versions"
+            raise self._not_live(name, version, GoneError, hint)
+        raise self._not_live(name, version, NotFoundError)
 
     @contextlib.contextmanager
     def _holding(self, slot: Slot) -> Iterator[Lease]:
         try:
-            held = slot.release
+            release = slot.release
             yield Lease(
-                held.name,
-                held.version,
-                held.digest,
-                held.path,
+                release.name,
+                release.version,
+                release.digest,
+                release.path,
                 self._device,
                 slot.loaded,
-                slot.mapped,
+                labels=dict(release.labels),
+                is_canary=self._slots.outlook(release.name).canary == release.version,
             )
         finally:
-            self._board.release(slot)
+            if os.getpid() == self._pid:
+                self._slots.release(slot)
 
-    def _check_followed(self, name: str) -> None:
-        if not matches(self._patterns, name):
-            raise NotFoundError(f"this receiver does not follow {name!r}", "add it to --follow")
-
-    def _why_not(self, wanted: str, kind: type[EpaupError]) -> EpaupError:
-        name, reporter = wanted.partition("@")[0], self._follower.reporter
-        report, current = reporter.reports.get(name, pb.NameReport()), self._board.current(name)
+    def _not_live(
+        self, name: str, version: int | None, kind: type[EpaupError], hint: str = ""
+    ) -> EpaupError:
+        report = self._slots.outlook(name).report
         if report.phase == pb.PHASE_RETIRED:
             return kind(f"{name!r} is retired", f"bring it back with `epaup-tx rollback {name}`")
-        found = f"; {current.release.label} is" if current else ""
-        reason = report.reason or reporter.link_fault or "see `epaup-tx status`"
-        return kind(f"{wanted} is not live here{found}", reason)
-
-    def _announce(self, name: str) -> None:
-        slot = self._board.current(name)
-        release = slot.release if slot else None
-        if self._announced.get(name) != release:
-            self._announced[name] = release
-            for callback in list(self._callbacks):
-                try:
-                    callback(name, release)
-                except Exception:
-                    log.exception("a callback for %s failed", name)
+        problem = f"{name} is not live here"
+        if version is not None:
+            problem = f"{name}@{version} is not live here"
+        current = self.current(name)
+        if current:
+            problem += f"; {current.label} is"
+        hint = hint or report.reason or self._follower.reporter.link_fault or ""
+        return kind(problem, hint or "see `epaup-tx status`")
 
     def _invite(self) -> Invite:
-        return self._given or home_invite(self._home)
+        return self._given_invite or home_invite(self._home)
 
     def _own_store(
         self, stack: contextlib.ExitStack, folder: str | os.PathLike[str] | None
@@ -293,28 +303,57 @@ class Receiver:
             fleet = ""  # The transmitter has yet to start.
         if folder is not None:
             return stack.enter_context(Store(Path(folder)).owned(fleet))
-        for number in itertools.count():
+        stores = make_home(self._home) / "stores"
+        numbers = itertools.count()
+        while True:
             with contextlib.suppress(ConflictError):
-                return stack.enter_context(
-                    Store(make_home(self._home) / "stores" / str(number)).owned(fleet)
-                )
-        raise AssertionError
+                return stack.enter_context(Store(stores / str(next(numbers))).owned(fleet))
 
 
-async def _in_thread(work: Callable[[], T], abandon: Callable[[T], object]) -> T:
-    """Wait on a thread of its own, since many long waits would fill the loop's pool."""
+def _parse_following(follow: str | Iterable[str], label: str | None) -> Following:
+    patterns = []
+    held_at: dict[str, int] = {}
+    for entry in [follow] if isinstance(follow, str) else follow:
+        if "@" not in entry:
+            patterns.append(entry)
+            continue
+        name, version = split_version(entry)
+        if not version:
+            raise InputError(f"{entry} is no version: they start at 1", f"write it as {name}@3")
+        if held_at.setdefault(name, version) != version:
+            raise InputError(f"{name!r} cannot be held at two versions", "follow one of them")
+        patterns.append(name)
+    label = check_text("the label", label or socket.gethostname())
+    return Following(check_patterns(patterns), held_at, label)
+
+
+def _run_model(
+    model: str | os.PathLike[str] | Module, device: str | None, allow_base_mismatch: bool
+) -> Engine[Any]:
+    require_extra("peft", "running a model")
+    from epaup_rx.engines.pytorch.engine import PyTorchEngine
+
+    source = os.fspath(model) if isinstance(model, os.PathLike) else model
+    return PyTorchEngine(source, device, allow_base_mismatch)
+
+
+async def _in_thread(work: Callable[[], T], undo: Callable[[T], object]) -> T:
+    """Wait on a thread of its own, since many long waits would fill the loop's pool.
+
+    If the caller is cancelled, `undo` gets the result when it comes.
+    """
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=_fulfil, args=(outcome, work), daemon=True).start()
     try:
         return await asyncio.wrap_future(outcome)
     except asyncio.CancelledError:
-        outcome.add_done_callback(lambda done: done.exception() or abandon(done.result()))
+        outcome.add_done_callback(lambda done: done.exception() or undo(done.result()))
         raise
+
+
+def _fulfil(outcome: Future[T], work: Callable[[], T]) -> None:
+    try:
+        outcome.set_result(work())
+    except BaseException as error:
+        outcome.set_exception(error)

@@ -1,34 +1,57 @@
-"""The threads that keep a store and an engine in step with a transmitter."""
+"""The threads that keep a store and an engine in step with a transmitter.
+
+One thread watches the transmitter, and turns what it hears into a new `DesiredState`. A few
+workers step the updaters of the names that are due. Downloads, loads, callbacks and reports each
+have threads of their own, and one more looks for damage on disk.
+"""
 
 import contextlib
+import dataclasses
 import logging
-import random
+import math
+import secrets
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from epaup.errors import EpaupError, TrustError, explain
 from epaup.limits import LIMITS
-from epaup.names import is_name, matches
+from epaup.names import NameFilter, is_name
 from epaup.store import Store, receiver_id
+from epaup.system.retry import backoff
 from epaup.transport.connection import Connection
 from epaup.trust.invite import anchor_of
-from epaup.trust.rules import TrustedKeyring, accept_keyring, newer_of, verify_head
+from epaup.trust.rules import TrustedHead, TrustedKeyring, accept_keyring, newer_of, verify_head
 from epaup_proto.v1 import transmitter_pb2 as pb
-from epaup_proto.v1.trust_pb2 import Invite
+from epaup_proto.v1.trust_pb2 import Envelope, Invite
 from epaup_rx.engines.protocol import Engine
 from epaup_rx.slots import Slots
+from epaup_rx.sync.desired import DesiredState, Link, OnChange, Services
+from epaup_rx.sync.loader import Loader
 from epaup_rx.sync.reporter import Reporter
-from epaup_rx.sync.updater import DesiredState, Updater
-from epaup_rx.sync.work_queue import WorkQueue
+from epaup_rx.sync.updater import Updater
+from epaup_rx.sync.work_queue import JobPool, WorkQueue, join_threads, start_thread
 
 log = logging.getLogger("epaup.receiver")
 
-_WORKERS = 8
+_WORKERS = 4
+_DOWNLOADS = 6  # Of each kind: a name's first, and its later ones.
+_CALLBACKS = 8
 _ENGINE_CHECK_SECONDS = 2
 _FILE_CHECK_SECONDS = 30
+_FILE_CHECKS_A_SECOND = 50
+_FIRST_CONTACT_SECONDS = 10
 _RECONNECT_SECONDS = 2
-_RETRY_SECONDS = 60
+_RETRY_SECONDS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Following:
+    """What a receiver follows, and what it is called."""
+
+    patterns: Sequence[str]
+    held_at: Mapping[str, int]
+    label: str
 
 
 class Follower:
@@ -36,106 +59,157 @@ class Follower:
         self,
         store: Store,
         find_invite: Callable[[], Invite],
-        patterns: Sequence[str],
-        label: str,
+        mirror: str | None,
+        following: Following,
         engine: Engine[Any] | None,
-        board: Slots,
-        after_update: Callable[[str], None],
-        mirror: str | None = None,
+        slots: Slots,
+        callbacks: Sequence[OnChange],
     ) -> None:
-        self.updaters: dict[str, Updater] = {}
-        self.tried = threading.Event()
-        """Set once the transmitter has answered for the first time, or has failed to."""
-        self.unsettled: set[str] = set()
-        """Names that have not yet been brought up to what was first heard."""
-        self.heard = False
-        self._find_invite, self._patterns, self._after_update = find_invite, patterns, after_update
-        self._identity = pb.ReceiverIdentity(secret=store.secret(), label=label)
-        self._connection = Connection(find_invite, mirror)
-        self.reporter = Reporter(store, self._connection, self._identity)
-        id = receiver_id(self._identity.secret)
-        self.scene = DesiredState(
-            id, store, self._connection, engine, board, self.reporter.say, store.keyring()
+        self.desired = DesiredState(store.keyring())
+        self._store = store
+        self._find_invite = find_invite
+        self._following = following
+        self._followed = NameFilter(following.patterns)
+        self._slots = slots
+        self._identity = pb.ReceiverIdentity(
+            secret=store.secret(), label=following.label, instance=secrets.token_hex(8)
         )
-        self._saved_keyring = self.scene.keyring
-        self._agenda = WorkQueue()
+        self.id = receiver_id(self._identity.secret)
+        # Two, since on a slow link a rollback would queue for seconds behind the weights in flight.
+        self._for_heads = Connection(find_invite)
+        self._for_weights = Connection(find_invite, mirror)
+        self.reporter = Reporter(store, self._for_heads, self._identity)
+        self._services = Services(
+            self.id,
+            store,
+            self._for_weights,
+            engine,
+            slots,
+            self.reporter,
+            self._wake,
+            JobPool(_DOWNLOADS, "download"),
+            JobPool(_DOWNLOADS, "download"),
+            JobPool(_CALLBACKS, "callback"),
+            callbacks,
+        )
+        self._loader = None
+        if engine:
+            self._loader = Loader(
+                engine, slots, _ENGINE_CHECK_SECONDS, self._has_restored, self._set_engine_fault
+            )
+        self._updaters: dict[str, Updater] = {}
+        self._unrestored: set[str] = set()
+        self._saved_keyring = self.desired.keyring
+        self._queue = WorkQueue()
+        self._replacing = threading.Lock()
+        self._tried = threading.Event()
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
-        self._failures: dict[str, int] = {}
-        board.on_idle = self._agenda.add
+        slots.on_change = self._wake
+
+    @property
+    def fetched_bytes(self) -> int:
+        return sum(updater.fetched_bytes for updater in list(self._updaters.values()))
 
     def start(self) -> None:
-        store = self.scene.store
-        for name in store.names():
-            if not matches(self._patterns, name):
+        """Return once the transmitter has been tried, so that a publish made next finds us."""
+        for name in self._store.names():
+            if name not in self._followed:
                 # No one would hear of its revocation, so nothing may go on calling it live.
-                store.point(name, None)
-                (store.state(name) / "report").unlink(missing_ok=True)
-            elif store.ledger(name).floors:
-                self._meet(name)
-        self.unsettled.update(self.updaters)
-        self._revisit(self.updaters)
-        jobs = [self._watch, self.reporter.run, self._check, *[self._work] * _WORKERS]
-        self._threads = [threading.Thread(None, job, "epaup-receiver", daemon=True) for job in jobs]
-        for thread in self._threads:
-            thread.start()
+                self._store.point(name, None)
+                (self._store.state(name) / "report").unlink(missing_ok=True)
+            elif self._store.ledger(name).floors:
+                self._add_updater(name)
+        self._unrestored.update(self._updaters)
+        self._slots.unsettle(self._updaters)
+        self._revisit(self._updaters)
+        jobs = [self._watch, self.reporter.run, self._check_files, *[self._work] * _WORKERS]
+        self._threads = [start_thread(job, "receiver") for job in jobs]
+        if self._loader:
+            self._loader.start()
+        if not self._tried.wait(_FIRST_CONTACT_SECONDS):
+            self._end_first_contact()
 
     def stop(self) -> None:
-        self.scene.stopping = True
         self._stop.set()
-        self._agenda.close()
+        self._queue.close()
+        self._slots.close()
         self.reporter.close()
-        self._connection.close()
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join()
+        self._for_heads.close()
+        self._for_weights.close()
+        join_threads(self._threads)
+        for updater in self._updaters.values():
+            updater.stop()
+        self._services.first_downloads.close()
+        self._services.later_downloads.close()
+        self._services.announcements.close()
+        if self._loader:
+            self._loader.stop()
 
     def _watch(self) -> None:
-        request = pb.WatchRequest(patterns=self._patterns, receiver=self._identity)
+        request = pb.WatchRequest(patterns=self._following.patterns, receiver=self._identity)
         failures = 0
         while not self._stop.is_set():
-            fault = "the transmitter ended the stream"
             try:
-                with contextlib.closing(self._connection.watch(request)) as states:
+                with contextlib.closing(self._for_heads.watch(request)) as states:
                     for state in states:
                         self._hear(state)
                         failures = 0
             except Exception as error:
-                fault = explain(error).line
-            self.scene.connected = False
-            if not self._stop.is_set():
-                self.reporter.set_link(fault)
-            self.tried.set()
+                if not self._stop.is_set():
+                    self.reporter.set_link(explain(error).line)
+            self._end_first_contact()
+            self._replace(link=Link.DOWN)
             failures += 1
-            self._stop.wait(_backoff(failures, _RECONNECT_SECONDS))
+            self._stop.wait(backoff(failures + 2, _RECONNECT_SECONDS))
+
+    def _end_first_contact(self) -> None:
+        """The transmitter has not answered, so what the store holds will have to do."""
+        with self._replacing:
+            if self.desired.link is not Link.UNTRIED:
+                return
+            self.desired = dataclasses.replace(self.desired, link=Link.DOWN)
+        self._revisit(self._updaters)
+        self._tried.set()
 
     def _hear(self, state: pb.State) -> None:
-        scene, is_first = self.scene, not self.scene.connected
-        before = scene.keyring
-        keyring = self._accept_keyring(state) if state.keyrings or before is None else before
-        heads = {
-            named.name: named.head
-            for named in state.heads
-            if is_name(named.name)
-            and matches(self._patterns, named.name)
-            and self._meet(named.name)
-        }
-        scene.records |= {n.name: n.record for n in state.heads if n.record and n.name in heads}
-        with scene.board.changed:
-            scene.offered = heads if is_first else scene.offered | heads
-            scene.keyring, scene.connected = keyring, True
-            if not self.heard:
-                self.unsettled.update(heads)
-            self.heard = True
-            if rekeyed := before is None or keyring.version != before.version:
-                self._withdraw_revoked(keyring)
-        self._revisit(self.updaters if is_first or rekeyed else heads)
-        if is_first:
+        before = self.desired
+        keyring = before.keyring
+        if state.keyrings or keyring is None:
+            keyring = self._accept_keyring(state)
+        is_rekeyed = before.keyring is None or keyring.version != before.keyring.version
+        heard = {named.name: named.head for named in state.heads if self._meet(keyring, named)}
+        if before.link is Link.UP:
+            heads = {**before.heads, **heard}
+            connections = before.connections
+        else:
+            heads = heard
+            connections = before.connections + 1
+        # One that is already serving without a transmitter stays ready when it finds one.
+        if not before.connections and (before.link is Link.UNTRIED or not self._slots.live()):
+            self._slots.unsettle(heard)
+        if is_rekeyed:
+            self._withdraw_revoked(keyring, heads)
+        self._replace(keyring=keyring, heads=heads, link=Link.UP, connections=connections)
+        for name, head in heard.items():
+            if before.connections and head != before.heads.get(name):
+                self._wake(name)
+        if is_rekeyed or before.link is not Link.UP:
+            self._revisit(self._updaters)
+        self._save_keyring()
+        if before.link is not Link.UP:
             self.reporter.set_link(None)
-            self.tried.set()
+            self._tried.set()
+            self._services.later_downloads.submit(self._connect_for_weights)
+
+    def _connect_for_weights(self) -> None:
+        """Now, so that the next version does not wait for a handshake."""
+        with contextlib.suppress(EpaupError):
+            self._for_weights.state([])
 
     def _accept_keyring(self, state: pb.State) -> TrustedKeyring:
-        held, anchor = self.scene.keyring, anchor_of(self._find_invite())
+        held = self.desired.keyring
+        anchor = anchor_of(self._find_invite())
         try:
             keyring = accept_keyring(newer_of(held, anchor), state.keyrings)
         except TrustError as error:
@@ -146,88 +220,91 @@ class Follower:
             self.reporter.newer_keyring = held.line
             return held
         self.reporter.newer_keyring = None
-        self._save_keyring(keyring)
         return keyring
 
-    def _save_keyring(self, keyring: TrustedKeyring) -> None:
+    def _save_keyring(self) -> None:
         """A full disk must not delay a revocation, so a failure is left for the next check."""
-        with contextlib.suppress(OSError):
-            self.scene.store.accept_keyring(keyring, keyring.line.keyrings)
-            self._saved_keyring = keyring
+        keyring = self.desired.keyring
+        if keyring and keyring is not self._saved_keyring:
+            with contextlib.suppress(OSError, EpaupError):
+                self._store.accept_keyring(keyring, keyring.line.keyrings)
+                self._saved_keyring = keyring
 
-    def _withdraw_revoked(self, keyring: TrustedKeyring) -> None:
-        """At once, whatever the workers are busy with. A release signed anew has no gap."""
-        for name in self.updaters:
-            current, offered = self.scene.board.current(name), self.scene.offered.get(name)
-            if current and offered and not keyring.allows(current.keyid, name):
-                with contextlib.suppress(TrustError):
-                    head = verify_head(keyring, name, offered)
-                    if head.assigned(self.scene.id) == current.pointer:
-                        current.keyid = head.keyid
-            self.scene.board.withdraw(name, lambda s: not keyring.allows(s.keyid, s.release.name))
+    def _withdraw_revoked(self, keyring: TrustedKeyring, heads: Mapping[str, Envelope]) -> None:
+        """At once, however many names are due. A release that is signed anew has no gap."""
+        for name, slot in self._slots.live().items():
+            if name in heads and not keyring.allows(slot.keyid, name):
+                head = _verified(keyring, name, heads[name])
+                if head and slot.pointer in (head.assigned(self.id), head.fallback):
+                    self._slots.set_signer(slot, head.keyid)
+        self._slots.set_keyring(keyring)
 
-    def _meet(self, name: str) -> bool:
-        if name not in self.updaters and len(self.updaters) < LIMITS.names:
-            self.updaters[name] = Updater(self.scene, name)
-        return name in self.updaters
+    def _meet(self, keyring: TrustedKeyring, named: pb.NamedHead) -> bool:
+        """Give a name an updater, unless it is none of this receiver's business."""
+        name = named.name
+        if name not in self._updaters:
+            if not is_name(name) or name not in self._followed:
+                return False
+            # Deleted names do not count towards the limit, so past it a signature decides.
+            if len(self._updaters) >= LIMITS.names and not _verified(keyring, name, named.head):
+                return False
+            self._add_updater(name)
+        if named.record:
+            self._updaters[name].record_at_hand = named.record
+        return True
+
+    def _add_updater(self, name: str) -> None:
+        self._updaters[name] = Updater(self._services, name, self._following.held_at.get(name))
+
+    def _replace(self, **changes: Any) -> None:
+        with self._replacing:
+            self.desired = dataclasses.replace(self.desired, **changes)
+
+    def _set_engine_fault(self, fault: str) -> None:
+        if fault != self.desired.engine_fault:
+            self._replace(engine_fault=fault)
+            self._revisit(self._updaters)
+
+    def _has_restored(self) -> bool:
+        return not self._unrestored
+
+    def _wake(self, name: str) -> None:
+        if self._slots.current(name):
+            self._queue.add_urgent(name)
+        else:
+            self._queue.add(name)
 
     def _revisit(self, names: Iterable[str]) -> None:
         for name in list(names):
-            self._agenda.add(name)
+            self._queue.add(name)
 
     def _work(self) -> None:
-        while name := self._agenda.take():
+        while name := self._queue.take():
             try:
-                self._attend(name)
+                seconds = self._updaters[name].step(self.desired)
             except Exception as error:
                 log.warning("%s: %s", name, explain(error).line)
-                self._agenda.add(name, _RETRY_SECONDS)
-            finally:
-                self._agenda.done(name)
+                seconds = _RETRY_SECONDS
+            self._unrestored.discard(name)
+            if seconds < math.inf:
+                self._queue.add(name, seconds)
+            self._queue.done(name)
 
-    def _attend(self, name: str) -> None:
-        updater, offered = self.updaters[name], self.scene.offered.get(name)
-        try:
-            succeeded = updater.run()
-        finally:
-            with self.scene.board.changed:
-                if offered or name not in self.scene.offered:
-                    self.unsettled.discard(name)
-                self.scene.board.changed.notify_all()
-        self._after_update(name)
-        self._failures[name] = 0 if succeeded else self._failures.get(name, 0) + 1
-        if not succeeded:
-            # Slow to give up on a full disk or an engine that is starting; slower for bad blobs.
-            damaged = self.reporter.reports[name].damaged_records
-            self._agenda.add(name, _backoff(self._failures[name], _RETRY_SECONDS if damaged else 5))
-        if (wait := updater.collect()) is not None:
-            self._agenda.add(name, wait)
-
-    def _check(self) -> None:
-        """Notice an engine that has restarted, and files that have been touched."""
-        ticks = 0
-        while not self._stop.wait(_ENGINE_CHECK_SECONDS):
-            ticks += 1
-            if ticks % (_FILE_CHECK_SECONDS // _ENGINE_CHECK_SECONDS) == 0:
-                self._revisit(self.scene.board.live())
-            if (keyring := self.scene.keyring) and keyring is not self._saved_keyring:
-                with contextlib.suppress(EpaupError):  # A newer one has just been saved.
-                    self._save_keyring(keyring)
-            # A check unloads what the last run left in the engine, so what is live is adopted first.
-            if self.scene.engine and not self.unsettled:
-                self._check_engine()
-
-    def _check_engine(self) -> None:
-        before = self.scene.engine_fault
-        try:
-            self._revisit(self.scene.board.find_lost())
-            self.scene.engine_fault = ""
-        except Exception as error:
-            self.scene.engine_fault = explain(error).line
-        if self.scene.engine_fault != before:
-            self._revisit(self.updaters)
+    def _check_files(self) -> None:
+        """A few `stat` calls for each name, spread out so that many names cost little."""
+        while not self._stop.wait(_FILE_CHECK_SECONDS):
+            if self._store.keyring() is None:
+                self._saved_keyring = None
+            self._save_keyring()
+            for count, updater in enumerate(list(self._updaters.values()), 1):
+                if updater.serving.notice_damage():
+                    self._wake(updater.name)
+                if count % _FILE_CHECKS_A_SECOND == 0 and self._stop.wait(1):
+                    return
 
 
-def _backoff(failures: int, longest: float) -> float:
-    """Jittered, so that a fleet does not come back all at once."""
-    return min(longest, 0.1 * 2.0 ** min(failures, 20)) * random.uniform(0.5, 1)
+def _verified(keyring: TrustedKeyring, name: str, envelope: Envelope) -> TrustedHead | None:
+    try:
+        return verify_head(keyring, name, envelope)
+    except TrustError:
+        return None

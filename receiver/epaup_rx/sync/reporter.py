@@ -5,6 +5,8 @@ import logging
 import threading
 
 from epaup.errors import EpaupError
+from epaup.limits import LIMITS
+from epaup.status import phase_name
 from epaup.store import Store
 from epaup.system import disk
 from epaup.transport.connection import Connection
@@ -19,83 +21,110 @@ _PASSING_SECONDS = 0.5  # A quick update is over before it is worth saying that 
 
 
 class Reporter:
+    """`run` sends, on a thread of its own. Any thread may call the rest."""
+
     def __init__(self, store: Store, connection: Connection, identity: pb.ReceiverIdentity) -> None:
-        self.reports: dict[str, pb.NameReport] = {}
         self.link_fault: str | None = "not connected yet"
         self.newer_keyring: KeyringLine | None = None
-        self._store, self._connection, self._identity = store, connection, identity
+        self._store = store
+        self._connection = connection
+        self._identity = identity
         self._changed = threading.Condition()
+        self._writing = threading.Lock()
+        self._reports: dict[str, pb.NameReport] = {}
+        # An outcome is sent even if the next update has begun, since someone may be waiting for it.
+        self._outcomes: dict[str, pb.NameReport] = {}
         self._unsent: set[str] = set()
-        self._urgent = self._closed = False
+        self._is_urgent = False
+        self._is_closed = False
+
+    def reports(self) -> dict[str, pb.NameReport]:
+        with self._changed:
+            return dict(self._reports)
 
     def say(self, report: pb.NameReport) -> None:
-        before = self.reports.get(report.name, pb.NameReport())
+        """The caller must not change the report afterwards."""
+        with self._changed:
+            before = self._reports.get(report.name, pb.NameReport())
+            self._reports[report.name] = report
         if report == before:
             return
-        if report.phase in _FAULTS and (report.phase, report.reason) != (
-            before.phase,
-            before.reason,
-        ):
-            verdict = "refused" if report.phase == pb.PHASE_REFUSED else "failing"
-            log.warning("%s %s: %s", report.name, verdict, report.reason)
-        self.reports[report.name] = report
+        is_new_fault = report.phase != before.phase or report.reason != before.reason
+        if report.phase in _FAULTS and is_new_fault:
+            log.warning("%s %s: %s", report.name, phase_name(report), report.reason)
         if report.phase not in _PASSING:
-            self._keep(report.name)
-        self._queue({report.name}, urgent=report.phase not in _PASSING)
+            self._write(report.name)  # First, so that whoever hears of it can borrow it.
+        with self._changed:
+            if report.phase in _PASSING:
+                self._unsent.add(report.name)
+            else:
+                self._unsent.discard(report.name)
+                self._outcomes[report.name] = report
+            self._changed.notify()
 
     def set_link(self, fault: str | None) -> None:
         """Note that the link is up, and so tell it everything; or why it is down."""
         if fault != self.link_fault:
-            log.log(
-                logging.WARNING if fault else logging.INFO,
-                "%s",
-                fault or "connected to the transmitter",
-            )
+            if fault:
+                log.warning("%s", fault)
+            else:
+                log.info("connected to the transmitter")
             with contextlib.suppress(OSError):
-                disk.write_file(
-                    self._store.root / "link", (fault or "").encode(), mode=0o644, durable=False
-                )
-        self.link_fault = fault
-        if fault is None:
-            self._queue(set(self.reports), urgent=True)
+                text = (fault or "").encode(errors="replace")
+                disk.write_file(self._store.root / "link", text, mode=0o644, durable=False)
+        with self._changed:
+            self.link_fault = fault
+            if fault is None:
+                self._unsent.update(self._reports)
+                self._is_urgent = True
+                self._changed.notify()
 
     def run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._unsent or self._urgent or self._closed)
-                self._changed.wait_for(lambda: self._urgent or self._closed, _PASSING_SECONDS)
-                if self._closed:
-                    return
-                names, self._unsent, self._urgent = self._unsent, set(), False
-            reports = [self.reports[name] for name in names]
+        while (reports := self._next_reports()) is not None:
             for report in reports:
                 if report.phase in _PASSING:
-                    self._keep(report.name)
-            if self.link_fault is None and (reports or self.newer_keyring):
+                    self._write(report.name)
+            if self.link_fault is None:
                 self._send(reports)
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+            self._is_closed = True
+            self._changed.notify()
 
-    def _queue(self, names: set[str], *, urgent: bool) -> None:
+    def _next_reports(self) -> list[pb.NameReport] | None:
         with self._changed:
-            self._unsent |= names
-            self._urgent |= urgent
-            self._changed.notify_all()
+            self._changed.wait_for(lambda: self._unsent or self._must_go_on())
+            self._changed.wait_for(self._must_go_on, _PASSING_SECONDS)
+            if self._is_closed:
+                return None
+            reports = self._outcomes
+            self._outcomes = {}
+            self._is_urgent = False
+            later = self._unsent & reports.keys()
+            reports |= {name: self._reports[name] for name in self._unsent - later}
+            self._unsent = later
+            return list(reports.values())
 
-    def _keep(self, name: str) -> None:
+    def _must_go_on(self) -> bool:
+        return bool(self._outcomes) or self._is_urgent or self._is_closed
+
+    def _write(self, name: str) -> None:
         # On a full disk the transmitter must still hear of it.
-        with self._changed, contextlib.suppress(OSError):
-            data = self.reports[name].SerializeToString()
+        with self._writing, contextlib.suppress(OSError):
+            data = self._reports[name].SerializeToString()
             disk.write_file(self._store.state(name) / "report", data, mode=0o644, durable=False)
 
     def _send(self, reports: list[pb.NameReport]) -> None:
-        request = pb.ReportRequest(
-            receiver=self._identity, reports=reports, keyring=self.newer_keyring
-        )
-        try:
-            self._connection.report(request)
-        except EpaupError:
-            self._queue({report.name for report in reports}, urgent=False)
+        batches = [reports[at : at + LIMITS.names] for at in range(0, len(reports), LIMITS.names)]
+        if self.newer_keyring and not batches:
+            batches = [[]]
+        for batch in batches:
+            request = pb.ReportRequest(
+                receiver=self._identity, reports=batch, keyring=self.newer_keyring
+            )
+            try:
+                self._connection.report(request)
+            except EpaupError:
+                with self._changed:
+                    self._unsent.update(report.name for report in batch)

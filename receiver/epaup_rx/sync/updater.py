@@ -1,252 +1,357 @@
-"""Bringing one name to what its head says: verify, fetch, load, switch, record, collect."""
+"""Bringing one name to what its head says.
+
+Each `step` judges the head on offer, makes sure that the last good version is serving, and
+chooses a release: the assigned one, or else the fallback. A `Delivery` takes that through
+download, load and switch. The step then links `current`, reports, writes the ledger, and deletes
+what nothing uses. A delivery that has begun is finished before a newer version is aimed at, or on
+a thin link none would ever go live. A rollback, a retirement or a revocation overtakes it at once.
+
+One thread at a time steps a name, so there is no lock here. A step never waits for the network,
+the engine or a callback. Those have threads of their own, which wake the name when they are done,
+so what needs no bytes never queues behind what does.
+"""
 
 import logging
+import math
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any
 
-from epaup.errors import EpaupError, RefusedError, TrustError, explain
-from epaup.fetch.fetcher import Fetcher
-from epaup.formats.messages import parse
-from epaup.formats.release import Release
-from epaup.store import Store
+from epaup.errors import EpaupError, RefusedError, TrustError, UnavailableError, explain
+from epaup.limits import LIMITS
 from epaup.system import disk
 from epaup.system.progress import format_bytes
-from epaup.transport.origin import Origin
-from epaup.trust.rules import (
-    TrustedHead,
-    TrustedKeyring,
-    accept_head,
-    claimed_sequence,
-    highest,
-    verify_head,
-)
+from epaup.system.retry import backoff
+from epaup.trust.rules import TrustedHead, TrustedKeyring
 from epaup_proto.v1 import transmitter_pb2 as pb
-from epaup_proto.v1.release_pb2 import Pointer
-from epaup_proto.v1.trust_pb2 import Envelope, Head
-from epaup_rx.engines.protocol import Engine, StoredRelease
-from epaup_rx.slots import Slot, Slots
+from epaup_rx.slot import Outlook
+from epaup_rx.sync.choices import Choice, Choices, HeldVersion
+from epaup_rx.sync.delivery import Delivery
+from epaup_rx.sync.desired import DesiredState, Link, Services
+from epaup_rx.sync.heads import Heads
+from epaup_rx.sync.serving import Serving
 
 log = logging.getLogger("epaup.receiver")
 
-
-class OvertakenError(Exception):
-    """While a release was on its way, it was rolled back, retired or revoked."""
-
-
-@dataclass
-class DesiredState:
-    """What the updates of all names share. The follower keeps it current."""
-
-    id: str
-    store: Store
-    origin: Origin
-    engine: Engine[Any] | None
-    board: Slots
-    say: Callable[[pb.NameReport], None]
-    keyring: TrustedKeyring | None = None
-    offered: dict[str, Envelope] = field(default_factory=dict)
-    records: dict[str, bytes] = field(default_factory=dict)
-    """Those that came with new heads, unchecked."""
-    connected: bool = False
-    engine_fault: str = ""
-    stopping: bool = False
+_RETRY_SECONDS = 5
+_SLOW_RETRY_SECONDS = 60
+_UNREADY_SECONDS = 60
+"""How long a name that fails by a fault of its own keeps a new receiver from being ready."""
 
 
 class Updater:
-    """One name's updates. `run` can be called at any time, and does only what is left to do."""
-
-    def __init__(self, scene: DesiredState, name: str) -> None:
+    def __init__(self, services: Services, name: str, held_at: int | None = None) -> None:
         self.name = name
+        self.record_at_hand = b""
+        """One that came with a head, unchecked. The follower sets it."""
         self.fetched_bytes = 0
         """Since the receiver started."""
-        self._scene = scene
-        self._report = pb.NameReport(name=name)
-        self._settled: tuple[Envelope, int] | None = None
-        self._wanted: list[Pointer] = []
+        self.serving = Serving(services, name)
+        self._services = services
+        self._heads = Heads(services.store, name)
+        self._held = None if held_at is None else HeldVersion(services, name, held_at)
+        self._choices = Choices(None, [])
+        self._delivery: Delivery | None = None
+        self._abandoned: Delivery | None = None
+        self._head_bytes = 0
+        self._damaged_records: list[str] = []
+        self._failure: EpaupError | None = None
+        self._failures = 0
+        self._retry_at = -math.inf
+        self._failing_since: float | None = None
+        self._step_began = -math.inf
+        self._connections = 0
+        self._was_engine_down = False
 
-    def run(self) -> bool:
-        """False if it failed in a way that is worth retrying."""
-        scene, report = self._scene, self._report
-        if (keyring := scene.keyring) is None:
-            return True
-        offered = scene.offered.get(self.name)
-        floors = scene.store.ledger(self.name).floors
-        floor = highest(keyring, self.name, floors)
-        # With no transmitter, the last head stands. If its key is revoked, no older one returns.
-        envelope = offered or (floors[-1] if floors else None)
-        if envelope is None:
-            return True
-        is_restored = True
+    def step(self, desired: DesiredState) -> float:
+        """Do what can be done now. Gives the seconds after which to step again, even if not woken."""
+        if desired.keyring is None:
+            self._services.slots.set_outlook(self.name, Outlook(), settled=True)
+            return math.inf
+        self._step_began = time.monotonic()
+        self._notice_recoveries(desired)
         try:
-            if self._is_retirement(keyring, envelope, floors):
-                # Before anything is written, since a full disk must not keep it serving.
-                scene.board.withdraw(self.name)
-                scene.store.point(self.name, None)
-            else:
-                is_restored = self._keep_serving(keyring)
-            if self._settled != (envelope, keyring.version):
-                self._update(keyring, envelope)
-                self._settled = envelope, keyring.version
-        except OvertakenError:
-            return True
-        except (TrustError, RefusedError) as error:
-            report.phase, report.reason = pb.PHASE_REFUSED, error.line
-            self._settled = envelope, keyring.version
+            self._heads.judge(desired.keyring, desired.heads.get(self.name))
+            self._take_up_newest(desired.keyring)
+            self._serve(desired.keyring)
         except Exception as error:
-            if not isinstance(error, EpaupError | OSError):
-                log.exception("updating %s failed", self.name)
-            report.phase, report.reason = pb.PHASE_FAILING, explain(error).line
-            self._settled = None
-        is_behind = offered is None or report.phase == pb.PHASE_REFUSED
-        report.ClearField("ahead")
-        if floor and scene.connected and is_behind and floor.envelope != offered:
-            report.ahead.CopyFrom(floor.envelope)
-        self._say()
-        return is_restored and report.phase != pb.PHASE_FAILING
+            self._fail(error, desired)
+        self._tell(desired)
+        return min(self._tidy(), self._seconds_to_next_step())
 
-    def collect(self) -> float | None:
-        """Unload and delete what is no longer used. Gives the seconds until more can go."""
-        board, store = self._scene.board, self._scene.store
-        wait = board.tidy(self.name)
-        keep = [*board.needed(self.name), *self._wanted]
-        resumable = self._report.phase in (pb.PHASE_FETCHING, pb.PHASE_FAILING)
-        if resumable and disk.listing(store.staging(self.name)):
-            return wait  # The next attempt carries on from what is there.
-        return wait if store.collect(self.name, keep) else min(wait or 2.0, 2.0)
+    def stop(self) -> None:
+        """After the last step."""
+        self._abandon()
 
-    def _update(self, keyring: TrustedKeyring, envelope: Envelope) -> None:
-        scene, report, began = self._scene, self._report, time.monotonic()
-        if report.sequence != (sequence := claimed_sequence(envelope)):
-            report.sequence, report.fetched_bytes = sequence, 0
-        head = scene.store.accept_head(keyring, self.name, envelope, time.time())
-        self._wanted = head.pointers
-        if (pointer := head.assigned(scene.id)) is None:
-            scene.store.set_retired(head)
-            log.info("%s is retired", self.name)
-            report.phase, report.reason = pb.PHASE_RETIRED, ""
+    def _notice_recoveries(self, desired: DesiredState) -> None:
+        is_engine_back = self._was_engine_down and not desired.engine_fault
+        if is_engine_back:
+            self._choices.forgive()  # It may have been restarted with other settings.
+        if is_engine_back or desired.connections != self._connections:
+            self._retry_at = -math.inf
+        self._connections = desired.connections
+        self._was_engine_down = bool(desired.engine_fault)
+
+    def _take_up_newest(self, keyring: TrustedKeyring) -> None:
+        newest = self._heads.newest
+        if newest is self._choices.head or self._must_finish_first(keyring, newest):
             return
-        before = scene.board.current(self.name)
-        is_new = before is None or before.pointer != pointer
-        if is_new:
-            self._advance(pb.PHASE_FETCHING)
-        release = self._fetch(head, pointer)
-        if is_new:
-            self._advance(pb.PHASE_VERIFIED)
-        self._switch(head, release, proven=False)
-        seconds = time.monotonic() - began
-        scene.store.flush(release)
-        scene.store.set_live(head, release)
-        scene.store.point(self.name, release.digest)
-        report.phase, report.reason = pb.PHASE_LIVE, ""
-        if is_new:
-            fetched = format_bytes(report.fetched_bytes)
-            log.info("%s@%d is live: %s in %.2f s", self.name, release.version, fetched, seconds)
+        self._choices = Choices(newest, [])
+        if newest and not self._held:
+            self._choices = Choices.of(newest, self._services.receiver_id)
+        self._retry_at = -math.inf
+        best = self._best_choice(keyring)
+        if self._delivery and best and self._delivery.choice.pointer == best.pointer:
+            self._delivery.choice = best
+        else:
+            self._abandon()
+            self._head_bytes = 0
 
-    def _fetch(self, head: TrustedHead, pointer: Pointer) -> Release:
-        scene = self._scene
-        fetch = Fetcher(
-            scene.origin,
-            scene.store,
-            self.name,
-            record=scene.records.pop(self.name, b""),
-            embedding=scene.engine.embedding if scene.engine else lambda: None,
-            progress=lambda *_: self._check_wanted(head, pointer),
-        )
-        try:
-            return fetch.run(pointer)
-        finally:
-            self.fetched_bytes += fetch.fetched_bytes
-            self._report.fetched_bytes += fetch.fetched_bytes
-            self._report.damaged_records[:] = sorted(fetch.damaged_records)
-
-    def _switch(self, head: TrustedHead, release: Release, *, proven: bool) -> None:
-        store, name, digest = self._scene.store, self.name, release.digest
-        folders = store.folder(name, digest), store.derived(name, digest)
-        stored = StoredRelease(name, release.version, digest, release.manifest.base, *folders)
-        self._scene.board.switch(
-            Slot(stored, release.pointer, head.keyid),
-            lambda: self._check_wanted(head, release.pointer, overtakable=not proven),
-            proven=proven,
-        )
-
-    def _is_retirement(
-        self, keyring: TrustedKeyring, envelope: Envelope, floors: Iterable[Envelope]
-    ) -> bool:
-        try:
-            if parse(Head, envelope.payload).HasField("stable"):
-                return False
-            return accept_head(keyring, self.name, envelope, floors, time.time()).stable is None
-        except TrustError:
+    def _must_finish_first(self, keyring: TrustedKeyring, newest: TrustedHead | None) -> bool:
+        """Whether a delivery is under way that is a step forward, and so is the newest head."""
+        if self._delivery is None or newest is None or self._held:
             return False
+        choice = self._delivery.choice
+        assigned = newest.assigned(self._services.receiver_id)
+        if assigned is None or not keyring.allows(choice.head.keyid, self.name):
+            return False
+        return self.serving.version <= choice.pointer.version < assigned.version
 
-    def _keep_serving(self, keyring: TrustedKeyring) -> bool:
-        """Serve the last good version: after a start, an engine's restart, or damage on disk.
+    def _best_choice(self, keyring: TrustedKeyring) -> Choice | None:
+        if self._held and self._choices.head:
+            held = self._held.known(keyring, self._choices.head)
+            self._choices.ranked = [held] if held else []
+        return next(iter(self._choices.open), None)
 
-        False if there is one, and the engine cannot take it yet.
-        """
-        store, board = self._scene.store, self._scene.board
-        if current := board.current(self.name):
-            release = store.release(self.name, current.pointer)
-            if release and not store.is_intact(release):
-                log.warning(
-                    "%s is damaged on disk, and will be fetched again", current.release.label
-                )
-                board.withdraw(self.name, lambda slot: slot.release.path == current.release.path)
-            elif not current.wanted:
-                return True
-        if self._report.phase != pb.PHASE_REFUSED:
-            self._settled = None
-        ledger = store.ledger(self.name)
-        # A previous version with a higher number was rolled back, and is not good.
-        older = ledger.previous.release.version < ledger.live.release.version
-        for run in [ledger.live, ledger.previous][: 1 + older]:
-            try:
-                head = verify_head(keyring, self.name, run.head)
-                if (release := store.release(self.name, run.release)) and store.is_intact(release):
-                    store.point(self.name, release.digest)
-                    self._switch(head, release, proven=True)
-                    return True
-            except TrustError:
-                break
-            except EpaupError as error:
-                log.info("%s cannot be served yet: %s", self.name, error.message)
-                return isinstance(error, RefusedError)
-        store.point(self.name, None)
-        return True
+    def _serve(self, keyring: TrustedKeyring) -> None:
+        head = self._choices.head
+        if head and head.stable is None:
+            self.serving.retire(head)
+            self._heads.save()
+            self._collect()
+            self._recover()
+            return
+        if not self.serving.check(self._choices):
+            self._heads.save_again()
+        if not (self._delivery and self._delivery.is_proposed):
+            self.serving.restore(keyring, self._choices, self._held.version if self._held else None)
+        try:
+            self._pursue(keyring)
+        finally:
+            self.serving.link(self._delivery)
+        self._heads.save()  # Here, so that the disk is flushed while the download runs.
+        if self._is_at_rest():
+            self._recover()
 
-    def _check_wanted(self, head: TrustedHead, pointer: Pointer, overtakable: bool = True) -> None:
-        """A newer version is no reason to stop: on a slow link, none would ever go live."""
-        scene = self._scene
-        if scene.stopping or not (scene.keyring and scene.keyring.allows(head.keyid, self.name)):
-            raise OvertakenError
-        offered = scene.offered.get(self.name, head.envelope)
-        if overtakable and offered != head.envelope:
-            try:
-                newer = verify_head(scene.keyring, self.name, offered)
-            except TrustError:
+    def _pursue(self, keyring: TrustedKeyring) -> None:
+        best = self._best_choice(keyring)
+        if self._delivery is None and best and self.serving.serves(best.pointer):
+            self.serving.keep(best)
+            return
+        if time.monotonic() < self._retry_at and not (self._delivery and self._delivery.is_moving):
+            return
+        if self._held and self._choices.head and self._is_held_version_unknown():
+            self._held.ask(keyring, self._choices.head)
+        if self._delivery is None:
+            choice = self._choices.next_try(is_serving=bool(self.serving.version))
+            if choice is None:
                 return
-            assigned = newer.assigned(scene.id)
-            stepped_back = assigned is None or assigned.version < pointer.version
-            if stepped_back and newer.body.sequence > head.body.sequence:
-                raise OvertakenError
+            self._delivery = Delivery(self._services, self.name, choice)
+        delivery = self._delivery
+        try:
+            self._advance(delivery)
+        except (RefusedError, TrustError) as error:
+            self._choices.refuse(delivery.choice.pointer, error.with_traceback(None))
+            self._abandon()
+            self._pursue(keyring)
+        except Exception as error:
+            if not (delivery.is_worth_resuming and isinstance(error, UnavailableError)):
+                self._choices.note_failure(delivery.choice.pointer)
+                self._abandon()
+            raise
 
-    def _advance(self, phase: "pb.Phase.ValueType") -> None:
-        # A fault stays in view while it is retried.
-        if self._report.phase != pb.PHASE_FAILING:
-            self._report.phase, self._report.reason = phase, ""
-            self._say()
+    def _advance(self, delivery: Delivery) -> None:
+        try:
+            delivery.check()
+        finally:
+            self._count(delivery)
+        if not self.serving.serves(delivery.choice.pointer):
+            if not delivery.find_on_disk():
+                self._download(delivery)
+                return
+            if not delivery.load(replacing=self.serving.version):
+                return
+            is_forward = delivery.choice.pointer.version > self.serving.version
+            if is_forward and not self._heads.is_saved(delivery.choice.head):
+                self._heads.save()  # So that no crash lets an older head back in.
+            self.serving.switch(delivery)
+            delivery.stop_waiting_at = math.inf
+        if not delivery.is_downloading:
+            self.serving.link(delivery)
+            self._delivery = None
+            label = f"{self.name}@{delivery.choice.pointer.version}"
+            fetched = format_bytes(self._head_bytes)
+            log.info("%s is live: %s in %.2f s", label, fetched, delivery.seconds)
 
-    def _say(self) -> None:
-        report = pb.NameReport()
-        report.CopyFrom(self._report)
-        if slot := self._scene.board.current(self.name):
-            report.live.CopyFrom(slot.pointer)
-            if loaded := slot.loaded:
-                report.detail, report.engine_name = loaded.detail, loaded.engine_name
-            elif self._scene.engine:
-                report.detail = "on disk, loaded on demand"
-        if report.phase == pb.PHASE_LIVE and self._scene.engine_fault:
-            report.phase, report.reason = pb.PHASE_FAILING, self._scene.engine_fault
-        self._scene.say(report)
+    def _download(self, delivery: Delivery) -> None:
+        if self._is_downloading() or self.serving.is_announcing:
+            return
+        record, self.record_at_hand = self.record_at_hand, b""
+        delivery.download(record, has_run=self.serving.has_run())
+
+    def _count(self, delivery: Delivery) -> None:
+        """Take over what a download that has ended fetched, and found damaged."""
+        fetcher = delivery.take_ended_fetcher()
+        if fetcher is None:
+            return
+        self.fetched_bytes += fetcher.fetched_bytes
+        self._head_bytes += fetcher.fetched_bytes
+        self._damaged_records = sorted(fetcher.damaged_records)
+        if delivery.has_made_progress:
+            self._failures = 0
+            self._failing_since = None
+
+    def _abandon(self) -> None:
+        if self._delivery:
+            self._delivery.abandon()
+            if self._delivery.is_downloading:
+                self._abandoned = self._delivery
+            self._delivery = None
+
+    def _is_downloading(self) -> bool:
+        if self._abandoned and not self._abandoned.is_downloading:
+            self._abandoned = None
+        return bool(self._abandoned or (self._delivery and self._delivery.is_downloading))
+
+    def _is_at_rest(self) -> bool:
+        """Whether the best release that has not been refused is serving, if there is one."""
+        if self._delivery:
+            return False
+        if self._choices.open:
+            return self.serving.serves(self._choices.open[0].pointer)
+        return not self._is_held_version_unknown()
+
+    def _is_held_version_unknown(self) -> bool:
+        head = self._choices.head
+        return head is not None and head.stable is not None and not self._choices.ranked
+
+    def _fail(self, error: Exception, desired: DesiredState) -> None:
+        if not isinstance(error, EpaupError | OSError | MemoryError):
+            log.error("updating %s failed", self.name, exc_info=error)
+        self._failure = explain(error).with_traceback(None)
+        self._failures += 1
+        # The return of the transmitter or the engine brings a step at once.
+        can_wait = self._damaged_records or desired.engine_fault or desired.link is Link.DOWN
+        longest = _SLOW_RETRY_SECONDS if can_wait else _RETRY_SECONDS
+        self._retry_at = time.monotonic() + backoff(self._failures + 1, longest)
+
+    def _recover(self) -> None:
+        self._failure = None
+        self._failures = 0
+        self._retry_at = -math.inf
+        self._damaged_records = []
+
+    def _tell(self, desired: DesiredState) -> None:
+        """Tell the requests that wait, the user's callbacks and the transmitter."""
+        report = self._report(desired)
+        head = self._heads.newest
+        outlook = Outlook(report)
+        if head:
+            coming = {choice.pointer.version for choice in self._choices.open}
+            coming.update(pointer.version for pointer in head.pointers)
+            outlook = Outlook(
+                report,
+                newest=LIMITS.sequence if self._held else head.body.sequence,
+                coming=frozenset([self._held.version] if self._held else coming),
+                refusals=self._choices.reasons(),
+                canary=head.body.canary.version,
+            )
+        self._services.slots.set_outlook(self.name, outlook, settled=self._is_settled(desired))
+        self.serving.announce(self._delivery)
+        if report.phase:
+            self._services.reporter.say(report)
+
+    def _report(self, desired: DesiredState) -> pb.NameReport:
+        head = self._choices.head
+        report = pb.NameReport(
+            name=self.name,
+            sequence=head.body.sequence if head else 0,
+            fetched_bytes=self._head_bytes,
+            damaged_records=self._damaged_records,
+            held_at=self._held.version if self._held else 0,
+        )
+        report.phase, report.reason = self._phase(desired)
+        if self._heads.distrust:
+            report.sequence = self._heads.offered_sequence
+        if self._heads.ahead and desired.link is Link.UP:
+            report.ahead.CopyFrom(self._heads.ahead)
+        if self._delivery and not self._delivery.is_proposed:
+            report.fetching.CopyFrom(self._delivery.choice.pointer)
+        self.serving.describe(report)
+        return report
+
+    def _phase(self, desired: DesiredState) -> tuple["pb.Phase.ValueType", str]:
+        if self._heads.distrust:
+            return pb.PHASE_REFUSED, self._heads.distrust.line
+        refusal = self._choices.first_refusal()
+        if refusal and (not self._choices.is_for_other_base() or self.serving.has_run()):
+            return pb.PHASE_REFUSED, refusal.line
+        if refusal and not self._choices.open:
+            return pb.PHASE_OTHER_BASE, refusal.line
+        failure = self._failure or self.serving.load_failure  # It stays in view while retried.
+        if failure:
+            return pb.PHASE_FAILING, failure.line
+        if self._choices.head is None:
+            return pb.PHASE_UNSPECIFIED, ""
+        if self._choices.head.stable is None:
+            return pb.PHASE_RETIRED, ""
+        if not self._is_at_rest() and not (self._delivery and self._delivery.is_proposed):
+            return pb.PHASE_FETCHING, ""
+        if desired.engine_fault:
+            return pb.PHASE_FAILING, desired.engine_fault
+        if self._delivery or not self.serving.can_answer:
+            return pb.PHASE_VERIFIED, ""
+        return pb.PHASE_LIVE, ""
+
+    def _is_settled(self, desired: DesiredState) -> bool:
+        """Whether the name need no longer keep a receiver that has just started from being ready."""
+        if desired.link is Link.UNTRIED:
+            return False
+        if not (self._failure or self.serving.load_failure):
+            self._failing_since = None
+            return self._is_at_rest() and (self.serving.can_answer or not self.serving.version)
+        if self.serving.can_answer or not desired.connections:
+            return True
+        # Its peers may be serving it. But one name that no one can run must not stop a whole fleet.
+        is_own_fault = desired.link is Link.UP and not desired.engine_fault and not self._held
+        if self._failing_since is None or not is_own_fault:
+            self._failing_since = time.monotonic()
+        return time.monotonic() >= self._failing_since + _UNREADY_SECONDS
+
+    def _tidy(self) -> float:
+        self.serving.write_ledger()
+        return self._collect()
+
+    def _collect(self) -> float:
+        """Delete what is no longer used. Gives the seconds until more may go."""
+        store, slots = self._services.store, self._services.slots
+        seconds = slots.tidy(self.name)
+        if self._is_downloading() or self.serving.is_announcing:
+            return seconds
+        is_resumable = self._failure and self._choices.open
+        if is_resumable and disk.listing(store.staging(self.name)):
+            return seconds  # The next attempt carries on from what is there.
+        if self._delivery and not self._delivery.is_proposed:
+            return seconds
+        keep = [*slots.needed(self.name), *(choice.pointer for choice in self._choices.ranked)]
+        if not store.collect(self.name, keep):
+            return min(seconds, 2)  # Another process has borrowed one.
+        return seconds
+
+    def _seconds_to_next_step(self) -> float:
+        if self._delivery is None and self._heads.newest is not self._choices.head:
+            return 0
+        times = [math.inf]
+        if self._failure and self._retry_at > self._step_began:
+            times.append(self._retry_at)
+        if self._delivery:
+            times.append(self._delivery.stop_waiting_at)
+        return max(0, min(times) - time.monotonic())

@@ -76,8 +76,8 @@ def test_a_dropped_stream_frees_its_lease(fleet, tmp_path):
         with httpx.stream("POST", url, json=request, trust_env=False) as response:
             lines = response.iter_lines()
             assert json.loads(next(lines).removeprefix("data:"))["model"] == "support@1"
-            assert receiver._board.counts() == (1, 1)
-        eventually(lambda: receiver._board.counts() == (1, 0), timeout=5)
+            assert receiver._slots.counts() == (1, 1)
+        eventually(lambda: receiver._slots.counts() == (1, 0), timeout=5)
 
 
 def test_the_daemon_answers_the_openai_client_as_stock_peft_would(fleet, tmp_path):
