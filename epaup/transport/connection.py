@@ -25,6 +25,10 @@ _CALL_SECONDS = 60
 _REASONS = {"CANCELLED": "the stream stalled or was closed", "DEADLINE_EXCEEDED": "no answer"}
 
 
+class LinkError(UnavailableError):
+    """The transmitter could not be reached, or the way to it broke. It says nothing of the call."""
+
+
 @dataclass(frozen=True, eq=False)
 class _OpenChannel:
     channel: grpc.Channel
@@ -139,10 +143,9 @@ class Connection:
         link = yield from self._fetch(request, cancellation)
         if not link:
             return
-        chunks = self.bypass.read(link, name, blob, offset)
+        chunks = self.bypass.read(link, name, blob, offset, cancellation)
         with contextlib.suppress(BypassError), contextlib.closing(chunks):
             for chunk in chunks:
-                cancellation.check()
                 if self.is_closed:
                     break
                 offset += len(chunk)
@@ -197,7 +200,7 @@ class Connection:
         except (ValueError, grpc.FutureCancelledError):
             if self._open is opened:
                 raise
-            raise UnavailableError("the connection was closed during a call") from None
+            raise LinkError("the connection was closed during a call") from None
 
     def _drop(self, opened: _OpenChannel) -> None:
         with self._lock:
@@ -248,8 +251,8 @@ def _messages(call: Any) -> Iterator[Any]:
         call.cancel()
 
 
-def _ended() -> UnavailableError:
-    return UnavailableError("the transmitter ended the stream", "it may be restarting: try again")
+def _ended() -> LinkError:
+    return LinkError("the transmitter ended the stream", "it may be restarting: try again")
 
 
 def _transmitters_error(failure: grpc.RpcError) -> EpaupError | None:
@@ -262,15 +265,15 @@ def _transmitters_error(failure: grpc.RpcError) -> EpaupError | None:
     return kind(failure.details() or "", hint.decode(errors="replace"))
 
 
-def _link_error(failure: grpc.RpcError, address: str) -> UnavailableError:
+def _link_error(failure: grpc.RpcError, address: str) -> LinkError:
     code, details = failure.code().name, failure.details() or ""
     if "certificate" in details.lower() or "verification check failed" in details:
-        return UnavailableError(
+        return LinkError(
             f"the server at {address} does not have this fleet's TLS certificate, or it has expired",
             "get a new invite from that transmitter, or run `epaup-tx keys renew-tls` there",
         )
     reason = _REASONS.get(code) or details.rpartition(": ")[2] or code
-    return UnavailableError(
+    return LinkError(
         f"cannot reach the transmitter at {address}: {reason}",
         "check that `epaup-tx serve` is running, and listens where this machine can reach it",
     )

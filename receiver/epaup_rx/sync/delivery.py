@@ -23,6 +23,7 @@ class Delivery:
         self.slot: Slot | None = None
         """Set once the release has been proposed to the lease table."""
         self.is_flushed = False
+        self.has_asked_for_weights = False
         self.has_made_progress = False
         """Whether the last download verified any weights."""
         self.stop_waiting_at = math.inf
@@ -33,7 +34,6 @@ class Delivery:
         self._release: Release | None = None
         self._download: Download | None = None
         self._ended: Download | None = None
-        self._has_asked_for_weights = False
 
     @property
     def seconds(self) -> float:
@@ -55,10 +55,6 @@ class Delivery:
         """False between a failure and the next attempt."""
         return self.is_downloading or self.is_proposed
 
-    @property
-    def is_worth_resuming(self) -> bool:
-        return self._has_asked_for_weights and self._release is None
-
     def check(self) -> None:
         """Take what the download has come to, and raise what it failed with."""
         download = self._download
@@ -66,7 +62,7 @@ class Delivery:
             return
         is_over = download.is_over  # Read first, so that the fields below are final if it is.
         self._release = download.release or self._release
-        self._has_asked_for_weights |= download.has_asked_for_weights
+        self.has_asked_for_weights |= download.has_asked_for_weights
         if not is_over:
             return
         self._download = None

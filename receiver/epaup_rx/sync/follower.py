@@ -190,13 +190,13 @@ class Follower:
             self._slots.unsettle(heard)
         if is_rekeyed:
             self._withdraw_revoked(keyring, heads)
+        self._save_keyring(keyring)
         self._replace(keyring=keyring, heads=heads, link=Link.UP, connections=connections)
         for name, head in heard.items():
             if before.connections and head != before.heads.get(name):
                 self._wake(name)
         if is_rekeyed or before.link is not Link.UP:
             self._revisit(self._updaters)
-        self._save_keyring()
         if before.link is not Link.UP:
             self.reporter.set_link(None)
             self._tried.set()
@@ -222,9 +222,8 @@ class Follower:
         self.reporter.newer_keyring = None
         return keyring
 
-    def _save_keyring(self) -> None:
+    def _save_keyring(self, keyring: TrustedKeyring | None) -> None:
         """A full disk must not delay a revocation, so a failure is left for the next check."""
-        keyring = self.desired.keyring
         if keyring and keyring is not self._saved_keyring:
             with contextlib.suppress(OSError, EpaupError):
                 self._store.accept_keyring(keyring, keyring.line.keyrings)
@@ -295,7 +294,7 @@ class Follower:
         while not self._stop.wait(_FILE_CHECK_SECONDS):
             if self._store.keyring() is None:
                 self._saved_keyring = None
-            self._save_keyring()
+            self._save_keyring(self.desired.keyring)
             for count, updater in enumerate(list(self._updaters.values()), 1):
                 if updater.serving.notice_damage():
                     self._wake(updater.name)

@@ -26,9 +26,9 @@ class Heads:
         """With no head on offer, the last one stands. If its key is revoked, no older one returns."""
         if self._judged == (offered, keyring.version):
             return
+        ledger = self._store.ledger(self._name)
         if self.newest and not keyring.allows(self.newest.keyid, self._name):
             self.newest = None
-        ledger = self._store.ledger(self._name)
         if self.newest and self.newest is not self._saved:
             ledger.floors.append(self.newest.envelope)  # The disk may be full.
         envelope = offered
@@ -47,10 +47,6 @@ class Heads:
             if floor and floor.envelope != offered:
                 self.ahead = floor.envelope
         self._judged = (offered, keyring.version)
-
-    def is_saved(self, head: TrustedHead) -> bool:
-        """Whether no head older than this one would be accepted after a crash."""
-        return self._saved is not None and self._saved.body.sequence >= head.body.sequence
 
     def save(self) -> None:
         if self.newest and self.newest is not self._saved:

@@ -1,8 +1,10 @@
 """What one name serves now, kept the same in the lease table, `current` and the ledger."""
 
+import contextlib
 import logging
 
 from epaup.errors import EpaupError, RefusedError, TrustError, UnavailableError
+from epaup.fetch.fetcher import Fetcher
 from epaup.trust.rules import TrustedHead, TrustedKeyring, verify_head
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer
@@ -173,6 +175,7 @@ class Serving:
         return self._slots.current(self._name)
 
     def _switch(self, slot: Slot, choice: Choice) -> None:
+        self._slots.set_signer(slot, choice.head.keyid)
         if not self._slots.switch(slot):
             raise UnavailableError(f"{slot.release.label} was withdrawn as it was about to go live")
         self._live = choice
@@ -186,12 +189,20 @@ class Serving:
         return pointer in (ledger.live.release, ledger.previous.release)
 
     def _is_intact(self, slot: Slot) -> bool:
-        """Without its record it counts as damaged too: it could not be served after a restart."""
         release = self._store.release(self._name, slot.pointer)
         if release and self._store.is_intact(release):
             return True
+        if release is None and self._store.is_untouched(self._name, slot.release.digest):
+            self._services.later_downloads.submit(lambda: self._fetch_record(slot.pointer))
+            return True
         log.warning("%s is damaged on disk, and will be fetched again", slot.release.label)
         return False
+
+    def _fetch_record(self, pointer: Pointer) -> None:
+        """Without it, a release could not be served after a restart. The next check tries again."""
+        with contextlib.suppress(EpaupError, OSError):
+            fetcher = Fetcher(self._services.origin, self._store, self._name)
+            self._store.remember(fetcher.read_record(pointer))
 
     def _call_back(self) -> None:
         for callback in list(self._services.callbacks):

@@ -15,11 +15,12 @@ import logging
 import math
 import time
 
-from epaup.errors import EpaupError, RefusedError, TrustError, UnavailableError, explain
+from epaup.errors import EpaupError, RefusedError, TrustError, explain
 from epaup.limits import LIMITS
 from epaup.system import disk
 from epaup.system.progress import format_bytes
 from epaup.system.retry import backoff
+from epaup.transport.connection import LinkError
 from epaup.trust.rules import TrustedHead, TrustedKeyring
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_rx.slot import Outlook
@@ -64,7 +65,9 @@ class Updater:
     def step(self, desired: DesiredState) -> float:
         """Do what can be done now. Gives the seconds after which to step again, even if not woken."""
         if desired.keyring is None:
-            self._services.slots.set_outlook(self.name, Outlook(), settled=True)
+            self._services.slots.set_outlook(
+                self.name, Outlook(), settled=desired.link is Link.DOWN
+            )
             return math.inf
         self._step_began = time.monotonic()
         self._notice_recoveries(desired)
@@ -163,7 +166,7 @@ class Updater:
             self._abandon()
             self._pursue(keyring)
         except Exception as error:
-            if not (delivery.is_worth_resuming and isinstance(error, UnavailableError)):
+            if not (delivery.has_asked_for_weights and isinstance(error, LinkError)):
                 self._choices.note_failure(delivery.choice.pointer)
                 self._abandon()
             raise
@@ -177,11 +180,11 @@ class Updater:
             if not delivery.find_on_disk():
                 self._download(delivery)
                 return
+            if delivery.choice.pointer.version > self.serving.version:
+                # So that no crash lets an older head back in. A rollback must not need the disk.
+                self._heads.save()
             if not delivery.load(replacing=self.serving.version):
                 return
-            is_forward = delivery.choice.pointer.version > self.serving.version
-            if is_forward and not self._heads.is_saved(delivery.choice.head):
-                self._heads.save()  # So that no crash lets an older head back in.
             self.serving.switch(delivery)
             delivery.stop_waiting_at = math.inf
         if not delivery.is_downloading:

@@ -2,12 +2,15 @@
 
 import heapq
 import itertools
+import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
 from epaup.limits import LONGEST_WAIT
+
+log = logging.getLogger("epaup.receiver")
 
 _AHEAD_OF_ALL = -1.0
 
@@ -116,7 +119,10 @@ class JobPool:
                 if self._is_closed:
                     return
                 job = self._jobs.popleft()
-            job()
+            try:
+                job()
+            except Exception:
+                log.exception("a %s failed", self._name)
             del job  # It may hold a release's buffers.
 
 
