@@ -14,7 +14,7 @@ from epaup_proto.v1 import transmitter_pb2_grpc
 from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.trust_pb2 import Head, Invite, Keyring, PublisherKey
 from epaup_tx.fleet import certificates
-from epaup_tx.pack.packer import pack
+from epaup_tx.pack.packer import Earlier, pack
 from epaup_tx.read.adapter import Adapter
 
 NAME = "support"
@@ -75,7 +75,9 @@ class Simulator(transmitter_pb2_grpc.TransmitterServicer):
         self.records[pointer.record] = encoded
         self.blobs.update(zip(map(blob_id, packed.record.recipes), blobs, strict=True))
         self._packed[pointer.record] = (
-            None if forge else (open_release(NAME, pointer, encoded), packed.folder)
+            None
+            if forge
+            else Earlier.in_folder(open_release(NAME, pointer, encoded), packed.write_files())
         )
         return pointer
 

@@ -11,7 +11,7 @@ import zstandard
 
 from epaup import Client
 from epaup.errors import NotFoundError, TrustError, UnavailableError
-from epaup.formats.release import blob_id
+from epaup.formats.release import FORMAT, blob_id
 from epaup.limits import LIMITS
 from epaup.status import phase_name
 from epaup.transport import connection
@@ -111,7 +111,7 @@ def test_a_changed_release(scene):
 def test_frames_that_give_other_files_than_the_manifest(scene):
     def forge(record, blobs):
         manifest = Manifest.FromString(record.manifest)
-        manifest.files[-1].sha256 = "0" * 64
+        manifest.files[-1].blake3 = "0" * 64
         record.manifest = manifest.SerializeToString()
 
     scene.withstands(
@@ -316,7 +316,7 @@ def test_a_release_past_the_limit(scene):
 
 
 def test_a_newer_format(scene):
-    second = scene.second(lambda record, blobs: setattr(record, "format", 2))
+    second = scene.second(lambda record, blobs: setattr(record, "format", FORMAT + 1))
     scene.withstands(scene.tx.head(2, second), "refused", "upgrade epaup")
 
 

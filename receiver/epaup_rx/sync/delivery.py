@@ -40,6 +40,10 @@ class Delivery:
         return time.monotonic() - self._began
 
     @property
+    def is_on_disk(self) -> bool:
+        return self._release is not None
+
+    @property
     def is_proposed(self) -> bool:
         return self.slot is not None
 
@@ -82,7 +86,7 @@ class Delivery:
             stored = self._services.store.release(self._name, self.choice.pointer)
             if stored and self._services.store.is_intact(stored):
                 self._release = stored
-        return self._release is not None
+        return self.is_on_disk
 
     def download(self, record: bytes, *, has_run: bool) -> None:
         """`record` may be the release's. `has_run` says that the name has been live here."""

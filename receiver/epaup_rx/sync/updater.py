@@ -17,7 +17,6 @@ import time
 
 from epaup.errors import EpaupError, RefusedError, TrustError, explain
 from epaup.limits import LIMITS
-from epaup.system import disk
 from epaup.system.progress import format_bytes
 from epaup.system.retry import backoff
 from epaup.transport.connection import LinkError
@@ -55,6 +54,7 @@ class Updater:
         self._head_bytes = 0
         self._damaged_records: list[str] = []
         self._failure: EpaupError | None = None
+        self._did_download_fail = False
         self._failures = 0
         self._retry_at = -math.inf
         self._failing_since: float | None = None
@@ -208,6 +208,7 @@ class Updater:
         self.fetched_bytes += fetcher.fetched_bytes
         self._head_bytes += fetcher.fetched_bytes
         self._damaged_records = sorted(fetcher.damaged_records)
+        self._did_download_fail = not delivery.is_on_disk
         if delivery.has_made_progress:
             self._failures = 0
             self._failing_since = None
@@ -248,6 +249,7 @@ class Updater:
 
     def _recover(self) -> None:
         self._failure = None
+        self._did_download_fail = False
         self._failures = 0
         self._retry_at = -math.inf
         self._damaged_records = []
@@ -339,8 +341,7 @@ class Updater:
         seconds = slots.tidy(self.name)
         if self._is_downloading() or self.serving.is_announcing:
             return seconds
-        is_resumable = self._failure and self._choices.open
-        if is_resumable and disk.listing(store.staging(self.name)):
+        if self._failure and self._did_download_fail:
             return seconds  # The next attempt carries on from what is there.
         if self._delivery and not self._delivery.is_proposed:
             return seconds
