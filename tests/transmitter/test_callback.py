@@ -21,9 +21,9 @@ class Linked(Publisher):
         super().__init__()
         self.link = link
 
-    def publish(self, *arguments, **options):
+    def _send(self, *arguments, **options):
         self.link()
-        return super().publish(*arguments, **options)
+        return super()._send(*arguments, **options)
 
 
 class AtEachStep(tf.TrainerCallback):

@@ -1,23 +1,25 @@
 """Publishing from inside `transformers.Trainer`, while training goes on."""
 
-import inspect
+import contextlib
+import functools
 import logging
-import time
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from epaup.errors import EpaupError, UnavailableError, explain
-from epaup.names import check_name
+from epaup.errors import EpaupError, InputError, explain
+from epaup.system import disk
+from epaup.system.progress import silent
+from epaup.system.retry import retry
 from epaup_tx.publisher import Published, Publisher
-from epaup_tx.read.adapter import Adapter
+from epaup_tx.publishing.request import Request
 from epaup_tx.read.e_paup.settings import check_count
-from epaup_tx.read.from_e_paup import capture, is_attached
-from epaup_tx.read.reader import read_adapter
+from epaup_tx.read.files import snapshot
+from epaup_tx.read.live.sharding import open_weights
+from epaup_tx.read.live.snapshot import Snapshot
+from epaup_tx.read.reader import Reader
 
 log = logging.getLogger("epaup.callback")
 
@@ -25,11 +27,11 @@ log = logging.getLogger("epaup.callback")
 class PublishCallback(TrainerCallback):
     """Publishes a PEFT or E-PAUP model every `every` steps, and when training ends.
 
-    Training pauses only to copy the adapter. A thread publishes it, and a copy that is still
-    waiting gives way to a newer one. The last is tried for `patience` seconds; if it cannot be
-    published, it is saved under the Trainer's output folder and the error is raised.
+    Each step is a `Publisher.submit` with the label `step`, so training pauses only to copy the
+    adapter. The last is tried for `patience` seconds. If it cannot be published, it is saved
+    under the Trainer's output folder and the error is raised.
 
-    `options` go to `Publisher.publish`, such as `budget=` or `base=`.
+    `options` are those of `Publisher.publish`, such as `budget=` or `base=`.
     """
 
     def __init__(
@@ -42,78 +44,106 @@ class PublishCallback(TrainerCallback):
         **options: Any,
     ) -> None:
         check_count("every", every, 1)
-        # Raises now, and not at the first publish, for an option that does not exist.
-        inspect.signature(Publisher.publish).bind(None, None, name, **options)
-        self.name, self.every = check_name(name), every
+        self._request = Request(name, **options)  # A wrong option fails now, not at the first step.
+        self.name = name
+        self.every = every
         self.published: dict[int, Published] = {}
-        """What was published, by training step."""
-        self._given, self._patience, self._options = publisher, patience, options
-        self._newest: deque[tuple[int, Callable[[], Adapter]]] = deque(maxlen=1)
+        """What was published, by training step. Only the first process knows."""
+        self._given_publisher = publisher
+        self._patience = patience
+        self._options = options
+        self._takes_part = False
+        self._newest: Published | None = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if state.is_world_process_zero:
-            self._copy(kwargs["model"])  # A model that is no adapter fails before the first step.
-            self._publisher = self._given or Publisher()
-            self._worker = ThreadPoolExecutor(1, "epaup-publish")
+        model = kwargs["model"]
+        # Gathering shards takes every process.
+        self._takes_part = state.is_world_process_zero or open_weights(model).is_sharded
+        if self._takes_part:
+            # A model that cannot be published fails before the first step.
+            taken = self._snapshot(model)
+            taken.run_once(functools.partial(_check, taken))
+            self._publisher = self._given_publisher or Publisher()
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if state.is_world_process_zero and state.global_step % self.every == 0:
-            self._newest.append((state.global_step, self._copy(kwargs["model"])))
-            self._worker.submit(self._publish_newest)
+        step = state.global_step
+        if not self._takes_part or step % self.every:
+            return
+        try:
+            future = self._publisher.submit(kwargs["model"], self.name, **self._options_at(step))
+        except EpaupError as error:  # No failure here is worth the training run.
+            log.warning("step %d was not published: %s", step, error.line)
+        else:
+            future.add_done_callback(functools.partial(self._note_submission, step))
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if not state.is_world_process_zero:
+        if not self._takes_part:
             return
         model, step = kwargs["model"], state.global_step
-        self._newest.clear()
-        self._worker.shutdown()
+        taken = None
         try:
             # Even if this step was published: the Trainer may have loaded its best model since.
-            self._insist(step, self._copy(model)())
+            taken = self._snapshot(model)
+            taken.run_once(functools.partial(self._publish_last, taken, step))
         except (EpaupError, OSError) as failure:
-            folder, error = Path(args.output_dir or ".", f"unpublished-{step}"), explain(failure)
-            model.save_pretrained(str(folder))
+            folder = Path(args.output_dir or ".", f"unpublished-{step}")
+            _rescue(model, taken, folder)
+            error = explain(failure)
             hint = f"{error.hint}; the adapter is saved in {folder}".removeprefix("; ")
             raise type(error)(error.message, hint) from failure
         finally:
-            if not self._given:
+            if not self._given_publisher:
                 self._publisher.close()
 
-    def _copy(self, model: Any) -> Callable[[], Adapter]:
-        if is_attached(model):
-            return capture(model, self._options.get("base"))
-        adapter = read_adapter(model, self._options.get("base"))
-        return lambda: adapter
+    def _snapshot(self, model: Any) -> Snapshot:
+        return Reader().snapshot(model, self._request.base, silent, self._request.include)
 
-    def _publish_newest(self) -> None:
-        try:
-            step, copy = self._newest.pop()
-        except IndexError:  # An earlier turn took it.
+    def _options_at(self, step: int) -> dict[str, Any]:
+        labels = {"step": step, **(self._request.labels or {})}
+        return {**self._options, "labels": labels}
+
+    def _publish_last(self, taken: Snapshot, step: int) -> None:
+        adapter = taken.finish(silent)
+        options = self._options_at(step)
+        publish = functools.partial(self._publisher.publish, adapter, self.name, **options)
+        self._note(step, retry(publish, self._patience, before_pause=_warn_of_delay))
+
+    def _note_submission(self, step: int, future: Future[Published]) -> None:
+        # A failure has been logged already, and other ranks than the first get no result.
+        if future.exception() is None and future.result():
+            self._note(step, future.result())
+
+    def _note(self, step: int, published: Published) -> None:
+        gave_way = published is self._newest  # The newer step that took its place heard first.
+        if gave_way or (published.unchanged and step in self.published):
             return
-        try:
-            self._publish(step, copy())
-        except Exception as error:  # No failure here is worth the training run.
-            log.warning("step %d was not published: %s", step, error)
+        self._newest = self.published[step] = published
+        log.info("step %d is %s@%d", step, published.name, published.version)
 
-    def _insist(self, step: int, adapter: Adapter) -> None:
-        deadline = time.monotonic() + self._patience
-        while True:
-            try:
-                return self._publish(step, adapter)
-            except UnavailableError as error:
-                if time.monotonic() >= deadline:
-                    raise
-                log.warning("step %d is not published yet: %s", step, error.message)
-                time.sleep(1)
 
-    def _publish(self, step: int, adapter: Adapter) -> None:
-        published = self._publisher.publish(adapter, self.name, **self._options)
-        if not (published.unchanged and step in self.published):
-            self.published[step] = published
-            log.info("step %d is %s@%d", step, published.name, published.version)
+def _check(taken: Snapshot) -> None:
+    taken.finish(silent)
+
+
+def _warn_of_delay(error: EpaupError) -> None:
+    log.warning("the last step is not published yet: %s", error.message)
+
+
+def _rescue(model: Any, taken: Snapshot | None, folder: Path) -> None:
+    """The snapshot has what `save_pretrained` would leave out, or leave in shards."""
+    if taken and not hasattr(model, "epaup_state"):
+        with contextlib.suppress(InputError):
+            taken.run_once(functools.partial(_save, taken, folder))
+            return
+    model.save_pretrained(str(folder))
+
+
+def _save(taken: Snapshot, folder: Path) -> None:
+    for name, data in taken.finish(silent).files.items():
+        disk.write_file(folder / name, bytes(snapshot(data)), mode=0o644)

@@ -1,71 +1,54 @@
 """The trainer's side of the SDK.
 
-`publish` reads the source into an adapter, and opens a signing session on its name. It reduces
-the adapter if a budget allows, packs it as deltas from what receivers hold, and commits a signed
-head that names it. Then it may wait for the receivers to run it.
+`publish` takes a snapshot of the source, and opens a signing session on its name. It reduces the
+adapter if a budget allows, packs it as deltas from what receivers hold, and commits a signed head
+that names it. Then it may wait for the receivers to run it. `submit` takes the same snapshot, and
+leaves the rest to a thread.
 
-Threads: any thread may call. Calls on one name take turns, across processes too.
+Threads: any thread may call. Calls on one name take turns, across processes too, and each comes
+after what was submitted to that name before it.
 """
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import functools
 import logging
 import os
 import time
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
 
 from epaup.client import Client
-from epaup.errors import CorruptError, NotFoundError
-from epaup.formats.release import blob_size, source_of
-from epaup.names import check_name, fit_name
+from epaup.errors import NotFoundError
 from epaup.status import NameStatus, ReceiverInfo
 from epaup.system import disk
 from epaup.system.progress import Progress, silent
 from epaup.trust.invite import InviteSource, given_invite
+from epaup.trust.labels import Labels
 from epaup_tx.fleet.locator import HomeLocator
-from epaup_tx.heads import moves
-from epaup_tx.heads.commit import Committed, Rollout, commit_release
+from epaup_tx.heads import moves, naming
+from epaup_tx.heads.commit import Committed, commit_release
+from epaup_tx.heads.next_head import Target
 from epaup_tx.heads.session import Session, Signer
-from epaup_tx.heads.units import parse_duration, parse_share
 from epaup_tx.heads.waiting import wait_for_fleet
+from epaup_tx.publishing.published import Published as Published
+from epaup_tx.publishing.published import describe_commit
+from epaup_tx.publishing.request import Request
+from epaup_tx.publishing.submissions import Submissions, left_to_first_rank
 from epaup_tx.reduce.budget import EXACT, Budget
 from epaup_tx.reduce.reducer import reduce_adapter
 
 if TYPE_CHECKING:
     from epaup_tx.pack.packer import Earlier
+    from epaup_tx.publishing.last_releases import LastReleases
     from epaup_tx.read.adapter import Adapter
-    from epaup_tx.read.reader import Source
+    from epaup_tx.read.live.snapshot import Snapshot
+    from epaup_tx.read.reader import Reader, Source
     from epaup_tx.reduce.check import Check
 
 log = logging.getLogger("epaup.publisher")
-
-
-@dataclass(frozen=True)
-class Published:
-    name: str
-    version: int
-    digest: str
-    size_bytes: int
-    wire_bytes: int
-    """What a receiver that holds the stable version fetches."""
-    recipes: dict[str, int]
-    """The bytes of each way to get it: full, delta or expand."""
-    error: float
-    """Relative Frobenius error of the update that ships, against the one given."""
-    changes: tuple[str, ...]
-    left_behind: tuple[str, ...]
-    kl: float | None
-    """The divergence that `check` measured."""
-    unchanged: bool
-    """The name already had this content, so nothing was published."""
-    canary_share: float
-    followers: int
-    receivers: tuple[ReceiverInfo, ...]
-    """With `wait`, each follower as it arrived."""
-    seconds: float
 
 
 class Publisher(Client):
@@ -82,7 +65,15 @@ class Publisher(Client):
         key: str | os.PathLike[str] | None = None,
     ) -> None:
         self._signer = Signer(HomeLocator(home, given_invite(invite)), key)
+        self._submissions = Submissions()
         super().__init__(_locator=self._signer.locator)
+
+    def close(self) -> None:
+        """Finish what has been submitted, and free the snapshots."""
+        self._submissions.finish()
+        vars(self).pop("_reader", None)
+        vars(self).pop("_last_releases", None)
+        super().close()
 
     def publish(
         self,
@@ -90,126 +81,167 @@ class Publisher(Client):
         name: str | None = None,
         *,
         base: str | None = None,
+        include: Sequence[str] = (),
         budget: Budget = EXACT,
         check: Check | None = None,
         canary: str | float | None = None,
         expires: str | float | None = None,
+        labels: Labels | None = None,
+        reason: str = "",
         wait: bool = False,
         timeout: float = 60,
         progress: Progress = silent,
     ) -> Published:
         """Sign an adapter and make it the name's next version.
 
+        With a sharded model, every rank calls. Rank 0 publishes, and all get its result.
+
         Args:
             source: A folder, a Hub id, a live PEFT or E-PAUP model, or tensors with their config.
             name: By default, made from the source's own.
             base: The base model's folder or Hub id, where the adapter's config has it wrong.
+            include: Globs for more of a folder's files to ship.
             budget: What may be lost to save bytes. By default, nothing.
             check: Prompts on which to compare the reduced adapter with the original.
             canary: Give it only to this share of the fleet, such as "10%".
             expires: How long receivers may accept it, such as "12h".
+            labels: Signed notes on this version, such as {"step": 120}.
+            reason: Why it is published, for the history.
             wait: Return once every receiver that follows the name runs it, within `timeout` seconds.
         """
-        from epaup_tx.read.reader import read_adapter
-
-        began = time.monotonic()
-        rollout = Rollout(
-            canary_share=None if canary is None else parse_share(canary),
-            lifetime=None if expires is None else parse_duration(expires),
+        request = Request(
+            name=name,
+            base=base,
+            include=include,
+            budget=budget,
+            check=check,
+            canary=canary,
+            expires=expires,
+            labels=labels,
+            reason=reason,
+            wait=wait,
+            timeout=timeout,
+            progress=progress,
         )
-        if name is not None:
-            check_name(name)
-        original = read_adapter(source, base, progress)
-        self._signer.locator.set_up()
-        with self._signer.session(name or fit_name(original.label)) as session:
-            session.sign(session.current.target)  # A key that may not sign fails before any work.
-            earlier = _earlier_releases(session, progress)
-            adapter = reduce_adapter(original, budget, earlier[0][1] if earlier else None, progress)
-            kl = check.run(original, adapter, progress) if check else None
-            try:
-                done = _pack_and_commit(session, adapter, earlier, rollout, progress)
-            except NotFoundError as error:
-                log.warning("%s; sending the whole adapter", error.message)
-                done = _pack_and_commit(session, adapter, [], rollout, progress)
-        receivers: tuple[ReceiverInfo, ...] = ()
-        if wait:
-            origin = self._locator.origin()
-            receivers = wait_for_fleet(origin, done.head, done.followers, timeout, progress)
-        return _published(adapter, done, kl, receivers, time.monotonic() - began)
+        snapshot = self._reader.snapshot(source, base, progress, include, request.plain_cast)
+        return snapshot.run_once(functools.partial(self._send, snapshot, request))
+
+    def submit(self, source: Source, name: str | None = None, **options: Any) -> Future[Published]:
+        """Copy an adapter now, and publish it in the background. It takes what `publish` takes.
+
+        A submission that has not begun gives way to a newer one for the same name, and its future
+        gives the newer one's result. In a distributed run every rank may call, and with a sharded
+        model each must. Rank 0 publishes, and the others' futures give None.
+        """
+        request = Request(name, **options)
+        snapshot = self._reader.copy(
+            source, request.base, request.progress, request.include, request.plain_cast
+        )
+        if snapshot is None:
+            return left_to_first_rank()
+        job = functools.partial(self._send, snapshot, request, quick_signature=True)
+        name = name or naming.default_name(snapshot.finish(request.progress))
+        return self._submissions.add(name, job)
 
     def rollback(
         self, name: str, to: int | None = None, *, wait: bool = False, timeout: float = 60
     ) -> NameStatus:
         """Go back to version `to`. By default: end the canary, or else go to the version before."""
         choose = functools.partial(moves.rolled_back, to=to)
-        return moves.move_head(self._signer, name, choose, wait, timeout)
+        return self._move(name, choose, wait, timeout)
 
     def promote(self, name: str, *, wait: bool = False, timeout: float = 60) -> NameStatus:
         """Give the canary to the whole fleet."""
-        return moves.move_head(self._signer, name, moves.promoted, wait, timeout)
+        return self._move(name, moves.promoted, wait, timeout)
 
     def retire(self, name: str, *, wait: bool = False, timeout: float = 60) -> NameStatus:
         """Take a name out of service everywhere. `rollback` or `publish` brings it back."""
-        return moves.move_head(self._signer, name, moves.retired, wait, timeout)
+        return self._move(name, moves.retired, wait, timeout)
 
+    def _send(
+        self, snapshot: Snapshot, request: Request, *, quick_signature: bool = False
+    ) -> Published:
+        progress = request.progress
+        original = snapshot.finish(progress)
+        name = request.name or naming.default_name(original)
+        budget = EXACT if snapshot.is_cast else request.budget
+        self._submissions.finish(name)
+        self._signer.locator.set_up()
+        with self._signer.session(name) as session:
+            session.sign(session.current.target)  # A key that may not sign fails before any work.
+            if request.name is None:
+                naming.check_default_name(session, original)
+            earlier = self._last_releases.load(session, progress)
+            previous = earlier[0].files if earlier else None
+            adapter = reduce_adapter(original, budget, previous, progress)
+            kl = request.check.run(original, adapter, progress) if request.check else None
+            try:
+                done = self._pack_and_commit(session, adapter, earlier, request, quick_signature)
+            except NotFoundError as error:
+                log.warning("%s; sending the whole adapter", error.message)
+                done = self._pack_and_commit(session, adapter, [], request, quick_signature)
+        return dataclasses.replace(
+            self._wait(done, request),
+            error=adapter.error,
+            changes=adapter.changes,
+            left_behind=adapter.left_behind,
+            kl=kl,
+        )
 
-def _earlier_releases(session: Session, progress: Progress) -> list[Earlier]:
-    """The releases that receivers hold, fetched if they were published from elsewhere."""
-    from epaup.fetch.fetcher import Fetcher
+    def _pack_and_commit(
+        self,
+        session: Session,
+        adapter: Adapter,
+        earlier: list[Earlier],
+        request: Request,
+        quick_signature: bool,
+    ) -> Committed:
+        from epaup_tx.pack.packer import pack
+        from epaup_tx.read.files import check_one_save
 
-    head, store = session.current.head, session.store
-    earlier = []
-    for pointer in head.pointers if head else []:
-        fetcher = Fetcher(session.locator.origin(), store, session.name, progress=progress)
-        with contextlib.suppress(CorruptError, NotFoundError):
-            release = fetcher.run(pointer)
-            earlier.append((release, store.folder(session.name, release.digest)))
-    return earlier
+        name, key, progress = session.name, session.key, request.progress
+        with disk.scratch_folder(session.store.state(name)) as scratch:
+            packed = pack(
+                adapter,
+                name,
+                earlier,
+                key,
+                scratch,
+                progress,
+                labels=request.labels,
+                quick_signature=quick_signature,
+            )
+            check_one_save(adapter.stamps)
+            packed.record.location = naming.location_digest(adapter)
+            known = [held.release for held in earlier]
+            done = commit_release(session, packed, known, request.rollout, progress)
+            self._last_releases.keep(session, packed, done)
+        return done
 
+    def _wait(self, done: Committed, request: Request) -> Published:
+        receivers: tuple[ReceiverInfo, ...] = ()
+        if request.wait:
+            receivers = wait_for_fleet(
+                self._locator.origin(), done.head, done.followers, request.timeout, request.progress
+            )
+        return describe_commit(done, receivers, time.monotonic() - request.began)
 
-def _pack_and_commit(
-    session: Session, adapter: Adapter, earlier: list[Earlier], rollout: Rollout, progress: Progress
-) -> Committed:
-    from epaup_tx.pack.packer import pack
+    def _move(
+        self, name: str, choose: Callable[[Session], Target], wait: bool, timeout: float
+    ) -> NameStatus:
+        self._submissions.finish(name)
+        return moves.move_head(self._signer, name, choose, wait, timeout)
 
-    name, store = session.name, session.store
-    with disk.scratch_folder(store.state(name)) as scratch:
-        packed = pack(adapter, name, earlier, session.key, scratch, progress)
-        known = [release for release, _ in earlier]
-        done = commit_release(session, packed, known, rollout, progress)
-        # The next publish codes its delta from this copy.
-        store.install(done.release, packed.folder)
-        store.remember(done.release)
-        store.collect(name, done.head.pointers)
-    return done
+    # Both import numpy, which a command that only moves a head should not wait for.
 
+    @functools.cached_property
+    def _reader(self) -> Reader:
+        from epaup_tx.read.reader import Reader
 
-def _published(
-    adapter: Adapter,
-    done: Committed,
-    kl: float | None,
-    receivers: tuple[ReceiverInfo, ...],
-    seconds: float,
-) -> Published:
-    release, sizes = done.release, dict[str, int]()
-    for recipe in release.record.recipes:
-        kind = "expand" if recipe.embedding else "full" if source_of(recipe) is None else "delta"
-        sizes.setdefault(kind, blob_size(recipe))
-    cheapest = min(size for kind, size in sizes.items() if kind != "expand")
-    return Published(
-        name=release.name,
-        version=release.version,
-        digest=release.digest,
-        size_bytes=release.size,
-        wire_bytes=0 if done.unchanged else cheapest + len(release.encoded),
-        recipes=sizes,
-        error=adapter.error,
-        changes=adapter.changes,
-        left_behind=adapter.left_behind,
-        kl=kl,
-        unchanged=done.unchanged,
-        canary_share=done.head.body.canary_share,
-        followers=len(done.followers),
-        receivers=receivers,
-        seconds=round(seconds, 3),
-    )
+        return Reader()
+
+    @functools.cached_property
+    def _last_releases(self) -> LastReleases:
+        from epaup_tx.publishing.last_releases import LastReleases
+
+        return LastReleases()

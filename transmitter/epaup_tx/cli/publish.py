@@ -1,3 +1,5 @@
+"""The `publish` verb."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -9,6 +11,7 @@ from epaup.cli.command import PATH, invite_option, json_option
 from epaup.cli.terminal import count, print_json, printable, progress_bar
 from epaup.errors import InputError
 from epaup.system.progress import format_bytes
+from epaup.trust.labels import parse_labels
 from epaup_tx.cli.options import base_option, key_option, name_option, timeout_option, wait_option
 
 if TYPE_CHECKING:
@@ -21,6 +24,16 @@ if TYPE_CHECKING:
 @base_option
 @wait_option
 @timeout_option
+@option(
+    "--include",
+    multiple=True,
+    metavar="GLOB",
+    help="Also ship the folder's files that match: 'extra/*.json'.",
+)
+@option(
+    "--label", "labels", multiple=True, metavar="KEY=VALUE", help="Sign a note with it: step=120."
+)
+@option("--reason", default="", metavar="TEXT", help="Why it is published, for the history.")
 @option("--canary", metavar="SHARE", help="Give it only to a share of the fleet: 10%.")
 @option("--expires", metavar="TIME", help="How long receivers may accept it: 12h.")
 @option("--dtype", metavar="TYPE", help="Cast to bfloat16, float16 or float32.")
@@ -51,6 +64,9 @@ def publish(
     base: str | None,
     wait: bool,
     timeout: float,
+    include: tuple[str, ...],
+    labels: tuple[str, ...],
+    reason: str,
     canary: str | None,
     expires: str | None,
     dtype: str | None,
@@ -84,10 +100,13 @@ def publish(
             adapter,
             name,
             base=base,
+            include=include,
             budget=budget,
             check=comparison,
             canary=canary,
             expires=expires,
+            labels=parse_labels(labels),
+            reason=reason,
             wait=wait,
             timeout=timeout,
             progress=progress,
@@ -99,19 +118,24 @@ def publish(
 
 
 def print_published(published: Published) -> None:
-    label = f"{published.name}@{published.version}"
+    print(_headline(published))
+    if published.unchanged and not published.receivers:
+        return
+    for note in _notes(published):
+        print(f"  {printable(note)}")
+
+
+def _headline(published: Published) -> str:
+    version = f"{published.name}@{published.version}"
     if published.unchanged:
-        print(f"{label} already has this content, so nothing was published")
-        if not published.receivers:
-            return
-    else:
-        canary = (
-            f" as a canary for {100 * published.canary_share:g}%" if published.canary_share else ""
-        )
-        sizes = (
-            f"{format_bytes(published.size_bytes)}, {format_bytes(published.wire_bytes)} to send"
-        )
-        print(f"published {label}{canary}: {sizes}")
+        return f"{version} already has this content, so nothing was published"
+    if published.canary_share:
+        version += f" as a canary for {100 * published.canary_share:g}%"
+    size, to_send = format_bytes(published.size_bytes), format_bytes(published.wire_bytes)
+    return f"published {version}: {size}, {to_send} to send"
+
+
+def _notes(published: Published) -> list[str]:
     notes = list(published.changes)
     if published.error:
         notes.append(f"relative error {published.error:.3g}")
@@ -119,19 +143,15 @@ def print_published(published: Published) -> None:
         notes.append(f"KL divergence {published.kl:.3g}")
     if published.left_behind:
         notes.append(f"left behind: {', '.join(published.left_behind)}")
+    took = f"{published.seconds:.2f} s"
     live = sum(receiver.version == published.version for receiver in published.receivers)
     if published.receivers and published.canary_share and not live:
         notes.append(
             f"no receiver is in that share, of {published.followers} following; publish again with more"
         )
     elif published.receivers:
-        sent = format_bytes(sum(receiver.fetched_bytes for receiver in published.receivers))
-        notes.append(
-            f"live on {count(live, 'receiver')} in {published.seconds:.2f} s ({sent} fetched)"
-        )
+        fetched = format_bytes(sum(receiver.fetched_bytes for receiver in published.receivers))
+        notes.append(f"live on {count(live, 'receiver')} in {took} ({fetched} fetched)")
     else:
-        notes.append(
-            f"{count(published.followers, 'receiver')} following; took {published.seconds:.2f} s"
-        )
-    for note in notes:
-        print(f"  {printable(note)}")
+        notes.append(f"{count(published.followers, 'receiver')} following; took {took}")
+    return notes

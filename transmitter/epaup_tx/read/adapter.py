@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from epaup.formats.safetensors import FileData as FileData
+from epaup.errors import InputError
 
 if TYPE_CHECKING:
     from epaup.codec.expand import Expansion
     from epaup.codec.grid import Grid
     from epaup.formats.fingerprint import BaseIdentity
     from epaup.system.disk import Stamp
+
+FileData = Path | bytes | memoryview
+"""A file on disk or in memory. A view is read-only, and stays the same while anyone holds it."""
 
 
 @dataclass(frozen=True)
@@ -49,3 +52,10 @@ class Adapter:
 
 def size_of(data: FileData) -> int:
     return data.stat().st_size if isinstance(data, Path) else len(data)
+
+
+def not_an_adapter(source: object) -> InputError:
+    return InputError(
+        f"a {type(source).__name__} is not an adapter",
+        "give a folder, a Hub id, a PEFT model, or a pair of tensors and their config",
+    )

@@ -1,7 +1,6 @@
-"""P's factors, projected and SVD-factored into a stock LoRA. The base model is never built."""
+"""An E-PAUP adapter, factored by SVD into a stock LoRA. The base model is never built."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,15 @@ import numpy as np
 from epaup.codec.expand import Embedding, Expansion, Floats, exact_product
 from epaup.errors import InputError
 from epaup.formats.base_model import find_base, shards, within_rounding
+from epaup.formats.dtypes import first_non_finite
 from epaup.formats.safetensors import write_tensors
 from epaup.lora import PREFIX, plain_config
-from epaup.system.blas import one_blas_thread
 from epaup.system.progress import Progress, silent
 from epaup_tx.linalg.svd import Array, thin_svd
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.e_paup.settings import SCALE
 from epaup_tx.read.e_paup.state import EMBEDDING, State, Table, guarded, read_state
-from epaup_tx.read.embedding import loaded_embedding, stored_embedding
+from epaup_tx.read.embedding import stored_embedding
 from epaup_tx.read.files import config_bytes
 from epaup_tx.read.stock import stock_adapter
 
@@ -26,7 +25,8 @@ from epaup_tx.read.stock import stock_adapter
 def from_folder(folder: Path, base: str | None = None, progress: Progress = silent) -> Adapter:
     """Of the base, only `vocab` needs anything: one pass over E."""
     state = read_state(folder)
-    name, embedding = base or state.base, None
+    name = base or state.base
+    embedding = None
     saved = find_base(name) if name else None
     if state.settings.form != "attention" or (saved and shards(saved)):
         if not name:
@@ -36,45 +36,27 @@ def from_folder(folder: Path, base: str | None = None, progress: Progress = sile
     return to_lora(dataclasses.replace(state, base=name), embedding, progress)
 
 
-def is_attached(model: Any) -> bool:
-    return hasattr(model, "epaup_state")
-
-
-def capture(model: Any, base: str | None = None) -> Callable[[], Adapter]:
-    """Copy the factors now, which is quick, and leave the factoring to whoever calls the result."""
-    state, table = model.epaup_state(), model.get_input_embeddings().weight
-    state = dataclasses.replace(state, base=base or state.base)
-    return lambda: to_lora(
-        state.converted(lambda t: t.cpu().float().numpy()), loaded_embedding(table)
-    )
-
-
 def to_lora(
     state: State[Floats], embedding: Embedding | None, progress: Progress = silent
 ) -> Adapter:
     """Each layer's update as U = u √s and V = v √s, at a scale of 1."""
-    for key, tensor in {**state.coefficients, **state.frozen}.items():
-        if not np.isfinite(tensor).all():
-            raise InputError(
-                f"{key} holds NaN or infinity",
-                "use an earlier checkpoint, or a lower learning rate",
-            )
-    rank, tensors, expansions = state.settings.rank, {}, {}
+    _check_finite(state)
+    rank = state.settings.rank
+    tensors, expansions = {}, {}
     for done, module in enumerate(state.modules):
         progress("factoring", done, len(state.modules))
-        a, b = (f"{PREFIX}{module}.lora_{letter}.weight" for letter in "AB")
-        with one_blas_thread():
-            left, right = (
-                _factor(state, f"{module}.left"),
-                SCALE * _factor(state, f"{module}.right"),
-            )
-            if state.sides[f"{module}.left"].basis != EMBEDDING:
-                u, v = (_padded(side, rank) for side in thin_svd(left, right).balanced())
-            elif embedding:
-                u, v, expansions[b] = _vocab(embedding, left, right)
-            else:
-                raise InputError(f"{module} needs the base's embedding", "save the adapter again")
-        tensors[a], tensors[b] = v.T, u
+        key_a = f"{PREFIX}{module}.lora_A.weight"
+        key_b = f"{PREFIX}{module}.lora_B.weight"
+        left = _factor(state, f"{module}.left")
+        right = SCALE * _factor(state, f"{module}.right")
+        if state.sides[f"{module}.left"].basis != EMBEDDING:
+            u, v = (_padded(side, rank) for side in thin_svd(left, right).balanced())
+        elif embedding:
+            u, v, expansions[key_b] = _vocab(embedding, left, right)
+        else:
+            raise InputError(f"{module} needs the base's embedding", "save the adapter again")
+        tensors[key_a] = v.T
+        tensors[key_b] = u
     config = plain_config(
         rank,
         rank,
@@ -97,7 +79,8 @@ def describe_table(model: Any) -> Table:
 
 def check_table(state: State[Any], embedding: Embedding, base: str) -> None:
     """Refuse another embedding than the one trained with, allowing for a rounding to 16 bits."""
-    table, (rows, width) = state.table, embedding.matrix.shape
+    table = state.table
+    rows, width = embedding.matrix.shape
     if (rows, width) != (table.rows, len(table.middle_row)):
         problem = f"is {rows:,} x {width:,}, not {table.rows:,} x {len(table.middle_row):,}"
     elif not within_rounding(embedding.matrix.rows(rows // 2, rows // 2 + 1)[0], table.middle_row):
@@ -110,22 +93,37 @@ def check_table(state: State[Any], embedding: Embedding, base: str) -> None:
     )
 
 
+def _check_finite(state: State[Floats]) -> None:
+    for key, tensor in {**state.coefficients, **state.frozen}.items():
+        if first_non_finite(tensor) is not None:
+            raise InputError(
+                f"{key} holds NaN or infinity",
+                "use an earlier checkpoint, or a lower learning rate",
+            )
+
+
 def _factor(state: State[Floats], key: str) -> Array:
     """(I − N Nᵀ) Q c. If the basis is E, it is left for `_vocab` to apply."""
-    (basis, guard), factor = state.sides[key], state.coefficients[key]
-    factor = factor if basis in ("", EMBEDDING) else state.frozen[basis] @ factor
-    return guarded(factor, state.frozen[guard]) if guard else factor
+    side = state.sides[key]
+    factor = state.coefficients[key]
+    if side.basis not in ("", EMBEDDING):
+        factor = state.frozen[side.basis] @ factor
+    if side.guard:
+        factor = guarded(factor, state.frozen[side.guard])
+    return factor
 
 
 def _vocab(
     embedding: Embedding, coefficients: Floats, right: Array
 ) -> tuple[Floats, Floats, Expansion]:
     """Factor (E A) @ right.T, with U as E A times a rotation, so that a receiver can expand it."""
-    left, rank = embedding.times(coefficients), coefficients.shape[1]
+    left = embedding.times(coefficients)
+    rank = coefficients.shape[1]
     _, s, v = thin_svd(left, right)
     # From left @ right.T @ v = u s. What is below float32's noise is dropped, not amplified.
     kept = s > 1e-7 * s.max(initial=0)
-    root, v = np.sqrt(s[kept]), v[:, kept]
+    root = np.sqrt(s[kept])
+    v = v[:, kept]
     rotation = _padded(right.T @ v / root, rank)
     expansion = Expansion(embedding.digest, coefficients, rotation)
     return exact_product(left, rotation), _padded(v * root, rank), expansion

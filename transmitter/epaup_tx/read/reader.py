@@ -3,31 +3,95 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from epaup.errors import InputError
 from epaup.system.progress import Progress, silent
-from epaup_tx.read.adapter import Adapter
+from epaup_tx.read.adapter import Adapter, not_an_adapter
 from epaup_tx.read.base_model import check_base_name
-from epaup_tx.read.folder import read_saved
-from epaup_tx.read.locate import locate
+from epaup_tx.read.files import check_one_save, snapshot
+from epaup_tx.read.live.pair import is_pair, read_pair
+from epaup_tx.read.live.snapshot import ON_ANOTHER_RANK, Snapshot
+from epaup_tx.read.saved.source import read_saved
 
 if TYPE_CHECKING:
     from torch.nn import Module
+
+    from epaup_tx.read.live.models import LiveModels
 
 Source: TypeAlias = "str | os.PathLike[str] | Module | tuple[Mapping[str, Any], Any] | Adapter"
 """A folder, a file, a Hub id, a live PEFT model, or a pair of tensors and their config."""
 
 
-def read_adapter(source: Source, base: str | None = None, progress: Progress = silent) -> Adapter:
+def read_adapter(
+    source: Source,
+    base: str | None = None,
+    progress: Progress = silent,
+    include: Sequence[str] = (),
+) -> Adapter:
     """Find, convert and check an adapter. `base` overrides the base model that it names."""
-    if base is not None:
-        base = check_base_name(os.fspath(base))
-    if isinstance(source, Adapter):
-        return dataclasses.replace(source, base=base) if base else source
-    if isinstance(source, str | os.PathLike):
-        return read_saved(locate(source), base, progress)
-    from epaup_tx.read.live import read_live
+    return Reader().snapshot(source, base, progress, include).finish(progress)
 
-    return read_live(source, base, progress)
+
+class Reader:
+    """Reads any source. It remembers a live model's structure from one step to the next."""
+
+    def snapshot(
+        self,
+        source: Source,
+        base: str | None,
+        progress: Progress,
+        include: Sequence[str] = (),
+        dtype: str | None = None,
+    ) -> Snapshot:
+        """A live model is only copied here, and its A and B may be cast to `dtype` on the way."""
+        if base is not None:
+            base = check_base_name(os.fspath(base))
+        if isinstance(source, str | os.PathLike):
+            return Snapshot.of(read_saved(source, base, progress, include))
+        if include:
+            raise InputError("only a folder has files to include", "save the adapter to one first")
+        if isinstance(source, Adapter):
+            return Snapshot.of(dataclasses.replace(source, base=base or source.base))
+        if is_pair(source):
+            return Snapshot.of(read_pair(source, base, progress))
+        if not _is_model(source):
+            raise not_an_adapter(source)
+        return self._live_models.snapshot(source, base, dtype)
+
+    def copy(
+        self,
+        source: Source,
+        base: str | None,
+        progress: Progress,
+        include: Sequence[str] = (),
+        dtype: str | None = None,
+    ) -> Snapshot | None:
+        """A snapshot that outlasts a change to its files. None if rank 0 takes it for this rank."""
+        if _is_model(source) and self._live_models.is_spare_replica(source):
+            return None
+        taken = self.snapshot(source, base, progress, include, dtype)
+        if taken is ON_ANOTHER_RANK:
+            return None
+        if _is_model(source):
+            return taken
+        return Snapshot.of(_in_memory(taken.finish(progress)))
+
+    @functools.cached_property
+    def _live_models(self) -> LiveModels:
+        from epaup_tx.read.live.models import LiveModels  # It imports torch.
+
+        return LiveModels()
+
+
+def _is_model(source: Source) -> bool:
+    return hasattr(source, "named_parameters")
+
+
+def _in_memory(adapter: Adapter) -> Adapter:
+    files = {name: snapshot(data) for name, data in adapter.files.items()}
+    check_one_save(adapter.stamps)
+    return dataclasses.replace(adapter, files=files, stamps={})

@@ -1,0 +1,159 @@
+"""One rank of a run on gloo, which publishes under each way of spreading a model.
+
+usage: ranks.py RANK BASE FOLDER. Each check is an assertion, on every rank.
+"""
+
+import contextlib
+import datetime
+import functools
+import sys
+import types
+import warnings
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import load_file
+from torch import distributed
+from torch.distributed import fsdp
+
+from epaup.errors import InputError
+from epaup.formats.fingerprint import FINGERPRINT_FILE, read_fingerprint
+from epaup.lora import PREFIX, WEIGHTS
+from epaup_tx import Budget, PublishCallback, Publisher
+
+RANK, BASE, FOLDER = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+IDS = torch.arange(3, 19).view(2, 8)
+CHANGED = "model.layers.1.mlp.up_proj.weight"
+
+
+def build():
+    """Its base differs from the files in one weight, and one norm is trained."""
+    base = tf.AutoModelForCausalLM.from_pretrained(BASE)
+    base.get_parameter(CHANGED).data.fill_(0.25)
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(base, config)
+    base.model.norm.requires_grad_(True)
+    return model
+
+
+def fsdp1(model, **options):
+    policy = None
+    if not options.get("use_orig_params"):
+        policy = peft.utils.other.fsdp_auto_wrap_policy(model)
+    return fsdp.FullyShardedDataParallel(
+        model, device_id=torch.device("cpu"), auto_wrap_policy=policy, **options
+    )
+
+
+def fsdp2(model):
+    mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
+    for layer in [*model.model.model.layers, model]:
+        fsdp.fully_shard(layer, mesh=mesh)
+    return model
+
+
+def train(model):
+    model(input_ids=IDS, labels=IDS).loss.backward()
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def assert_published(publisher, version, twin, dtype=torch.float32):
+    expected = {key: t.to(dtype) for key, t in peft.get_peft_model_state_dict(twin).items()}
+    expected[f"{PREFIX}model.norm.weight"] = twin.model.model.norm.weight
+    folder = publisher.fetch(version, FOLDER / f"store-{RANK}")
+    torch.testing.assert_close(load_file(folder / WEIGHTS), expected)
+    samples = {s.tensor: s for s in read_fingerprint((folder / FINGERPRINT_FILE).read_bytes())}
+    assert set(samples[CHANGED].values) == {0.25}
+    assert "model.norm.weight" not in samples
+
+
+def check_steps(publisher, name, spread):
+    model, twin = spread(build()), build()
+    if name != "ddp" or RANK == 0:
+        assert publisher.publish(model, name).version == 1
+        assert_published(publisher, name, twin)
+    for version in (2, 3):
+        train(model)
+        train(twin)
+        with torch.no_grad():
+            model(input_ids=IDS)  # Some wrappers leave weights gathered after this.
+        published = publisher.submit(model, name, budget=Budget(dtype="bfloat16")).result()
+        assert published.version == version if RANK == 0 else published is None
+        distributed.barrier()
+        assert_published(publisher, name, twin, torch.bfloat16)
+    return model, twin
+
+
+def check_callback(publisher, name, model, twin):
+    callback = PublishCallback(f"{name}-callback", every=1)
+    state = types.SimpleNamespace(is_world_process_zero=RANK == 0, global_step=1)
+    arguments = types.SimpleNamespace(output_dir=FOLDER)
+    callback.on_train_begin(arguments, state, None, model=model)
+    callback.on_step_end(arguments, state, None, model=model)
+    train(model)
+    train(twin)
+    state.global_step = 2
+    callback.on_train_end(arguments, state, None, model=model)
+    assert list(callback.published) == ([1, 2] if RANK == 0 else [])
+    distributed.barrier()
+    assert_published(publisher, callback.name, twin)
+
+
+@contextlib.contextmanager
+def gathered(parameters):
+    """As `deepspeed.zero.GatheredParameters`: the values are there only inside the block."""
+    for parameter in parameters:
+        shards = [torch.empty_like(parameter.ds_tensor) for _ in range(2)]
+        distributed.all_gather(shards, parameter.ds_tensor)
+        parameter.data = torch.cat(shards).view(parameter.ds_shape)
+    yield
+    for parameter in parameters:
+        parameter.data.fill_(torch.nan)
+        parameter.data = torch.empty(0)
+
+
+def check_zero3(publisher):
+    """DeepSpeed needs a GPU, so this stands in for the way that it holds parameters."""
+    zero = types.SimpleNamespace(GatheredParameters=gathered)
+    sys.modules["deepspeed"] = types.SimpleNamespace(zero=zero)
+    model, twin = build(), build()
+    for number, parameter in enumerate(model.parameters()):
+        parameter.ds_id, parameter.ds_shape = number, parameter.shape
+        parameter.ds_tensor = parameter.data.flatten().chunk(2)[RANK].clone()
+        parameter.data = torch.empty(0)
+    assert publisher.publish(model, "zero3").version == 1
+    assert_published(publisher, "zero3", twin)
+
+
+def main():
+    warnings.simplefilter("ignore")
+    limit = datetime.timedelta(seconds=120)
+    distributed.init_process_group("gloo", f"file://{FOLDER}/meeting", limit, 2, RANK)
+    ways = {
+        "ddp": torch.nn.parallel.DistributedDataParallel,
+        "fsdp1": fsdp1,
+        "fsdp1-original": functools.partial(fsdp1, use_orig_params=True),
+        "fsdp2": fsdp2,
+    }
+    with Publisher() as publisher:
+        for name, spread in ways.items():
+            model, twin = check_steps(publisher, name, spread)
+            check_callback(publisher, name, model, twin)
+            print(name, "passed", flush=True)
+        with pytest.raises(InputError, match="no stable version"):  # Rank 0's error reaches all.
+            publisher.publish(model, "new", canary="10%")
+        with pytest.raises(InputError, match="outermost"):
+            publisher.publish(fsdp1(build()).module, "inner")
+        check_zero3(publisher)
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Publishing in the background, in order for each name, where only the newest is worth sending."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from epaup.errors import explain
+from epaup_tx.publishing.published import Published
+
+log = logging.getLogger("epaup.publisher")
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    job: Callable[[], Published]
+    futures: list[Future[Published]]
+    """Its own last, after those of the submissions that gave way to it."""
+
+
+class Submissions:
+    """Each name has at most one job that runs, on a thread of its own, and one that waits."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, _Waiting] = {}
+        self._threads: dict[str, threading.Thread] = {}
+        self._lock = threading.Lock()
+
+    def add(self, name: str, job: Callable[[], Published]) -> Future[Published]:
+        """The job takes the place of any that has not begun."""
+        future: Future[Published] = Future()
+        future.set_running_or_notify_cancel()  # Others may come to depend on it, so no cancelling.
+        with self._lock:
+            futures = self._waiting[name].futures if name in self._waiting else []
+            futures.append(future)
+            self._waiting[name] = _Waiting(job, futures)
+            if name not in self._threads or not self._threads[name].is_alive():
+                # Not a daemon, so that a script's last step is sent even if it never closes.
+                thread = threading.Thread(None, self._run, "epaup-publish", (name,), daemon=False)
+                thread.start()
+                self._threads[name] = thread
+        return future
+
+    def finish(self, name: str | None = None) -> None:
+        """Wait for what has been submitted to a name, or to any."""
+        with self._lock:
+            threads = [thread for own, thread in self._threads.items() if name in (None, own)]
+        for thread in threads:
+            if thread is not threading.current_thread():  # A future's callback may publish.
+                thread.join()
+
+    def _run(self, name: str) -> None:
+        while self._run_next(name):
+            pass
+
+    def _run_next(self, name: str) -> bool:
+        with self._lock:
+            waiting = self._waiting.pop(name, None)
+            if waiting is None:
+                del self._threads[name]
+                return False
+        # The newest future hears first, so a listener can tell whose result this is.
+        try:
+            published = waiting.job()
+        except BaseException as error:
+            if isinstance(error, Exception):  # No one may be looking at the future.
+                log.warning("a submission to %s failed: %s", name, explain(error).line)
+            for future in reversed(waiting.futures):
+                future.set_exception(error)
+        else:
+            for future in reversed(waiting.futures):
+                future.set_result(published)
+        return True
+
+
+def left_to_first_rank() -> Future[Published]:
+    """A finished future that gives None, for a rank that does not publish."""
+    future: Future[Any] = Future()
+    future.set_result(None)
+    return future

@@ -1,0 +1,149 @@
+"""Copying a model's tensors, in one call, into a reused buffer that is laid out as their file."""
+
+import math
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epaup.errors import InputError
+from epaup.formats.dtypes import CODES, NAMES, WIDTHS
+from epaup.formats.safetensors import read_layout, write_header
+from epaup.limits import LIMITS, check_limit
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A safetensors file, whose values may still be on their way from a GPU."""
+
+    _file: memoryview
+    _arrival: torch.cuda.Event | None
+
+    def wait(self) -> memoryview:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._file
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    file: Tensor
+    views: list[Tensor]
+    """Where each tensor goes. Empty for a pinned buffer, which is filled from the GPU's."""
+
+
+class Copier:
+    """Copies tensors that are like the given ones, and casts those that `dtypes` names.
+
+    One thread copies at a time. A buffer is reused once nothing refers to its last copy.
+    """
+
+    def __init__(self, like: Mapping[str, Tensor], dtypes: Mapping[str, str] | None = None) -> None:
+        specs = {key: (_code(key, tensor), tuple(tensor.shape)) for key, tensor in like.items()}
+        for key, dtype in (dtypes or {}).items():
+            specs[key] = CODES[dtype], specs[key][1]
+        check_limit("tensors in the adapter", len(specs), LIMITS.tensors)
+        self._header = write_header(specs)
+        self._size = len(self._header)
+        self._size += sum(math.prod(shape) * WIDTHS[code] for code, shape in specs.values())
+        check_limit("bytes in the adapter", self._size, LIMITS.release_bytes)
+        self._keys = list(like)
+        self._groups = _groups(like, specs)
+        self._free: deque[_Buffer] = deque()
+        self._staging: _Staging | None = None
+        on_gpu = [tensor.device for tensor in like.values() if tensor.is_cuda]
+        if on_gpu:
+            with torch.inference_mode(False):
+                self._free.append(_Buffer(self._new_file(pinned=True), []))
+                self._staging = _Staging(self._free[0].file, self._keys, on_gpu[0])
+
+    def copy(self, tensors: Sequence[Tensor]) -> Copy:
+        """The tensors come in the order of `like`. They may be changed once this returns."""
+        buffer = self._free.pop() if self._free else self._new_buffer()
+        arrival = None
+        if self._staging:
+            with self._staging.device:
+                self._staging.wait_until_sent()
+                self._fill(self._staging.views, tensors)
+                arrival = self._staging.send(buffer.file)
+        else:
+            self._fill(buffer.views, tensors)
+        # Whatever is made from the view keeps this array alive, and so the buffer out of reuse.
+        array = buffer.file.numpy().view()
+        weakref.finalize(array, self._free.append, buffer).atexit = False
+        return Copy(array.data.toreadonly(), arrival)
+
+    def _fill(self, views: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+        with torch.no_grad():
+            for group in self._groups:
+                torch._foreach_copy_([views[n] for n in group], [tensors[n] for n in group])
+
+    def _new_buffer(self) -> _Buffer:
+        with torch.inference_mode(False):  # Or else it could be written only in that mode.
+            if self._staging:
+                return _Buffer(self._new_file(pinned=True), [])
+            file = self._new_file(pinned=False)
+            return _Buffer(file, _views(file, file, self._keys))
+
+    def _new_file(self, *, pinned: bool) -> Tensor:
+        if pinned:
+            file = torch.empty(self._size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        else:
+            file = torch.from_numpy(np.empty(self._size, np.uint8))  # numpy asks for huge pages.
+        file.numpy()[: len(self._header)] = np.frombuffer(self._header, np.uint8)
+        return file
+
+
+class _Staging:
+    """The file's twin on a GPU. The trainer's stream fills it, and a side stream sends it on."""
+
+    def __init__(self, file: Tensor, keys: Sequence[str], device: torch.device) -> None:
+        self.device = torch.cuda.device(device)
+        self._stream = torch.cuda.Stream(device)
+        self._twin = file.to(device)  # With the header, so that one DMA sends the whole file.
+        self._twin.record_stream(self._stream)  # Its memory is not reused while it is being sent.
+        self.views = _views(self._twin, file, keys)
+
+    def wait_until_sent(self) -> None:
+        """Only the GPU waits, and only if the last step's DMA is still running."""
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def send(self, file: Tensor) -> torch.cuda.Event:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            file.copy_(self._twin, non_blocking=True)
+        arrival = torch.cuda.Event(blocking=True)  # Waiting for it then leaves the core free.
+        arrival.record(self._stream)
+        return arrival
+
+
+def _code(key: str, tensor: Tensor) -> str:
+    code = CODES.get(str(tensor.dtype).removeprefix("torch."))
+    if code is None or tensor.layout != torch.strided:
+        raise InputError(f"{key} is not a plain tensor", "save the adapter, and publish its folder")
+    if tensor.is_meta:
+        raise InputError(f"{key} is on the meta device, with no values", "load or gather it")
+    return code
+
+
+def _groups(like: Mapping[str, Tensor], specs: Mapping[str, tuple[str, object]]) -> list[list[int]]:
+    """The places of tensors that torch can copy in one kernel."""
+    groups = defaultdict(list)
+    for place, (key, tensor) in enumerate(like.items()):
+        groups[tensor.device, tensor.dtype, specs[key][0], tensor.is_contiguous()].append(place)
+    return list(groups.values())
+
+
+def _views(flat: Tensor, file: Tensor, keys: Sequence[str]) -> list[Tensor]:
+    """Each tensor's place in `flat`, by the header in `file`."""
+    entries = read_layout(file.numpy().data).tensors
+    views = []
+    for key in keys:
+        entry = entries[key]
+        dtype = getattr(torch, NAMES[entry.dtype])
+        views.append(flat[entry.start : entry.end].view(dtype).view(entry.shape))
+    return views

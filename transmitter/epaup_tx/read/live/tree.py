@@ -1,0 +1,77 @@
+"""A model's modules and tensors, under the names that they have with no wrappers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from epaup.errors import InputError
+from epaup_tx.read.adapter import not_an_adapter
+
+FSDP_INNER = "_fsdp_wrapped_module"
+
+_INNER_NAMES = frozenset({FSDP_INNER, "_checkpoint_wrapped_module", "_orig_mod"})
+_OUTER_NAMES = ("module", FSDP_INNER, "_orig_mod")
+
+
+class Tree:
+    """The model as it is now. It is walked at each step, so this avoids torch's generators."""
+
+    def __init__(self, root: Module, root_prefix: str = "") -> None:
+        self.modules = [root]
+        self.prefixes = [root_prefix]
+        """For each module, its name and a dot. A wrapper shares its inner module's."""
+        self.tensors: dict[str, Tensor] = {}
+        """What `state_dict` would hold."""
+        # Both lists grow as they are read, until every child has been visited.
+        for prefix, module in zip(self.prefixes, self.modules, strict=True):
+            if module._modules:
+                self._add_children(prefix, module)
+            if module._parameters or module._buffers:
+                self._add_tensors(prefix, module)
+
+    def prefix_of(self, wanted: Module) -> str:
+        return self.prefixes[self.modules.index(wanted)]
+
+    def _add_children(self, prefix: str, module: Module) -> None:
+        for name, child in module._modules.items():
+            if child is not None:
+                self.modules.append(child)
+                self.prefixes.append(prefix if name in _INNER_NAMES else f"{prefix}{name}.")
+
+    def _add_tensors(self, prefix: str, module: Module) -> None:
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                self.tensors[prefix + name] = parameter
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                self.tensors[prefix + name] = buffer
+
+
+def layers_around(source: Any) -> list[Any]:
+    """The wrappers of DDP, DeepSpeed, FSDP and torch.compile, then the model inside them."""
+    layers = [source]
+    while True:
+        children = getattr(layers[-1], "_modules", {})
+        inner = [children[name] for name in _OUTER_NAMES if name in children]
+        if not inner:
+            return layers
+        layers.append(inner[0])
+
+
+def unwrap(source: Any) -> Any:
+    """The model that holds the adapter."""
+    model = layers_around(source)[-1]
+    if not isinstance(getattr(model, "peft_config", None), Mapping):
+        raise not_an_adapter(model)
+    return model
+
+
+def active_adapter(model: Any) -> str:
+    names = model.active_adapters
+    if callable(names):  # It is a method of transformers' models.
+        names = names()
+    if len(names) != 1:
+        raise InputError(f"the model has {len(names)} active adapters", "set_adapter() to one")
+    return str(names[0])
