@@ -249,6 +249,10 @@ def training(steps, rate, shapes=((600, 500),) * 3):
         yield lora_of({name: tensor + step * drift[name] for name, tensor in tensors.items()})
 
 
+def files_in(folder):
+    return {file.name: file for file in folder.iterdir()}
+
+
 def tensor_bytes(adapter):
     weights = adapter.files[WEIGHTS]
     return np.frombuffer(weights, np.uint8, offset=read_layout(weights).data_start)
@@ -265,7 +269,7 @@ def coded_size(adapter, previous=None):
 def test_versions_travel_as_changes_and_error_never_builds_up(budget, tmp_path):
     last, sizes, errors = None, [], []
     for adapter in training(30, 1e-5):
-        reduced = reduce_adapter(adapter, budget, tmp_path if last else None)
+        reduced = reduce_adapter(adapter, budget, files_in(tmp_path) if last else None)
         assert full_size(reduced) <= (budget.max_bytes or np.inf)
         errors.append(distance(dense(reduced), dense(adapter)))
         sizes.append(coded_size(reduced, last))
@@ -278,7 +282,9 @@ def test_versions_travel_as_changes_and_error_never_builds_up(budget, tmp_path):
 
 def test_the_bound_holds_however_fast_training_moves(tmp_path):
     for step, adapter in enumerate(training(25, 2e-3, [(60, 50)] * 3)):
-        reduced = reduce_adapter(adapter, Budget(max_error=0.05), tmp_path if step else None)
+        reduced = reduce_adapter(
+            adapter, Budget(max_error=0.05), files_in(tmp_path) if step else None
+        )
         assert 0.02 < distance(dense(reduced), dense(adapter)) <= 0.05
         assert full_size(reduced) > 0
         save(reduced, tmp_path)
@@ -288,9 +294,9 @@ def test_the_bound_holds_however_fast_training_moves(tmp_path):
 def test_the_same_content_gives_the_same_files(budget, tmp_path):
     first, second = training(2, 1e-4)
     save(reduce_adapter(first, budget), tmp_path)
-    reduced = reduce_adapter(second, budget, tmp_path)
+    reduced = reduce_adapter(second, budget, files_in(tmp_path))
     assert reduced.files[WEIGHTS] != (tmp_path / WEIGHTS).read_bytes()
-    again = reduce_adapter(second, budget, save(reduced, tmp_path))
+    again = reduce_adapter(second, budget, reduced.files)
     assert again.files == reduced.files
     assert again.error == pytest.approx(reduced.error)
 
@@ -309,7 +315,7 @@ def test_the_same_content_gives_the_same_files(budget, tmp_path):
 def test_an_unrelated_last_version_changes_nothing(earlier, tmp_path):
     adapter, budget = lora_of(random_factors()), Budget(max_error=0.05)
     assert (
-        reduce_adapter(adapter, budget, save(earlier(), tmp_path)).files
+        reduce_adapter(adapter, budget, earlier().files).files
         == reduce_adapter(adapter, budget).files
     )
 

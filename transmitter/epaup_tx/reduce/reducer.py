@@ -1,7 +1,6 @@
 """An adapter replaced by a nearby one that costs fewer bytes, within a budget."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 from epaup.system.progress import Progress, silent
 from epaup_tx.read.adapter import Adapter, FileData
@@ -11,7 +10,7 @@ from epaup_tx.reduce.budget import EXACT, Budget
 def reduce_adapter(
     adapter: Adapter,
     budget: Budget = EXACT,
-    previous: Mapping[str, FileData] | Path | None = None,
+    previous: Mapping[str, FileData] | None = None,
     progress: Progress = silent,
 ) -> Adapter:
     """Meet a budget. Given the last release's files, stay near its codes if that is cheaper."""
@@ -19,6 +18,4 @@ def reduce_adapter(
         return adapter
     from epaup_tx.reduce.search import meet_budget  # It imports numpy.
 
-    if isinstance(previous, Path):
-        previous = {file.name: file for file in previous.iterdir()}
     return meet_budget(adapter, budget, previous or {}, progress)
