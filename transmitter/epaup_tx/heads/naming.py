@@ -4,23 +4,18 @@ Many folders make one name: `acme/final` and `globex/final`, or any two that are
 So each record says which folder it came from, and a made name replaces only that folder's adapter.
 """
 
-import os
 from pathlib import PurePath
 
 from epaup.errors import InputError
 from epaup.formats.release import Release, open_release
-from epaup.names import digest_of, fit_name
+from epaup.names import fit_name
 from epaup_tx.heads.session import Session
 from epaup_tx.read.adapter import Adapter
+from epaup_tx.read.files import location_digest
 
 
 def default_name(adapter: Adapter) -> str:
     return fit_name(adapter.label)
-
-
-def location_digest(adapter: Adapter) -> str:
-    """What a record keeps of where the adapter was saved. Receivers need not learn the path."""
-    return digest_of(os.fsencode(adapter.location)) if adapter.location else ""
 
 
 def check_default_name(session: Session, adapter: Adapter) -> None:

@@ -30,6 +30,7 @@ _CLASS_OF_TASK = {
 }
 _CANNOT_GENERATE = re.compile(r"\w+(Classification|(?<!LMHead)Model)")
 _HAS_A_HEAD = re.compile(r"[A-Z]\w+For[A-Z]\w+")
+_WHOLE_WEIGHT = re.compile(r"(\.token_adapter)?(\.base_layer)?\.weight$")
 # tokenizer.json lists its added tokens before its vocabulary, which can take 30 MB.
 _ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*')
 _OPENING_BYTES = 4 << 20
@@ -92,7 +93,7 @@ def _check_vocabulary(
     for part, names in needed.items():
         if not any(map(names.fullmatch, grown)):
             raise InputError(
-                f"the vocabulary was grown from {_base_rows(base):,} to {rows:,} tokens, but the "
+                f"the vocabulary was grown past the base's {_base_rows(base):,} tokens, but the "
                 f"{part}'s new rows are in neither the base nor the adapter",
                 "train with the embedding and the head in modules_to_save, or else "
                 + _SAVE_EMBEDDINGS,
@@ -108,7 +109,7 @@ def _base_rows(base: SavedModel) -> int:
 def _whole_matrices(tensors: Tensors) -> dict[str, int]:
     """The rows of each embedding and head that the adapter holds whole, by the layer's last name."""
     layers = {
-        _leaf(key.removesuffix(".weight").removesuffix(".base_layer")): tensor.shape[0]
+        _leaf(_WHOLE_WEIGHT.sub("", key)): tensor.shape[0]
         for key, tensor in tensors.items()
         if len(tensor.shape) == 2 and ".lora_" not in key
     }

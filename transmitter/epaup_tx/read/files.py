@@ -10,7 +10,9 @@ from typing import Any
 from epaup.errors import InputError
 from epaup.formats.safetensors import LFS_POINTER, FileData
 from epaup.limits import LIMITS, check_limit
+from epaup.names import digest_of
 from epaup.system.disk import Stamp, stamp
+from epaup_tx.read.adapter import Adapter
 
 BUDGET_KEY = "epaup.budget"
 """In the metadata of weights that were quantised, and so lie on a grid."""
@@ -38,6 +40,11 @@ def check_one_save(stamps: Mapping[Path, Stamp]) -> None:
                 f"{path} changed while the adapter was read, so its files may be from two saves",
                 "publish once it is fully saved, or save each version to a folder of its own",
             )
+
+
+def location_digest(adapter: Adapter) -> str:
+    """What a record keeps of where an adapter was saved. Receivers need not learn the path."""
+    return digest_of(os.fsencode(adapter.location)) if adapter.location else ""
 
 
 def config_bytes(config: Mapping[str, Any]) -> bytes:

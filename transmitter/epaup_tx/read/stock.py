@@ -1,7 +1,7 @@
 """The path that every adapter takes: made stock PEFT if it is not, then checked."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from epaup import lora
@@ -58,8 +58,27 @@ def stock_adapter(
         plain = undo_initialisation(config, adapter.files[WEIGHTS], base, progress)
         return _with_conversion(adapter, plain)
     if BUDGET_KEY in layout.metadata:
-        return _with_grids(adapter, modules)
+        files = {**adapter.files, WEIGHTS: snapshot(adapter.files[WEIGHTS])}
+        return dataclasses.replace(adapter, files=files, grids=find_grids(files))
     return adapter
+
+
+def find_grids(files: Mapping[str, FileData]) -> "dict[str, Grid]":
+    """Weights that were quantised before, as by `extract`, can travel as their codes."""
+    if WEIGHTS not in files or BUDGET_KEY not in read_layout(files[WEIGHTS]).metadata:
+        return {}
+    from epaup.codec.grid import find_grid
+
+    arrays = read_tensors(files[WEIGHTS])
+    grids = {}
+    for module in lora.modules(
+        lora.read_config(files[CONFIG]), read_layout(files[WEIGHTS]).tensors
+    ):
+        for axis, key in enumerate((module.a, module.b)):
+            found = find_grid(arrays[key], axis)
+            if found:
+                grids[key] = found[0]
+    return grids
 
 
 def _with_config(adapter: Adapter, config: Config, change: str) -> Adapter:
@@ -70,18 +89,3 @@ def _with_config(adapter: Adapter, config: Config, change: str) -> Adapter:
 def _with_conversion(adapter: Adapter, converted: Converted) -> Adapter:
     adapter = dataclasses.replace(adapter, files={WEIGHTS: write_tensors(converted.tensors)})
     return _with_config(adapter, converted.config, converted.change)
-
-
-def _with_grids(adapter: Adapter, modules: list[lora.Module]) -> Adapter:
-    """Weights that were quantised before, as by `extract`, travel as their codes."""
-    from epaup.codec.grid import find_grid
-
-    weights = snapshot(adapter.files[WEIGHTS])
-    arrays = read_tensors(weights)
-    grids: dict[str, Grid] = {}
-    for module in modules:
-        for axis, key in enumerate((module.a, module.b)):
-            found = find_grid(arrays[key], axis)
-            if found:
-                grids[key] = found[0]
-    return dataclasses.replace(adapter, files={**adapter.files, WEIGHTS: weights}, grids=grids)

@@ -1,5 +1,0 @@
-from typing import Any
-
-
-def locate(source: Any) -> Any:
-    return source
