@@ -1,19 +1,23 @@
 """The plain SDK: list, watch, fetch, status. Every head that it returns has been verified."""
 
+from __future__ import annotations
+
+import builtins
 import contextlib
+import math
 import os
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from epaup.errors import NotFoundError, TrustError
+from epaup.errors import NotFoundError, TrustError, UnavailableError
 from epaup.names import check_name, check_patterns, split_version
 from epaup.status import HeadInfo, NameStatus, describe_fleet, describe_head, inspect_head
-from epaup.store import Store, receiver_id
+from epaup.store import Store
 from epaup.system.home import make_home
 from epaup.system.progress import Progress, silent
+from epaup.system.retry import backoff
 from epaup.transport.locator import Locator
 from epaup.trust.invite import InviteSource, anchor_of, given_invite
 from epaup.trust.rules import TrustedHead, TrustedKeyring, accept_head, accept_keyring, raise_floor
@@ -21,17 +25,11 @@ from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.trust_pb2 import Envelope
 
-Patterns = str | Iterable[str]
+if TYPE_CHECKING:
+    from epaup.fetch.pull import Pulled
+
 HISTORY_DEPTH = 1000
-
-
-@dataclass(frozen=True)
-class Pulled:
-    name: str
-    version: int
-    digest: str
-    path: Path
-    fetched_bytes: int
+_RECONNECT_SECONDS = 10
 
 
 class Client:
@@ -49,6 +47,7 @@ class Client:
         self.home = self._locator.home
         self._keyring: TrustedKeyring | None = None
         self._floors: dict[str, list[Envelope]] = {}
+        self._stores: dict[Path, Store] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -59,25 +58,42 @@ class Client:
     def close(self) -> None:
         self._locator.close()
 
-    def watch(self, patterns: Patterns = "*") -> Generator[HeadInfo, None, None]:
-        """The current heads, then each new one. Raises UnavailableError if the link breaks."""
-        request = pb.WatchRequest(patterns=check_patterns(patterns))
-        with contextlib.closing(self._locator.connection.watch(request)) as states:
-            for state in states:
-                yield from self._accept(state)
+    def list(self, patterns: str | Iterable[str] = "*") -> builtins.list[HeadInfo]:
+        """The current head of each name that matches."""
+        state = self._locator.origin().state(check_patterns(patterns))
+        keyring = self._trust(state.keyrings)
+        return [self._accept(keyring, named) for named in state.heads]
 
-    def history(self, name: str, limit: int = 100) -> list[HeadInfo]:
+    def watch(self, patterns: str | Iterable[str] = "*") -> Generator[HeadInfo, None, None]:
+        """The current heads, then each new one. It ends only by raising.
+
+        It carries on across a restart of the transmitter, and raises UnavailableError if the link
+        stays down for 10 seconds.
+        """
+        given: dict[str, Envelope] = {}
+        states = self._states(pb.WatchRequest(patterns=check_patterns(patterns)))
+        with contextlib.closing(states):
+            for state in states:
+                keyring = self._trust(state.keyrings)
+                for named in state.heads:
+                    if given.get(named.name) != named.head:
+                        given[named.name] = named.head
+                        yield self._accept(keyring, named)
+
+    def history(self, name: str, limit: int = 100) -> builtins.list[HeadInfo]:
         """One name's heads, newest first."""
         state = self._locator.origin().history(check_name(name), limit)
         keyring = self._trust(state.keyrings)
         return [inspect_head(keyring, named)[1] for named in state.heads]
 
-    def status(self, name: str | None = None) -> list[NameStatus]:
+    def status(self, name: str | None = None) -> builtins.list[NameStatus]:
         """What each receiver runs, of one name or of all."""
         status = self._locator.origin().status(check_name(name) if name else "")
         return describe_fleet(self._trust(status.state.keyrings), status)
 
-    def watch_status(self, name: str | None = None) -> Generator[list[NameStatus], None, None]:
+    def watch_status(
+        self, name: str | None = None
+    ) -> Generator[builtins.list[NameStatus], None, None]:
         """`status`, again whenever it may have changed."""
         statuses = self._locator.origin().watch_status(check_name(name) if name else "", None)
         with contextlib.closing(statuses):
@@ -89,7 +105,9 @@ class Client:
     ) -> Path:
         """Fetch and verify `name` or `name@version`, and return its folder.
 
-        The store keeps the newest two versions fetched of a name, so the next fetch is a delta.
+        No one deletes the folder while this program keeps the path that it was given, nor before
+        this program has fetched two more versions of the name. The store itself keeps the last
+        two that were fetched, so that the next fetch is a delta.
         """
         return self.pull(name, store, progress=progress).path
 
@@ -97,60 +115,57 @@ class Client:
         self, name: str, store: str | os.PathLike[str] | None = None, *, progress: Progress = silent
     ) -> Pulled:
         """`fetch`, saying also which version it was."""
-        from epaup.fetch.fetcher import Fetcher
+        from epaup.fetch.pull import pull, taking_turns  # It loads numpy.
 
         name, version = split_version(name)
-        origin, anchor = self._locator.origin(), anchor_of(self._locator.invite())
-        state = origin.history(name, 1 if version is None else HISTORY_DEPTH)
-        root = Path(store) if store else make_home(self.home) / "pulled" / anchor.fleet[:16]
-        with Store(root).owned(anchor.fleet) as owned:
-            keyring = owned.accept_keyring(anchor, state.keyrings)
-            head = owned.accept_head(keyring, name, newest(state, name), time.time())
-            pointer = head.assigned(receiver_id(owned.secret()))
-            if version is not None:
-                head, pointer = find_version(keyring, state, name, version)
-            if pointer is None:
-                owned.set_retired(head)
-                raise NotFoundError(f"{name!r} is retired", f"see `epaup-tx history {name}`")
-            fetch = Fetcher(origin, owned, name, progress=progress)
-            release = fetch.run(pointer)
-            owned.flush(name, pointer)
-            owned.set_live(head, pointer)
-            owned.point(name, release.digest)
-            owned.collect(name)
-            folder = owned.folder(name, release.digest)
-            return Pulled(name, release.version, release.digest, folder, fetch.fetched_bytes)
+        origin = self._locator.origin()
+        anchor = anchor_of(self._locator.invite())
+        if store:
+            target = self._store(Path(store).absolute())
+            turn = target.owned(anchor.fleet)
+        else:
+            target = self._store(make_home(self.home) / "pulled" / anchor.fleet[:16])
+            turn = taking_turns(target, name)
+        with turn:
+            return pull(origin, anchor, target, name, version, progress)
+
+    def _store(self, root: Path) -> Store:
+        if root not in self._stores:
+            self._stores[root] = Store(root)
+        return self._stores[root]
+
+    def _states(self, request: pb.WatchRequest) -> Generator[pb.State, None, None]:
+        connection = self._locator.connection
+        give_up_at = -math.inf  # An address that has never answered is more likely wrong.
+        failures = 0
+        while True:
+            try:
+                with contextlib.closing(connection.watch(request)) as states:
+                    for state in states:
+                        yield state
+                        give_up_at = math.inf
+                        failures = 0
+            except UnavailableError:
+                give_up_at = min(give_up_at, time.monotonic() + _RECONNECT_SECONDS)
+                if connection.is_closed or time.monotonic() >= give_up_at:
+                    raise
+            failures += 1
+            time.sleep(backoff(failures, 1))
 
     def _trust(self, offered: Sequence[Envelope]) -> TrustedKeyring:
         if offered or self._keyring is None:
-            self._keyring = accept_keyring(
-                self._keyring or anchor_of(self._locator.invite()), offered
-            )
+            known = self._keyring or anchor_of(self._locator.invite())
+            self._keyring = accept_keyring(known, offered)
         return self._keyring
 
-    def _accept(self, state: pb.State) -> list[HeadInfo]:
-        keyring, infos = self._trust(state.keyrings), []
-        for named in state.heads:
-            floors = self._floors.get(named.name, [])
-            try:
-                head = accept_head(keyring, named.name, named.head, floors, None)
-            except TrustError as error:
-                infos.append(HeadInfo(named.name, problem=error.message))
-            else:
-                self._floors[named.name] = raise_floor(floors, head)
-                infos.append(describe_head(keyring, head))
-        return infos
-
-    # Last, since from here on `list` in this class means the method.
-    def list(self, patterns: Patterns = "*") -> list[HeadInfo]:
-        """The current head of each name that matches."""
-        return self._accept(self._locator.origin().state(check_patterns(patterns)))
-
-
-def newest(history: pb.State, name: str) -> Envelope:
-    if not history.heads:
-        raise NotFoundError(f"nothing is published as {name!r}", "see `epaup-tx list`")
-    return history.heads[0].head
+    def _accept(self, keyring: TrustedKeyring, named: pb.NamedHead) -> HeadInfo:
+        floors = self._floors.get(named.name, [])
+        try:
+            head = accept_head(keyring, named.name, named.head, floors, None)
+        except TrustError as error:
+            return HeadInfo(named.name, problem=error.message)
+        self._floors[named.name] = raise_floor(floors, head)
+        return describe_head(keyring, head)
 
 
 def verified_heads(keyring: TrustedKeyring, history: pb.State, name: str) -> Iterator[TrustedHead]:
