@@ -88,7 +88,12 @@ ARCHITECTURES = {
     "llava": Architecture("LlavaForConditionalGeneration", LLAVA | {"image_token_index": 127}),
     "gemma3": Architecture(
         "Gemma3ForConditionalGeneration",
-        {"text_config": TEXT, "vision_config": TOWER, "mm_tokens_per_image": 4},
+        {
+            "text_config": TEXT,
+            "vision_config": TOWER,
+            "mm_tokens_per_image": 4,
+            "image_token_index": 127,
+        },
     ),
     "qwen2.5-vl": Architecture(
         "Qwen2_5_VLForConditionalGeneration",
@@ -140,6 +145,9 @@ def inputs_for(model: Any) -> dict[str, torch.Tensor]:
     shapes = {"pixel_values": (1, 3, 16, 16), "input_features": (1, 8, 16)}
     shape = (shapes | {"input_values": (1, 200)}).get(model.main_input_name)
     inputs = {model.main_input_name: torch.randn(shape, generator=draws) if shape else TOKENS}
+    if model.config.model_type in ("llava", "gemma3"):  # Four tokens stand for the image.
+        inputs["input_ids"] = torch.cat([torch.full((1, 4), 127), TOKENS], 1)
+        inputs["pixel_values"] = torch.randn(shapes["pixel_values"], generator=draws)
     if model.config.is_encoder_decoder:
         inputs["decoder_input_ids"] = TOKENS
     return inputs

@@ -1,6 +1,5 @@
 """Refusing an adapter that was trained on another model than the one at hand."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -31,10 +30,6 @@ class BaseCheck:
         self._names = names
         self._weights = weights
         self._weight_names = WeightNames(weights)
-        # For a sample from a model with no head, whose names lack the outermost part.
-        self._by_inner_name = defaultdict(list)
-        for name in weights:
-            self._by_inner_name[name.partition(".")[2]].append(name)
         self._accepted: set[tuple[bool, str]] = set()
 
     def check(self, base: Base, folder: Path | None = None) -> None:
@@ -57,7 +52,7 @@ class BaseCheck:
         # A draft head's layers can have the names of the model's own, so one match is enough.
         agrees: dict[str, bool] = {}
         for sample in samples:
-            name = self._find(sample.tensor)
+            name = self._weight_names.find(sample.tensor)
             if name:
                 agrees[name] = agrees.get(name, False) or _agrees(sample, self._weights[name])
         differing = [name for name, same in agrees.items() if not same]
@@ -66,13 +61,6 @@ class BaseCheck:
             message = f"{self._describe(base)}, whose {differing[0]} differs{others}"
             raise BaseMismatchError(message, _HINT)
         return bool(agrees)
-
-    def _find(self, sampled: str) -> str | None:
-        found = self._weight_names.find(sampled)
-        if found:
-            return found
-        longer = self._by_inner_name.get(sampled, [])
-        return longer[0] if len(longer) == 1 else None
 
     def _compare_names(self, base: Base) -> None:
         expected = model_identity(base.name)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 # What a copy of a model adds to its name: Llama-3-8B-AWQ, unsloth/llama-3-8b-bnb-4bit.
@@ -44,15 +44,20 @@ class WeightNames:
     def __init__(self, names: Iterable[str]) -> None:
         self._names = set(names)
         # Multimodal models nest their parts in one order in files, and in another once loaded.
-        unnested = {name: _NESTING.sub("", name) for name in self._names}
-        counts = Counter(unnested.values())
-        self._unnested = {short: name for name, short in unnested.items() if counts[short] == 1}
+        self._unnested = _unambiguous({name: _NESTING.sub("", name) for name in self._names})
+        # A model with a head puts one more name in front, such as GPT-2's "transformer.".
+        self._inner = _unambiguous({name: name.partition(".")[2] for name in self._names})
 
     def find(self, name: str) -> str | None:
         if name in self._names:
             return name
-        # A model with a head puts one more name in front, such as GPT-2's "transformer.".
         inner = name.partition(".")[2]
         if inner in self._names and not inner.startswith("model."):
             return inner
-        return self._unnested.get(_NESTING.sub("", name))
+        return self._unnested.get(_NESTING.sub("", name)) or self._inner.get(name)
+
+
+def _unambiguous(short_names: Mapping[str, str]) -> dict[str, str]:
+    """The names by their short forms, but for forms that several share."""
+    counts = Counter(short_names.values())
+    return {short: name for name, short in short_names.items() if counts[short] == 1}

@@ -6,14 +6,14 @@ live model has to be comparable with the files that vLLM was started on, and the
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from epaup.formats.base_model import Matrix
+from epaup.formats.base_model import Matrix, SavedModel, StoredTensor
 from epaup.formats.base_weights import plain_name
 
 _STACKS_EXPERTS = ([("SplitModulelist", 0)], [("Chunk", 1), ("SplitModulelist", 0)])
@@ -32,15 +32,39 @@ def under_every_name(model: Any, weights: Mapping[str, Matrix]) -> dict[str, Mat
     return unchanged | usual.revert(weights) | as_saved(model, weights)
 
 
+def find_stored(saved: SavedModel, name: str) -> StoredTensor | None:
+    """Like `saved.tensor`, and then under the name that transformers has for it in files. Slow."""
+    found = saved.tensor(name)
+    if found or saved.skeleton is None:
+        return found
+    return saved.tensor(_Reverter(saved.skeleton, _usual_conversions(saved.skeleton)).renamed(name))
+
+
+def as_loaded(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """What today's transformers calls the weights that an earlier one called by these names."""
+    renamings = [each for each in _all_conversions(model) if not hasattr(each, "operations")]
+    return {name: _apply(renamings, name) for name in names}
+
+
+def _apply(renamings: list[Any], name: str) -> str:
+    for renaming in renamings:
+        name = renaming.rename_source_key(name)[0]
+    return name
+
+
 def _usual_conversions(model: Any) -> list[Any]:
+    """Those that `save_pretrained` undoes for a model that was not loaded from files."""
+    return [each for each in _all_conversions(model) if type(each).__name__ != "PrefixChange"]
+
+
+def _all_conversions(model: Any) -> list[Any]:
     if not hasattr(model, "base_model_prefix"):
         return []
     try:
         from transformers.conversion_mapping import get_model_conversion_mapping
     except ImportError:  # A trainer may have transformers 4, which converts nothing.
         return []
-    conversions = get_model_conversion_mapping(model, add_legacy=False)
-    return [each for each in conversions if type(each).__name__ != "PrefixChange"]
+    return get_model_conversion_mapping(model, add_legacy=False)
 
 
 @dataclass(frozen=True)
@@ -81,13 +105,16 @@ class _Reverter:
         for name, matrix in weights.items():
             converter = self._converter_of(name)
             if converter is None:
-                reverted[self._renamed(name)] = matrix
+                reverted[self.renamed(name)] = matrix
             elif self._is_stack(name, matrix, converter):
                 reverted.update(self._experts(name, matrix, converter))
             else:
                 # Transposed or permuted, it can be compared only with another live model's.
                 reverted[f"{name}:loaded"] = matrix
         return reverted
+
+    def renamed(self, name: str) -> str:
+        return _apply(self._renamings, name)
 
     def rearranges(self, name: str) -> bool:
         """Whether files may hold other values, or the same in another order, under this name."""
@@ -96,11 +123,6 @@ class _Reverter:
 
     def _converter_of(self, name: str) -> Any:
         return next((each for each in self._converters if each.rename_source_key(name)[1]), None)
-
-    def _renamed(self, name: str) -> str:
-        for renaming in self._renamings:
-            name = renaming.rename_source_key(name)[0]
-        return name
 
     def _is_stack(self, name: str, matrix: Matrix, converter: Any) -> bool:
         steps = [(type(step).__name__, getattr(step, "dim", None)) for step in converter.operations]
@@ -115,4 +137,4 @@ class _Reverter:
         for index in range(matrix.shape[0] // height):
             expert, part = divmod(index, len(parts))
             saved = first_part.replace(parts[0], parts[part]).replace("*", str(expert))
-            yield self._renamed(saved), _Rows(matrix, index * height, height)
+            yield self.renamed(saved), _Rows(matrix, index * height, height)

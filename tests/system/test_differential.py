@@ -163,7 +163,10 @@ def as_transformers_4(model, tensors):
     for key, tensor in tensors.items():
         if key.startswith(PREFIX) and ".experts." not in key:
             one = {key.removeprefix(PREFIX): tensor}
-            key = PREFIX + next(iter(revert_weight_conversion(model.get_base_model(), one)))
+            old = PREFIX + next(iter(revert_weight_conversion(model.get_base_model(), one)))
+            if old.split(".")[-3:] != key.split(".")[-3:] and len(key.split(".")) > 5:
+                raise LookupError("its config would have had other names too")
+            key = old
         renamed[key] = tensor.clone()
     return renamed
 
@@ -208,7 +211,7 @@ def test_what_was_trained_is_served_unless_stock_peft_fails_too(
             if stock_is_exact(architecture, base, option, folder, expected):
                 raise
             assert "publish again" not in refusal.hint and "wait" not in refusal.hint
-            print(f"refused, and stock PEFT is not exact: {refusal.message}")
+            print(f"refused, and stock PEFT is not exact: {published}: {refusal.line}")
         else:
             exact = same(found, expected)
             assert exact, (

@@ -21,8 +21,8 @@ from epaup.lora.compatibility import check_method
 from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines.protocol import Answer, Endpoint, EngineFacts, StoredRelease
 from epaup_rx.engines.pytorch.base import open_base, vocabulary_layers
+from epaup_rx.engines.pytorch.binding.classes import ModelClasses
 from epaup_rx.engines.pytorch.binding.trees import Tree, Trees
-from epaup_rx.engines.pytorch.classes import ModelClasses
 from epaup_rx.engines.pytorch.generation.answer import respond
 from epaup_rx.engines.pytorch.generation.completion import context_length
 from epaup_rx.engines.pytorch.generation.vocabulary import Vocabularies, Vocabulary
@@ -87,7 +87,7 @@ class PyTorchEngine:
     def facts(self) -> EngineFacts | None:
         if not self._name:
             return None
-        return EngineFacts((self._name,), self._name, context_length(self._base.module))
+        return EngineFacts(self._name, self._name, context_length(self._base.module))
 
     def check_base(self, base: Base) -> None:
         if self._base_check:

@@ -23,7 +23,8 @@ from epaup_rx.engines.pytorch.binding.places import (
     WideningLinear,
     lacking,
 )
-from epaup_rx.engines.pytorch.binding.resize import resize_vocabulary
+from epaup_rx.engines.pytorch.binding.renaming import renamed_key, renamed_layers
+from epaup_rx.engines.pytorch.binding.resize import check_trainable_tokens, resize_vocabulary
 from epaup_rx.engines.pytorch.copies import Copier, copy_tree
 
 # These read their first values while they are set up, or derive lasting ones from a seed.
@@ -49,11 +50,14 @@ class Blueprint:
 
 def draw_blueprint(base: BaseModel, given: lora.Config, file: Mapping[str, Tensor]) -> Blueprint:
     """Refuses unless the file fills every place that the config makes, and no other."""
-    tensors = {key: tensor for key, tensor in file.items() if not _is_duplicate(key, file)}
-    config = peft_config(given, base.module, tensors)
+    file = {key: tensor for key, tensor in file.items() if not _is_duplicate(key, file)}
+    renamed = renamed_layers(base.module, file)
+    config = peft_config(given, base.module, file, renamed)
+    tensors = {renamed_key(key, renamed): tensor for key, tensor in file.items()}
     tree = copy_tree(base.module)
     _detach_attention(tree)
     unfilled = resize_vocabulary(tree, tensors)
+    check_trainable_tokens(tree, given)
     # The tensors are kept as well, so that no new one can take over an id.
     inherited = {id(tensor): tensor for tensor in (*tree.parameters(), *tree.buffers())}
     frozen = inherited.keys() - _replaceable(tree, given)
@@ -62,9 +66,9 @@ def draw_blueprint(base: BaseModel, given: lora.Config, file: Mapping[str, Tenso
     with nullcontext() if needs_values else EmptyParameters():
         model = wrappers.get(config.task_type, peft.PeftModel)(tree, config)
     placed = _place(model, tensors)
-    _check_trained(base, placed)
+    _check_trained(base, placed, config.is_prompt_learning)
 
-    filler = Filler(model, tensors, frozen)
+    filler = Filler(model, file, frozen)
     _widen_factors(filler.modules, placed)
     for name, tensor in placed.items():
         filler.fill(name, tensor)
@@ -80,13 +84,14 @@ def draw_blueprint(base: BaseModel, given: lora.Config, file: Mapping[str, Tenso
     )
 
 
-def _check_trained(base: BaseModel, placed: Mapping[str, Tensor]) -> None:
+def _check_trained(base: BaseModel, placed: Mapping[str, Tensor], is_prompt: bool) -> None:
     """Each receiver would draw its own values for a layer that nobody brings."""
     brought = {plain_name(name).replace(".modules_to_save.default", "") for name in placed}
+    prefix = "base_model." if is_prompt else lora.PREFIX
     # A model with no head pools into a second output, which few of its users read.
     is_headless = getattr(base.module, "base_model", None) is base.module
     for name in sorted(base.untrained):
-        if lora.PREFIX + name not in brought and not (is_headless and name.startswith("pooler.")):
+        if prefix + name not in brought and not (is_headless and name.startswith("pooler.")):
             raise RefusedError(
                 f"a {type(base.module).__name__} needs {name}, which is in neither the base's "
                 "files nor the adapter",

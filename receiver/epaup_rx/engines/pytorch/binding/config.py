@@ -5,7 +5,7 @@ under one, and PEFT gets the exact names that it stands for.
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from peft import PeftConfig
@@ -13,21 +13,37 @@ from torch import nn
 
 from epaup import lora
 from epaup.errors import RefusedError
+from epaup_rx.engines.pytorch.binding.renaming import layers_of
 
 _PLAIN = re.compile(r"[\w.-]{1,512}")
 _MOST_NAMES = 256
 
+Names = Mapping[str, str]
+"""Each name that the config may mean, and what the base calls it."""
 
-def peft_config(given: lora.Config, base: nn.Module, keys: Iterable[str]) -> PeftConfig:
-    """The config for inference on `base`, with no pattern left that the adapter's author wrote."""
+
+def peft_config(
+    given: lora.Config, base: nn.Module, keys: Iterable[str], renamed: Mapping[str, str]
+) -> PeftConfig:
+    """The config for inference on `base`, with no pattern left that the adapter's author wrote.
+
+    `renamed` gives the base's name for each layer that the adapter knows by another.
+    """
     config = {**given, "inference_mode": True}
-    names = _names(base, keys, parameters=bool(given.get("target_parameters")))
+    if renamed:
+        # The config speaks of the layers as the keys do, and only of those.
+        names = {layer: renamed.get(layer, layer) for layer in sorted(layers_of(keys))}
+    else:
+        parameters = bool(given.get("target_parameters"))
+        names = {name: name for name in _names(base, keys, parameters)}
     if config["peft_type"] != "ADAPTION_PROMPT":  # Its target is an ending, not a pattern.
-        _resolve_targets(config, names)
+        _resolve_targets(config, names, always=bool(renamed))
     for option in ("exclude_modules", "feedforward_modules"):
         if config.get(option) and isinstance(config[option], str):
-            config[option] = _exactly(filter(_rules(config[option]).targets, names))
+            config[option] = _exactly(_matching(_rules(config[option]), names))
     _check_plain("modules_to_save", config.get("modules_to_save") or (), _MOST_NAMES)
+    if renamed and config.get("modules_to_save"):
+        config["modules_to_save"] = _renamed_wholes(config["modules_to_save"], renamed)
     for option in [key for key in config if key.endswith("_pattern") and key != "layers_pattern"]:
         if not config[option]:
             continue
@@ -59,16 +75,17 @@ def _names(base: nn.Module, keys: Iterable[str], parameters: bool) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _resolve_targets(config: dict[str, Any], names: list[str]) -> None:
+def _resolve_targets(config: dict[str, Any], names: Names, always: bool) -> None:
     targets = config.get("target_modules")
     layers = config.get("layers_pattern") or []
     if isinstance(layers, str):
         layers = [layers]
     by_type = not targets or str(targets).lower() == "all-linear"
-    if by_type or (isinstance(targets, list) and len(layers) < 2 and _are_plain(layers)):
+    is_plain = isinstance(targets, list) and len(layers) < 2 and _are_plain(layers)
+    if by_type or (is_plain and not always):
         _check_plain("layers_pattern", layers, _MOST_NAMES)
         return
-    matched = list(filter(lora.Rules(config | {"rank_pattern": None}).targets, names))
+    matched = _matching(lora.Rules(config | {"rank_pattern": None}), names)
     if not matched and not config.get("target_parameters"):
         raise RefusedError(
             f"target_modules ({targets!r:.100}) names nothing in this model",
@@ -79,7 +96,7 @@ def _resolve_targets(config: dict[str, Any], names: list[str]) -> None:
         config.pop(option, None)
 
 
-def _resolve_table(table: dict[str, Any], names: list[str]) -> dict[str, Any]:
+def _resolve_table(table: dict[str, Any], names: Names) -> dict[str, Any]:
     """One key for each value, naming the modules whose first matching key has that value."""
     values = list(table.values())
     positions = lora.Rules({"rank_pattern": {key: n for n, key in enumerate(table, 1)}, "r": -1})
@@ -88,8 +105,21 @@ def _resolve_table(table: dict[str, Any], names: list[str]) -> dict[str, Any]:
         position = positions.rank_and_scale(name)[0]
         if position > 0:
             value = values[position - 1]
-            groups.setdefault(repr(value), (value, []))[1].append(name)
+            groups.setdefault(repr(value), (value, []))[1].append(names[name])
     return {_exactly(group): value for value, group in groups.values()}
+
+
+def _renamed_wholes(endings: list[str], renamed: Mapping[str, str]) -> list[str]:
+    """`modules_to_save`, with the new name of each layer that no longer ends as it did."""
+    listed = tuple(endings)
+    moved = [
+        new for old, new in renamed.items() if old.endswith(listed) and not new.endswith(listed)
+    ]
+    return [*endings, *moved]
+
+
+def _matching(rules: lora.Rules, names: Names) -> list[str]:
+    return [in_base for name, in_base in names.items() if rules.targets(name)]
 
 
 def _rules(pattern: str) -> lora.Rules:

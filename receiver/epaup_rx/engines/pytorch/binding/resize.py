@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from epaup import lora
+from epaup.errors import RefusedError
 from epaup.formats.base_weights import plain_name
 from epaup_rx.engines.pytorch.base import vocabulary_layers
 
@@ -29,9 +30,27 @@ def resize_vocabulary(tree: Any, tensors: Mapping[str, Tensor]) -> dict[int, Ten
                 module._parameters[attribute] = blanks[id(weight)]
                 for name in vars(module).keys() & _SIZE_ATTRIBUTES:
                     setattr(module, name, size)
+    if hasattr(tree, "final_logits_bias"):  # BART and its kin keep it in a buffer.
+        bias = tree.final_logits_bias
+        tree.final_logits_bias = nn.functional.pad(bias, (0, size - bias.shape[-1]))
     tree.config.get_text_config().vocab_size = size
     vars(tree)["vocab_size"] = size
     return {id(blanks[key]): weight for key, weight in originals.items()}
+
+
+def check_trainable_tokens(tree: Any, config: lora.Config) -> None:
+    """PEFT does not notice that a multimodal model's vocabulary has grown, and saves none of it."""
+    listed = config.get("trainable_token_indices") or config.get("token_indices") or []
+    if isinstance(listed, dict):
+        listed = [token for tokens in listed.values() for token in tokens]
+    embeddings = [module for module in tree.modules() if isinstance(module, nn.Embedding)]
+    size = max((embedding.num_embeddings for embedding in embeddings), default=0)
+    if listed and size and max(listed) >= size:
+        raise RefusedError(
+            f"the adapter trains the token {max(listed):,}, but the base has {size:,} tokens and "
+            "the adapter brings no larger embedding",
+            "save it with save_pretrained(..., save_embedding_layers=True)",
+        )
 
 
 def _size_in_file(tree: nn.Module, layers: list[Any], tensors: Mapping[str, Tensor]) -> int | None:

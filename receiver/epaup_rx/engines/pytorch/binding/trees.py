@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from epaup import lora
 from epaup.errors import InputError
 from epaup_rx.engines.pytorch.binding.blueprint import Blueprint, draw_blueprint
-from epaup_rx.engines.pytorch.classes import ModelClasses
+from epaup_rx.engines.pytorch.binding.classes import ModelClasses
 
 _MOST_STRUCTURES = 8
 _FIRST_SPARES = 2

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import transformers
-from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 from torch import Tensor
 
 from epaup import lora
@@ -22,6 +21,7 @@ from epaup.formats.base_model import find_base
 from epaup.formats.pretrained import build_empty
 from epaup.system import disk
 from epaup_rx.engines.pytorch.base import BaseModel, load_base, load_config
+from epaup_rx.engines.pytorch.binding.renaming import layers_of
 
 _MOST_CLASSES = 8
 _CLASSIFIERS = {
@@ -45,16 +45,12 @@ class ModelClasses:
         self._lock = threading.Lock()
 
     def find(self, config: lora.Config, tensors: Mapping[str, Tensor]) -> BaseModel:
-        """The first likely class that has the adapter's layers, or else the likeliest."""
         if self._folder is None:
             return self._base
-        candidates = self._candidates(config)
-        layers = _adapted_layers(tensors)
-        fitting = (each for each in candidates if self._has_layers(each, layers))
-        chosen = next(fitting, candidates[0])
+        chosen = self._choose(config, layers_of(tensors))
         labels = _count_labels(tensors) if _classifies(chosen) else None
         saved = self._base.module
-        if chosen is type(saved) and labels in (None, saved.config.num_labels):
+        if chosen is type(saved) and (labels is None or labels == saved.config.num_labels):
             return self._base
         with self._lock:
             if (chosen, labels) not in self._loaded:
@@ -63,7 +59,20 @@ class ModelClasses:
                 self._loaded.popitem(last=False)
             return self._loaded[chosen, labels]
 
-    def _candidates(self, config: lora.Config) -> list[Any]:
+    def _choose(self, config: lora.Config, layers: set[str]) -> Any:
+        """The first likely class that has the adapter's layers, or else the likeliest."""
+        saved = self._base.module
+        existing = []
+        for candidate in self._candidates(config, bool(layers)):
+            model = saved if candidate is type(saved) else self._build(candidate)
+            if model is None:
+                continue
+            existing.append(type(saved) if type(model) is type(saved) else candidate)
+            if layers <= {name for name, _ in model.named_modules(remove_duplicate=False)}:
+                return existing[-1]
+        return existing[0] if existing else type(saved)
+
+    def _candidates(self, config: lora.Config, has_layers: bool) -> list[Any]:
         saved = self._base.module
         task = str(config.get("task_type"))
         if task in _CLASSIFIERS:
@@ -73,7 +82,12 @@ class ModelClasses:
         if task in _GENERATORS:
             generator = getattr(transformers, _GENERATORS[task])
             is_seq2seq = task == "SEQ_2_SEQ_LM"
-            if saved.can_generate() and saved.config.is_encoder_decoder == is_seq2seq:
+            # Virtual tokens are text, so they go to a multimodal model's text half.
+            if (
+                has_layers
+                and saved.can_generate()
+                and saved.config.is_encoder_decoder == is_seq2seq
+            ):
                 return [type(saved), generator]
             return [generator, type(saved)]
         usual = [type(saved), transformers.AutoModel, transformers.AutoModelForCausalLM]
@@ -81,14 +95,12 @@ class ModelClasses:
             usual.insert(0, transformers.AutoModel)
         return [*_recorded_class(config, saved.config), *usual]
 
-    def _has_layers(self, model_class: Any, layers: set[str]) -> bool:
-        model = self._base.module
-        if model_class is not type(model):
-            try:
-                model = build_empty(model_class, load_config(str(self._folder)))
-            except (ValueError, AttributeError):  # This architecture has no such class.
-                return False
-        return layers <= {name for name, _ in model.named_modules(remove_duplicate=False)}
+    def _build(self, model_class: Any) -> Any:
+        """With no weights. None if this architecture has no such class."""
+        try:
+            return build_empty(model_class, load_config(str(self._folder)))
+        except (ValueError, AttributeError):
+            return None
 
     def _load(self, folder: Path, model_class: Any, labels: int | None) -> BaseModel:
         if _stamps(folder) != self._stamps:
@@ -117,20 +129,6 @@ def _recorded_class(config: lora.Config, model_config: Any) -> list[Any]:
     is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
     configs = (type(model_config), type(model_config.get_text_config()))
     return [found] if is_model and getattr(found, "config_class", None) in configs else []
-
-
-def _adapted_layers(tensors: Mapping[str, Tensor]) -> set[str]:
-    """For any method: a key's path, as far as it is not the method's own."""
-    prefixes = set(PEFT_TYPE_TO_PREFIX_MAPPING.values())
-    layers = set()
-    for key in tensors:
-        parts = key.removeprefix(lora.PREFIX).replace(".base_layer", "").split(".")
-        for index, part in enumerate(parts):
-            if index and key.startswith(lora.PREFIX) and part.startswith(tuple(prefixes)):
-                layers.add(".".join(parts[:index]).removesuffix(".token_adapter"))
-                break
-    # Experts were layers of their own before transformers fused them.
-    return {layer for layer in layers if ".experts." not in layer}
 
 
 def _classifies(model_class: Any) -> bool:

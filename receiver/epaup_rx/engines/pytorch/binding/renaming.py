@@ -1,0 +1,55 @@
+"""An adapter whose keys name the base's layers as another version of transformers did.
+
+PEFT renames some of such keys, and never the names in the config.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+from torch import nn
+
+from epaup import lora
+from epaup.formats.model_names import WeightNames
+from epaup.formats.saved_names import as_loaded
+
+_OWN_PARTS = ("base_layer", "token_adapter", *sorted(set(PEFT_TYPE_TO_PREFIX_MAPPING.values())))
+_AFTER_THE_LAYER = re.compile(rf"\.(?:{'|'.join(_OWN_PARTS)}).*|\.\w+$")
+_EXPERTS = re.compile(r"\.experts\.\d|_moe\.")
+
+
+def layer_of(key: str) -> str:
+    """The base's layer that a tensor of the file belongs to, under any method."""
+    return _AFTER_THE_LAYER.sub("", key.removeprefix(lora.PREFIX), count=1)
+
+
+def layers_of(keys: Iterable[str]) -> set[str]:
+    return {layer_of(key) for key in keys if key.startswith(lora.PREFIX)}
+
+
+def has_separate_experts(layers: Iterable[str]) -> bool:
+    """transformers has fused them since. PEFT converts those tensors, and their config with them."""
+    return any(_EXPERTS.search(layer) for layer in layers)
+
+
+def renamed_layers(base: nn.Module, keys: Iterable[str]) -> dict[str, str]:
+    """The file's layers that the base has under another name, and that name."""
+    present = {name for name, _ in base.named_modules(remove_duplicate=False)}
+    missing = layers_of(keys) - present
+    if not missing or has_separate_experts(missing):
+        return {}
+    nested = WeightNames(f"{name}.weight" for name in present)
+    renamed = {}
+    for old, new in as_loaded(base, (f"{layer}.weight" for layer in missing)).items():
+        found = nested.find(new) or ""
+        # A multimodal model's text half is the same model, whether it stands alone or not.
+        if found and (found == new or "language_model." in found + new):
+            renamed[old.removesuffix(".weight")] = found.removesuffix(".weight")
+    return renamed
+
+
+def renamed_key(key: str, renamed: Mapping[str, str]) -> str:
+    layer = layer_of(key)
+    if layer not in renamed or not key.startswith(lora.PREFIX):
+        return key
+    return lora.PREFIX + renamed[layer] + key.removeprefix(lora.PREFIX + layer)
