@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,9 +22,6 @@ from epaup.formats.model_names import WeightNames, portable_name
 from epaup.formats.saved_names import as_saved
 from epaup.limits import LIMITS, check_limit
 from epaup_proto.v1.release_pb2 import Base, Fingerprint, WeightSample
-
-if TYPE_CHECKING:
-    from torch.nn import Module
 
 FINGERPRINT_FILE = "base_model.fingerprint"
 WINDOW = 256
@@ -58,7 +55,7 @@ def identify_saved(name: str, fingerprint: bytes = b"") -> BaseIdentity:
 
 
 def identify_live(
-    model: Module,
+    model: Any,
     name: str,
     adapter_keys: Iterable[str] = (),
     gathered: Mapping[str, Matrix] | None = None,

@@ -82,7 +82,7 @@ def _without_hub_kernels(name: str, config: Any) -> dict[str, Any]:
     method = quantisation.get("quant_method")
     _check_needs_no_kernels(config, method)
     if method in _CAN_BE_WIDENED:
-        settings = transformers.quantizers.AutoQuantizationConfig.from_dict(dict(quantisation))
+        settings = transformers.quantizers.auto.AutoQuantizationConfig.from_dict(dict(quantisation))
         settings.dequantize = True
         return options | {"quantization_config": settings}
     return options

@@ -23,7 +23,7 @@ class EmptyParameters(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if function is torch.empty:
-            return function(*args, **kwargs | {"device": "meta"})
+            kwargs = kwargs | {"device": "meta"}
         # torch.nn.init passes its tensor by name. Filling one with no values is slow and idle.
         tensor = kwargs.get("tensor")
         if tensor is not None and tensor.is_meta and function.__module__ == "torch.nn.init":
