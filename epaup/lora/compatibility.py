@@ -1,5 +1,6 @@
 """What each engine makes of an adapter, from its config and tensor names alone."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,10 +8,11 @@ from typing import Literal
 from epaup import lora
 from epaup.errors import RefusedError
 from epaup.lora import Config, Module, Tensors
+from epaup.lora.experts import is_fused_experts, name_parameters
 
 ENGINES = ("pytorch", "vllm", "sglang", "llama.cpp")
 
-FUSED = {
+_STACKED = {
     "q_proj": ("v_proj",),
     "k_proj": ("q_proj", "v_proj"),
     "v_proj": ("q_proj",),
@@ -42,6 +44,12 @@ _BEYOND_LORA = {
 }
 _HARMLESS_INITS = (True, False, "gaussian")
 
+_TOWER = re.compile(
+    r"(?<![^.])((vision|image|audio)_(tower|model|encoder)|embed_(vision|audio)|visual|vit|vpm"
+    r"|(multi_modal|mm)_projector|connector|resampler|mlp1)\."
+)
+_LAYER = re.compile(r"layers\.\d+\.")
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -52,29 +60,39 @@ class Verdict:
 
     def __str__(self) -> str:
         words = {"serves": "as it is", "converts": "converted exactly", "refuses": "refused"}
-        return ": ".join(filter(None, [words[self.outcome], "; ".join(self.reasons)]))
+        if not self.reasons:
+            return words[self.outcome]
+        return f"{words[self.outcome]}: {'; '.join(self.reasons)}"
 
 
 def verdicts(config: Config, tensors: Tensors) -> dict[str, Verdict]:
     """The verdict of each engine. A base or a server's settings may still rule an adapter out."""
-    modules = lora.modules(config, tensors)
+    modules = name_parameters(config, tensors, lora.modules(config, tensors))
     return {engine: verdict(engine, config, tensors, modules) for engine in ENGINES}
 
 
 def verdict(engine: str, config: Config, tensors: Tensors, modules: Sequence[Module]) -> Verdict:
-    """An engine that is not named here is trusted with nothing but the plainest LoRA."""
+    """`modules` come from `name_parameters`. An unknown engine is given only the plainest LoRA."""
     if engine == "pytorch":
         try:
             check_method(config)
         except RefusedError as refusal:
             return Verdict("refuses", (refusal.message,))
         return Verdict("serves")
-    if refusals := tuple(_refusals(config, tensors, modules)):
+    refusals = (*_beyond_lora(config, tensors, modules), *_unreadable(engine, modules))
+    if refusals:
         return Verdict("refuses", refusals)
     if engine == "llama.cpp":
         return Verdict("converts", ("to GGUF",))
     misread = tuple(_misread(engine, config, tensors, modules))
-    return Verdict("converts" if misread else "serves", misread)
+    if misread:
+        return Verdict("converts", misread)
+    return Verdict("serves")
+
+
+def is_in_tower(module: str) -> bool:
+    """Whether it is in a multimodal model's encoder of images or sound, or its connector."""
+    return bool(_TOWER.search(module))
 
 
 def check_method(config: Config) -> None:
@@ -90,7 +108,8 @@ def check_method(config: Config) -> None:
             f"megatron_config would make PEFT import the module {config.get('megatron_core')!r}",
             "set megatron_config to null, and publish again",
         )
-    if setting := lora.rewrites_base(config):
+    setting = lora.rewrites_base(config)
+    if setting:
         raise RefusedError(
             f"the adapter was initialised with {setting}, so it needs a rewritten base",
             "convert it to a plain LoRA, and publish again",
@@ -106,15 +125,17 @@ def check_method(config: Config) -> None:
 def missing_partners(modules: Sequence[Module]) -> list[str]:
     """The projections that SGLang needs beside these, and the adapter lacks."""
     names = dict.fromkeys(module.name for module in modules)
-    partners = (
-        f"{parent}.{partner}"
-        for parent, _, leaf in (name.rpartition(".") for name in names)
-        for partner in FUSED.get(leaf, ())
-    )
-    return [name for name in dict.fromkeys(partners) if name not in names]
+    missing = {}
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        for partner in _STACKED.get(leaf, ()):
+            if f"{parent}.{partner}" not in names:
+                missing[f"{parent}.{partner}"] = None
+    return list(missing)
 
 
-def _refusals(config: Config, tensors: Tensors, modules: Sequence[Module]) -> Iterator[str]:
+def _beyond_lora(config: Config, tensors: Tensors, modules: Sequence[Module]) -> Iterator[str]:
+    """What no external engine can compute."""
     if not lora.is_lora(config):
         yield f"it is {config.get('peft_type')}, not LoRA"
         return
@@ -123,10 +144,9 @@ def _refusals(config: Config, tensors: Tensors, modules: Sequence[Module]) -> It
     used = lora.features(config, tensors)
     beyond = [reason for feature, reason in _BEYOND_LORA.items() if feature in used]
     yield from beyond
-    if any(module.kind == "parameter" for module in modules):
-        yield "it adapts fused parameters, whose layout each engine reads its own way"
-    if "ensure_weight_tying" in used and "embedding" in used:
-        yield "it ties the head's LoRA to the embedding's"
+    has_head = any(module.name.endswith("lm_head") for module in modules)
+    if "ensure_weight_tying" in used and "embedding" in used and not has_head:
+        yield "it ties the head's LoRA to the embedding's, and holds no factors for the head"
     whole = [key for key in lora.other_tensors(tensors) if not key.endswith(BASE_COPY)]
     if whole and not beyond:
         yield f"it replaces whole weights, such as {whole[0].removeprefix(lora.PREFIX)}"
@@ -134,18 +154,38 @@ def _refusals(config: Config, tensors: Tensors, modules: Sequence[Module]) -> It
         yield "it holds no LoRA factors"
 
 
+def _unreadable(engine: str, modules: Sequence[Module]) -> Iterator[str]:
+    """Modules that this engine has no place for."""
+    parameters = [module.name for module in modules if module.kind == "parameter"]
+    if engine == "vllm":
+        parameters = [name for name in parameters if not is_fused_experts(name)]
+    if parameters:
+        yield f"it adapts fused parameters, such as {parameters[0]}"
+    if engine not in ("sglang", "llama.cpp"):
+        return
+    towers = [module.name for module in modules if is_in_tower(module.name)]
+    # SGLang goes by a layer's number alone, and ends if two modules claim one place.
+    stacks = {_LAYER.split(module.name)[0] for module in modules if _LAYER.search(module.name)}
+    if towers:
+        yield f"it adapts {towers[0]}, outside the language model (unless that is untrained)"
+    elif len(stacks) > 1:
+        yield f"it adapts more than one stack of layers: {', '.join(sorted(stacks))}"
+
+
 def _misread(
     engine: str, config: Config, tensors: Tensors, modules: Sequence[Module]
 ) -> Iterator[str]:
+    """What a conversion must change, since the engine would get it wrong."""
     used = lora.features(config, tensors)
     # vLLM reads the patterns only in its latest releases, and older ones do not say so.
     if "rank_pattern" in used or "alpha_pattern" in used:
         yield "one rank and scale for all modules"
-    if (
-        {"bias", "modules_to_save", "target_parameters"}.intersection(used)
-        or not {"r", "lora_alpha", "target_modules"} <= config.keys()
-        or config.get("init_lora_weights", True) not in _HARMLESS_INITS
-    ):
+    has_spare_options = {"bias", "modules_to_save", "target_parameters"}.intersection(used)
+    lacks_options = not {"r", "lora_alpha", "target_modules"} <= config.keys()
+    has_odd_init = config.get("init_lora_weights", True) not in _HARMLESS_INITS
+    if any(is_fused_experts(module.name) for module in modules):
+        yield "experts in the engine's layout"
+    elif has_spare_options or lacks_options or has_odd_init:
         yield "a config with only what the weights use"
     if engine == "vllm":
         return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, runtime_checkable
@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from epaup.codec.expand import Embedding
     from epaup.transport.inference.request import ModelRequest
     from epaup_proto.v1.release_pb2 import Base
-    from epaup_rx.engines.upstream import Upstream
 
 Endpoint = Literal["completions", "chat/completions"]
 
@@ -114,18 +113,6 @@ class EngineFacts:
     """How many adapters one batch can hold."""
     logprobs_mode: str | None = None
     """Whether it reports log-probabilities before or after temperature, in vLLM's words."""
-
-
-@dataclass(frozen=True)
-class Destination:
-    """Where a request goes, and the body to send there."""
-
-    server: Upstream
-    body: dict[str, Any]
-    label: str
-    """What the response's `model` must say."""
-    finished: Callable[[], None] = lambda: None
-    """To be called exactly once, when the response has ended or has failed."""
 
 
 @runtime_checkable

@@ -3,15 +3,16 @@
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import httpx
-
 from epaup.errors import InputError, require_extra
+from epaup.transport.inference.client import check_api_key, check_server_url
 from epaup_rx.engines.protocol import Engine
 from epaup_rx.engines.sglang import Sglang
 from epaup_rx.engines.upstream import Upstream
 from epaup_rx.engines.vllm import Vllm
 
 SERVERS = {server.kind: server for server in (Vllm, Sglang)}
+
+_KEY_VARIABLE = "EPAUP_ENGINE_API_KEY"
 
 
 def open_engine(
@@ -32,31 +33,10 @@ def open_engine(
     if kind not in SERVERS or not where:
         forms = ", ".join(f"{kind}=URL" for kind in SERVERS)
         raise InputError(f"{spec!r} names no engine", f"give {forms} or llama.cpp=BASE.gguf")
-    url, folder = _address(where), store.resolve() / "engine"
-    server = Upstream(f"{kind} at {url}", url, _key(api_key))
+    url = check_server_url(where, "the engine", _KEY_VARIABLE)
+    server = Upstream(f"{kind} at {url}", url, check_api_key(api_key, _KEY_VARIABLE))
+    folder = store.resolve() / "engine"
     return SERVERS[kind](server, folder, _seen_as(folder, path_map), allow_base_mismatch)
-
-
-def _address(text: str) -> str:
-    try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL:
-        url = httpx.URL()
-    if url.userinfo:
-        raise InputError("the engine's URL holds a password", "use EPAUP_ENGINE_API_KEY instead")
-    if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535 or url.query:
-        raise InputError(f"{text!r} is not a server's URL", "write it as http://HOST:PORT")
-    return str(url).rstrip("/").removesuffix("/v1")
-
-
-def _key(api_key: str | None) -> str:
-    key = (api_key or "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise InputError(
-            "the engine's API key has characters that HTTP cannot carry",
-            "check EPAUP_ENGINE_API_KEY",
-        )
-    return key
 
 
 def _seen_as(folder: Path, path_map: str | None) -> PurePosixPath:

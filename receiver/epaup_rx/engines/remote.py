@@ -1,77 +1,113 @@
 """An engine that runs as a server of its own, and loads PEFT folders by path over HTTP.
 
-The server never sees a release's folder, only one of hard links that belongs to this class.
-A server may read it again long after loading, and vLLM dies if it is gone, so it is deleted
+A load lists the server's models, vets the release, fills a folder and asks the server to read it.
+The server never sees a release's own folder, only one of hard links that belongs to this class.
+It may read that again long after loading, and vLLM dies if it is gone. So `lost` deletes a folder
 only once the server has dropped the name and no request on it is left.
+
+Calls for different releases may overlap. What was learned of the server is kept in a `_Run`,
+which is replaced when the server restarts, since its model and its flags may have changed.
 """
 
-import asyncio
 import hashlib
 import logging
 import re
+import secrets
 import shutil
-import time
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
-import httpx
-
 from epaup.codec.expand import Embedding
 from epaup.errors import RefusedError, UnavailableError
-from epaup.lora import Module
+from epaup.lora import WEIGHTS, Module
+from epaup.transport.inference.client import Response, complaint
+from epaup.transport.inference.request import ModelRequest
+from epaup.transport.inference.routes import OPENAI_ROUTES
 from epaup_proto.v1.release_pb2 import Base
-from epaup_rx.engines.checks import probe
-from epaup_rx.engines.checks.describe import describe_base
-from epaup_rx.engines.checks.vetting import ServedBase, Vetted, check_identity, vet
-from epaup_rx.engines.convert import stage
-from epaup_rx.engines.protocol import Answer, Destination, Endpoint, EngineFacts, StoredRelease
-from epaup_rx.engines.upstream import Upstream, complaint
+from epaup_rx.engines.checks.describe import ServedBase, describe_base
+from epaup_rx.engines.checks.probe import Prober, Subject, make_trial
+from epaup_rx.engines.checks.questions import Ask, Question, takes_templates
+from epaup_rx.engines.checks.structure import EngineNeeds
+from epaup_rx.engines.checks.vetting import Vetted, Vetter
+from epaup_rx.engines.convert.low_rank import Updates
+from epaup_rx.engines.convert.peft_folder import link_folder, write_folder
+from epaup_rx.engines.folders import Claim, EngineFolders
+from epaup_rx.engines.own_chat import OwnChat, read_own_chat, refuse_clients_template
+from epaup_rx.engines.protocol import Answer, Endpoint, EngineFacts, StoredRelease
+from epaup_rx.engines.upstream import Upstream
 
 log = logging.getLogger("epaup.engine")
 
 TIDY_SECONDS, ASK_SECONDS, LOAD_SECONDS = 2.0, 10.0, 120.0
-"""How long we wait for a call that only tidies up, for a fact, and for a load or its probe."""
+"""How long we wait for a call that only tidies up, for a fact, and for a load or a probe."""
 
-_PASSING = re.compile(r"out of memory|timed? ?out|EngineDead|EngineCore|incomplete unload", re.I)
+_PASSING = re.compile(r"memory|timed? ?out|EngineDead|EngineCore|incomplete unload", re.I)
 _SET_UP = re.compile(r"not enabled|data-parallel replicas")
 _UNSEEN = re.compile(r"No adapter found|No such file|Permission denied|Repo id must", re.I)
 
 
+@dataclass(eq=False)
+class _Run:
+    """What is known of the server from one start to the next."""
+
+    base: ServedBase
+    facts: EngineFacts
+    vetter: Vetter
+    prober: Prober
+    takes_templates: bool | None = None
+    is_over: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class RemoteAdapter:
-    label: str
-    name: str
-    """What the server lists it as, and the name of its folder."""
+    claim: Claim
     engine_name: str
     detail: str
     vetted: Vetted
-    base: ServedBase
+    chat: OwnChat
+    run: _Run
+
+    @property
+    def name(self) -> str:
+        """What the server lists it as, and the name of its folder."""
+        return self.claim.name
+
+    @property
+    def label(self) -> str:
+        return self.vetted.release.label
 
 
 class RemoteEngine:
     """A subclass gives the server's name and routes, and overrides what it does differently."""
 
     kind: ClassVar[str]
-    """As in `--engine KIND=URL` and `epaup.support`."""
+    """As in `--engine KIND=URL` and `epaup.lora.compatibility`."""
     load_route: ClassVar[str]
     unload_route: ClassVar[str]
     set_up: ClassVar[str]
     """How to start the server so that it loads adapters."""
+    routes: Collection[str] = OPENAI_ROUTES
+    """Those on which it applies the adapter that a request names."""
+    takes_stop_tokens: ClassVar[bool] = False
+    """Whether a request can have `stop_token_ids`."""
+    concurrent = True
 
     def __init__(
         self, server: Upstream, folder: Path, seen_as: PurePosixPath, allow_base_mismatch: bool
     ) -> None:
         """`seen_as` is where the server finds `folder`."""
         self.server = server
-        self._folder, self._seen_as = folder, seen_as
+        self._folders = EngineFolders(folder, seen_as)
         self._allow_base_mismatch = allow_base_mismatch
-        self._base: ServedBase | None = None
-        self._prober = probe.Prober()
-        self._in_use: set[str] = set()
-        self._dropped: dict[str, float] = {}
+        self._describing = threading.Lock()
+        self._run: _Run | None = None
+
+    # What a subclass may override.
 
     def request_name(self, base: str, name: str) -> str:
         """The `model` of a request for an adapter."""
@@ -81,88 +117,146 @@ class RemoteEngine:
         """The path or Hub id that the server was started on."""
         return str(card.get("root") or card["id"])
 
+    def more_facts(self, facts: EngineFacts) -> EngineFacts:
+        """Add what the server tells elsewhere than in its list of models."""
+        return facts
+
+    def module_name(self, base: ServedBase, name: str) -> str:
+        """What the server calls a module."""
+        return name
+
     def needs_zeros(self, modules: Sequence[Module]) -> Sequence[str]:
         """Modules that the server needs a LoRA on, beside these."""
         return ()
+
+    def lay_out_experts(self, base: ServedBase, updates: Updates) -> Updates:
+        """The same updates, with a mixture's experts as the server reads them."""
+        return updates
+
+    def load_options(self, base: ServedBase, modules: Sequence[Module]) -> dict[str, Any]:
+        """What a load must say beside the adapter's name and path."""
+        return {}
+
+    def is_fault_of(self, adapter: Vetted, response: Response) -> bool:
+        """Whether a failed load shows that this adapter can never be loaded, as the server is."""
+        return response.status_code in (400, 422) and not _PASSING.search(response.text)
+
+    def how_to_enable(self, kind: str) -> str:
+        """What to tell the operator about a kind of module that the server ignores."""
+        return "check that it supports LoRA on such modules"
 
     def finished_with(self, dropped: Mapping[str, float], base: str) -> Collection[str]:
         """Of names dropped so many seconds ago, those whose folder it will not read again."""
         return dropped
 
+    # What the receiver and the front call.
+
     def embedding(self) -> Embedding | None:
         try:
-            return self._describe(self._list()[0]).embedding
+            return self._look()[0].base.embedding
         except UnavailableError:
             return None
 
     def check_base(self, base: Base) -> None:
         if not self._allow_base_mismatch:
-            check_identity(base, self._describe(self._list()[0]))
+            self._look()[0].vetter.check_base(base)
 
-    async def facts(self) -> EngineFacts:
-        if self._base is None:
-            await asyncio.to_thread(lambda: self._describe(self._list()[0]))
-        assert self._base
-        return EngineFacts((self._base.names[-1],), self._base.names[0])
-
-    def destination(
-        self, loaded: RemoteAdapter | None, path: str, body: dict[str, Any]
-    ) -> Destination:
-        body = {key: value for key, value in body.items() if key != "lora_path"}
-        if loaded is None:
-            return Destination(self.server, body, body["model"])
-        return Destination(self.server, {**body, "model": loaded.engine_name}, loaded.label)
+    def facts(self) -> EngineFacts | None:
+        return self._run.facts if self._run else None
 
     def load(self, release: StoredRelease) -> RemoteAdapter:
-        card, listed = self._list()
-        base = self._describe(card)
-        vetted = vet(release, self.kind, base, self._allow_base_mismatch)
         # Caches go by name, so a name must never mean other weights, nor be another store's.
-        unique = hashlib.sha256(f"{release.digest} {self._seen_as}".encode()).hexdigest()[:12]
-        name = f"{release.label}-{unique}"
-        request_name, detail = self.request_name(card["id"], name), f"{self.kind}, {vetted.verdict}"
-        loaded = RemoteAdapter(release.label, name, request_name, detail, vetted, base)
-        self._add(loaded, name, listed=name in listed)
-        self._in_use.add(name)
-        return loaded
+        unique = hashlib.sha256(f"{release.digest} {self._folders.seen_as}".encode()).hexdigest()
+        claim = self._folders.claim(f"{release.label}-{unique[:12]}")
+        try:
+            run, listed = self._look()
+            vetted = run.vetter.vet(release)
+            chat = self._own_chat(run, release)
+            self._stage(run.base, vetted, self._folders.root / claim.name)
+            if claim.name not in listed:
+                self._add(run.base, vetted, claim.name)
+        except BaseException:
+            self._folders.release(claim)
+            raise
+        claim.is_loaded = True
+        engine_name = self.request_name(run.facts.base_name, claim.name)
+        detail = f"{self.kind}, {vetted.structure.verdict}{chat.remark}"
+        return RemoteAdapter(claim, engine_name, detail, vetted, chat, run)
 
     def probe(self, loaded: RemoteAdapter) -> None:
-        self._prober.probe(loaded.label, loaded.vetted, partial(self._ask, loaded))
+        subject = Subject(
+            adapter=partial(self._ask, loaded.engine_name),
+            base=partial(self._ask, loaded.run.facts.base_name),
+            trial=partial(self._trial, loaded),
+            how_to_enable=self.how_to_enable,
+        )
+        loaded.run.prober.probe(loaded.vetted, subject)
 
     def unload(self, loaded: RemoteAdapter) -> None:
-        self._in_use.discard(loaded.name)
+        self._folders.release(loaded.claim)
         self._drop(loaded.name)
 
     def lost(self, loaded: Collection[RemoteAdapter]) -> list[RemoteAdapter]:
-        card, listed = self._list()
-        base = self._describe(card)
-        gone = [each for each in loaded if each.name not in listed or each.base is not base]
-        self._in_use.difference_update(each.name for each in gone)
-        if gone and not self._in_use:
-            self._base = None  # A restart: there may be another model at the same path.
+        run, listed = self._look()
+        gone = [each for each in loaded if each.name not in listed or each.run is not run]
+        for each in gone:
+            self._folders.release(each.claim)
         try:
-            self._tidy(listed, card["id"])
+            self._tidy(listed, run.facts.base_name)
         except UnavailableError as error:
             log.debug("old folders stay for now: %s", error.message)
         return gone
 
     async def answer(
-        self, loaded: RemoteAdapter, endpoint: Endpoint, request: dict[str, Any]
+        self, loaded: RemoteAdapter | None, endpoint: Endpoint, request: dict[str, Any]
     ) -> Answer:
-        request = {**request, "model": loaded.engine_name}
-        return await self.server.relay(endpoint, request, loaded.label)
+        return await self.relay(loaded, ModelRequest.of(f"/v1/{endpoint}", request))
+
+    async def relay(self, loaded: RemoteAdapter | None, request: ModelRequest) -> Answer:
+        refuse_clients_template(request)
+        if loaded is None:
+            return await self.server.forward(request, request.model)
+        request = loaded.chat.apply(request).with_fields(model=loaded.engine_name)
+        return await self.server.forward(request, loaded.label)
 
     def close(self) -> None:
         """What is loaded stays, for the server's direct users and the next receiver."""
         self.server.close()
 
-    def _list(self) -> tuple[dict[str, Any], set[str]]:
-        """The base's card, and the names of the adapters that came from our folder."""
+    # Learning what the server runs.
+
+    def _look(self) -> tuple[_Run, set[str]]:
+        """The server's present run, and the names that it lists from our folder."""
+        run, loaded_before = self._run, self._folders.loaded()
+        try:
+            card, listed = self._list_models()
+        except UnavailableError:
+            if run and not loaded_before:
+                run.is_over = True  # With nothing loaded, a restart would leave no other sign.
+            raise
+        source = self.base_source(card)
+        with self._describing:
+            expected = loaded_before & self._folders.loaded()
+            run = self._run
+            has_restarted = bool(expected) and listed.isdisjoint(each.name for each in expected)
+            is_same_base = run and (run.facts.base_root, run.facts.base_name) == (
+                source,
+                card["id"],
+            )
+            if run and is_same_base and not (run.is_over or has_restarted):
+                return run, listed
+            self._run = self._describe(card, source)
+            for claim in expected:
+                claim.is_loaded = False
+            return self._run, listed
+
+    def _list_models(self) -> tuple[dict[str, Any], set[str]]:
         response = self.server.call("/v1/models", timeout=ASK_SECONDS)
+        seen_as = self._folders.seen_as
         try:
             cards = response.json()["data"]
             base = next(card for card in cards if card["id"] and not card.get("parent"))
-            ours = {c["id"] for c in cards if c.get("root") == str(self._seen_as / c["id"])}
+            ours = {card["id"] for card in cards if card.get("root") == str(seen_as / card["id"])}
         except (ValueError, LookupError, TypeError, StopIteration):
             raise UnavailableError(
                 f"{self.server.title} lists no model at /v1/models: {complaint(response)}",
@@ -170,80 +264,96 @@ class RemoteEngine:
             ) from None
         return base, ours
 
-    def _describe(self, card: Mapping[str, Any]) -> ServedBase:
-        source, base = self.base_source(card), self._base
-        if base is None or (base.names[0], base.names[-1]) != (source, card["id"]):
-            base = self._base = describe_base(source, card["id"])
-            self._prober = probe.Prober()
-        return base
+    def _describe(self, card: Mapping[str, Any], source: str) -> _Run:
+        base = describe_base(source, card["id"])
+        facts = self.more_facts(EngineFacts(card["id"], source, card.get("max_model_len")))
+        needs = EngineNeeds(self.kind, partial(self.module_name, base), self.needs_zeros)
+        vetter = Vetter(needs, base, self._allow_base_mismatch)
+        return _Run(base, facts, vetter, Prober())
 
-    def _add(self, loaded: RemoteAdapter, name: str, listed: bool, gain: float = 1.0) -> None:
-        self._dropped.pop(name, None)
-        zeros = self.needs_zeros(loaded.vetted.modules)
-        stage(loaded.vetted, self._folder / name, loaded.base, zeros, gain)
-        if listed:
+    def _own_chat(self, run: _Run, release: StoredRelease) -> OwnChat:
+        chat = read_own_chat(release.label, release.path, run.base.chat)
+        if chat.templates and run.takes_templates is None:
+            run.takes_templates = takes_templates(partial(self._ask, run.facts.base_name))
+        if chat.templates and not run.takes_templates:
+            chat = chat.refusing(
+                f"{self.kind} does not take its chat template",
+                "start the engine with --trust-request-chat-template and no --chat-template",
+            )
+        if chat.end_tokens and not self.takes_stop_tokens:
+            chat = replace(chat, end_tokens=frozenset()).refusing(
+                f"{self.kind} does not take its end tokens", "serve it with vLLM or --model"
+            )
+        return chat
+
+    # Loading and unloading.
+
+    def _stage(self, base: ServedBase, adapter: Vetted, folder: Path) -> None:
+        structure, source = adapter.structure, adapter.release.path
+        if structure.verdict.outcome == "serves":
+            link_folder(source, folder)
             return
-        body = {"lora_name": name, "lora_path": str(self._seen_as / name)}
-        response = self.server.call(self.load_route, body, timeout=LOAD_SECONDS)
-        if not response.is_success and not re.search(r"already (been )?loaded", response.text):
-            raise self._load_failure(loaded.label, response)
+        updates = self.lay_out_experts(base, adapter.updates())
+        is_as_saved = structure.fills_file and len(updates) == len(structure.modules)
+        write_folder(updates, folder, source / WEIGHTS if is_as_saved else None)
 
-    def _load_failure(self, label: str, response: httpx.Response) -> Exception:
-        """Only a fault of the adapter is a refusal: the others pass once the server is mended."""
+    def _add(self, base: ServedBase, adapter: Vetted, name: str) -> None:
+        options = self.load_options(base, adapter.structure.modules)
+        body = {"lora_name": name, "lora_path": str(self._folders.seen_as / name), **options}
+        response = self.server.call(self.load_route, body, timeout=LOAD_SECONDS)
+        if response.is_success or re.search(r"already (been )?loaded", response.text):
+            return
         said = complaint(response)
-        problem = f"{self.server.title} did not load {label}: {said}"
+        problem = f"{self.server.title} did not load {adapter.release.label}: {said}"
         if _UNSEEN.search(said):
-            return UnavailableError(
+            raise UnavailableError(
                 problem,
-                f"let it read {self._folder}, and give --engine-path-map STORE=MOUNT "
+                f"let it read {self._folders.root}, and give --engine-path-map STORE=MOUNT "
                 "if it sees the store at another path",
             )
         if response.status_code in (404, 405) or _SET_UP.search(said):
-            return UnavailableError(problem, self.set_up)
-        if _PASSING.search(said) or "json" not in response.headers.get("content-type", ""):
-            return UnavailableError(problem, "read its log")
-        return RefusedError(problem, "change the adapter, or the engine's LoRA settings")
+            raise UnavailableError(problem, self.set_up)
+        if self.is_fault_of(adapter, response):
+            raise RefusedError(problem, "change the adapter, or the engine's LoRA settings")
+        raise UnavailableError(problem, "read its log")
 
-    def _ask(self, loaded: RemoteAdapter, gain: float) -> Any:
-        base = loaded.base.names[-1]
-        if gain in (0, 1):
-            return self._complete(loaded.engine_name if gain else base, loaded.label)
-        name = f"{loaded.name}-probe"
+    @contextmanager
+    def _trial(self, loaded: RemoteAdapter, kind: str, is_active: bool) -> Iterator[Ask]:
+        base = loaded.run.base
+        claim = self._folders.claim(f"{loaded.name}-trial-{secrets.token_hex(4)}")
+        folder = self._folders.root / claim.name
         try:
-            self._add(loaded, name, listed=False, gain=gain)
-            return self._complete(self.request_name(base, name), loaded.label)
+            updates = self.lay_out_experts(base, loaded.vetted.updates())
+            write_folder(make_trial(updates, kind, is_active), folder)
+            self._add(base, loaded.vetted, claim.name)
+            yield partial(self._ask, self.request_name(loaded.run.facts.base_name, claim.name))
         finally:
-            self._drop(name)
+            self._folders.release(claim)
+            is_dropped = self._drop(claim.name)
+        if is_dropped:  # Only we knew its name, and our requests have ended.
+            shutil.rmtree(folder, ignore_errors=True)
 
-    def _complete(self, model: str, label: str) -> Any:
-        request = {**probe.REQUEST, "model": model}
-        response = self.server.call("/v1/completions", request, timeout=LOAD_SECONDS)
-        if response.is_success:
-            return response.json()
-        if "not JSON compliant" in response.text:
-            return probe.NOT_A_NUMBER
-        raise UnavailableError(
-            f"{self.server.title} failed the probe of {label}: {complaint(response)}",
-            "read its log",
-        )
+    def _ask(self, model: str, question: Question) -> Response:
+        body = {**question.body, "model": model}
+        return self.server.call(question.route, body, timeout=LOAD_SECONDS)
 
     def _drop(self, name: str) -> bool:
         """Never waits long and never fails: `_tidy` finishes what this leaves."""
-        try:
-            self.server.call(self.unload_route, {"lora_name": name}, timeout=TIDY_SECONDS)
-        except UnavailableError as error:
-            log.debug("%s is to be unloaded later: %s", name, error.message)
-            return False
+        with self._folders.removing(name) as is_free:
+            try:
+                if is_free:
+                    self.server.call(self.unload_route, {"lora_name": name}, timeout=TIDY_SECONDS)
+            except UnavailableError as error:
+                log.debug("%s is to be unloaded later: %s", name, error.message)
+                return False
         return True
 
     def _tidy(self, listed: set[str], base: str) -> None:
         """Unload what we no longer use, an earlier receiver's too, and delete what is safe to."""
-        for name in listed - self._in_use:
+        for name in listed:
             if not self._drop(name):
                 break
-        now = time.monotonic()
-        unlisted = {path.name for path in self._folder.glob("*")} - listed - self._in_use
-        self._dropped = {name: self._dropped.get(name, now) for name in unlisted}
-        ages = {name: now - since for name, since in self._dropped.items()}
-        for name in self.finished_with(ages, base) if ages else ():
-            shutil.rmtree(self._folder / name, ignore_errors=True)
+        unused = self._folders.unused(listed)
+        if unused:
+            for name in self.finished_with(unused, base):
+                self._folders.delete(name)

@@ -1,52 +1,153 @@
-"""vLLM. It reads an adapter's folder again after evicting it, even once the name is unloaded."""
+"""vLLM: its names for modules, its errors, and what it says of itself."""
 
+import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
-from epaup_rx.engines.checks import probe
-from epaup_rx.engines.remote import TIDY_SECONDS, RemoteEngine
+from epaup.errors import UnavailableError
+from epaup.lora import Module
+from epaup.lora.compatibility import is_in_tower
+from epaup.lora.experts import is_fused_experts
+from epaup.transport.inference.client import Response
+from epaup.transport.inference.routes import INFERENCE_ROUTES
+from epaup_rx.engines.checks.describe import ServedBase
+from epaup_rx.engines.checks.vetting import Vetted
+from epaup_rx.engines.convert import experts
+from epaup_rx.engines.convert.low_rank import Updates
+from epaup_rx.engines.protocol import EngineFacts
+from epaup_rx.engines.remote import ASK_SECONDS, RemoteEngine
+from epaup_rx.engines.vllm_traffic import Traffic
+
+log = logging.getLogger("epaup.engine")
 
 SETTLE_SECONDS = 5.0
 """For a request that was accepted just before the unload to reach the scheduler."""
 
-_LONGEST_QUEUE_SECONDS = 600.0  # When OpenAI's clients give up.
+# By model type. vLLM reads these models' experts fused, and all others' one by one.
+_FUSED_EXPERTS = (
+    *("gpt_oss", "gemma4", "interns1_pro"),
+    *("qwen3_5_moe", "qwen3_vl_moe", "qwen3_omni_moe"),
+)
+# It keeps the names that these have in their files, where transformers 5 has changed them.
+_SPARSE_BLOCKS = ("mixtral", "phimoe", "minimax_m2")
+_NUMBERED_EXPERTS = (*_SPARSE_BLOCKS, "lfm2_moe")
+_WRAPPED_TOWERS = ("clip_vision_model", "siglip_vision_model")
+
+_RANK_LIMIT = re.compile(r"greater than max_lora_rank (\d+)")
+_EXPERT_RANK_LIMIT = re.compile(r"above the MoE expert LoRA slot rank (\d+)")
+_UNEXPECTED_MODULE = re.compile(r"but received \['([\w.]+)")
+_VOCABULARY_SIZE = re.compile(r"embedding LoRA size\((\d+)\)")
 
 
 class Vllm(RemoteEngine):
     kind = "vllm"
-    load_route, unload_route = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
-    set_up = "start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True"
+    load_route = "/v1/load_lora_adapter"
+    unload_route = "/v1/unload_lora_adapter"
+    set_up = (
+        "start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, "
+        "and with --api-server-count 1 if it is data parallel"
+    )
+    routes = INFERENCE_ROUTES
+    takes_stop_tokens = True
+
+    def more_facts(self, facts: EngineFacts) -> EngineFacts:
+        """It tells these only in its developer mode."""
+        try:
+            response = self.server.call("/server_info?config_format=json", timeout=3 * ASK_SECONDS)
+            config = response.json()["vllm_config"]
+            return replace(
+                facts,
+                dtype=config["lora_config"]["lora_dtype"].removeprefix("torch."),
+                max_lora_rank=config["lora_config"]["max_lora_rank"],
+                max_loras=config["lora_config"]["max_loras"],
+                logprobs_mode=config["model_config"].get("logprobs_mode"),
+            )
+        except (UnavailableError, ValueError, LookupError, TypeError) as error:
+            log.debug("%s does not tell its settings: %r", self.server.title, error)
+            return facts
+
+    def module_name(self, base: ServedBase, name: str) -> str:
+        """It drops a module of any other name without a word."""
+        if base.config.get("model_type") in _SPARSE_BLOCKS:
+            return name.replace(".mlp.", ".block_sparse_moe.")
+        tower = base.config.get("vision_config")
+        if not tower or "text_config" not in base.config:
+            return name
+        if name.startswith(("model.layers.", "model.embed_tokens")):
+            # It was trained on the language model alone.
+            return name.replace("model.", "model.language_model.", 1)
+        if tower.get("model_type") in _WRAPPED_TOWERS:
+            return re.sub(r"vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name)
+        return name
+
+    def needs_zeros(self, modules: Sequence[Module]) -> Sequence[str]:
+        return experts.missing_projections([module.name for module in modules])
+
+    def lay_out_experts(self, base: ServedBase, updates: Updates) -> Updates:
+        updates = experts.complete_fused(updates)
+        if _reads_fused_experts(base):
+            return updates
+        if base.config.get("model_type") in _NUMBERED_EXPERTS:
+            return experts.split_fused(updates, experts.NUMBERED)
+        return experts.split_fused(updates, experts.NAMED)
+
+    def load_options(self, base: ServedBase, modules: Sequence[Module]) -> dict[str, Any]:
+        """It takes our word for the layout."""
+        if _reads_fused_experts(base) and any(is_fused_experts(each.name) for each in modules):
+            return {"is_3d_lora_weight": True}
+        return {}
+
+    def is_fault_of(self, adapter: Vetted, response: Response) -> bool:
+        """Every failure is a 500, and with tensor parallel it can be an earlier load's.
+
+        So an error counts only if what it says is true of this adapter.
+        """
+        modules, said = adapter.structure.modules, response.text
+        rank = max(module.rank for module in modules)
+        limit = _RANK_LIMIT.search(said)
+        if not limit and any(".experts." in module.name for module in modules):
+            limit = _EXPERT_RANK_LIMIT.search(said)
+        if limit:
+            return rank > int(limit[1])
+        unexpected = _UNEXPECTED_MODULE.search(said)
+        if unexpected:
+            return _has_module_like(adapter, unexpected[1])
+        size = _VOCABULARY_SIZE.search(said)
+        if size:
+            return any(each.kind == "embedding" and each.inputs == int(size[1]) for each in modules)
+        return False
+
+    def how_to_enable(self, kind: str) -> str:
+        leaf = kind.rpartition(".")[2]
+        targets = f"add {leaf} to --lora-target-modules if vLLM has that flag"
+        if is_in_tower(kind):
+            return f"start vLLM with --enable-tower-connector-lora, and {targets}"
+        if leaf in ("embed_tokens", "lm_head"):
+            return f"start vLLM 0.35 or later with --enable-lora-embedding-modules, or {targets}"
+        return f"{targets}; if it has not, vLLM has no LoRA for that module of this model"
 
     def finished_with(self, dropped: Mapping[str, float], base: str) -> Collection[str]:
-        """Its metrics name the adapters in use, but only from a request's first token on."""
-        settled = [name for name, age in dropped.items() if age >= SETTLE_SECONDS]
+        """It reads an adapter's folder again after evicting it, even once the name is unloaded."""
+        settled = {name: age for name, age in dropped.items() if age >= SETTLE_SECONDS}
         if not settled:
             return ()
-        metrics = self._metrics()
-        waiting, running = _count(metrics, "waiting"), _count(metrics, "running")
-        if waiting == 0 and running == 0:
-            return settled
-        if waiting == 0:
-            # Prompts are read in order: after this one, every earlier request has had a token.
-            request = {**probe.REQUEST, "model": base}
-            if not self.server.call("/v1/completions", request, timeout=TIDY_SECONDS).is_success:
-                return ()
-            metrics = self._metrics()
-        else:
-            settled = [name for name in settled if dropped[name] >= _LONGEST_QUEUE_SECONDS]
-        return set(settled) - _adapters_in_use(metrics)
+        return self._traffic.finished_with(settled, base)
 
-    def _metrics(self) -> str:
-        return self.server.call("/metrics", timeout=TIDY_SECONDS).text
+    @cached_property
+    def _traffic(self) -> Traffic:
+        return Traffic(self.server)
 
 
-def _count(metrics: str, state: str) -> float | None:
-    values = re.findall(rf"^vllm:num_requests_{state}\{{.*\}} (\S+)$", metrics, re.M)
-    return sum(map(float, values)) if values else None
+def _reads_fused_experts(base: ServedBase) -> bool:
+    return str(base.config.get("model_type")).startswith(_FUSED_EXPERTS)
 
 
-def _adapters_in_use(metrics: str) -> set[str]:
-    """Every set of adapters that ever ran is a series, whose value is the time it last did."""
-    series = re.findall(r"^vllm:lora_requests_info\{(.*)\} (\S+)$", metrics, re.M)
-    labels = max(series, key=lambda found: float(found[1]), default=("", ""))[0]
-    return set(re.split(r'[",]', labels))
+def _has_module_like(adapter: Vetted, name: str) -> bool:
+    """vLLM names a module after changing its beginning, and perhaps its experts' layout."""
+    kinds = adapter.structure.kinds
+    if ".experts" in name:
+        return any(kind.endswith(".experts") for kind in kinds)
+    return any(kind.rpartition(".")[2] == name.rpartition(".")[2] for kind in kinds)

@@ -12,6 +12,8 @@ import time
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
+END_TOKEN = 127
+
 
 def option(name):
     return sys.argv[sys.argv.index(name) + 1]
@@ -21,14 +23,19 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
         self.end_headers()
+        template = os.environ.get("STAND_IN_TEMPLATE", "")
+        self.wfile.write(json.dumps({"chat_template": template, "eos_token": "<|end|>"}).encode())
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        (chosen,) = body["lora"]
-        name = ADAPTERS[chosen["id"]]
+        # Like llama-server, it applies an adapter to a request that lists none.
+        (chosen,) = body.get("lora") or [{"id": 0, "scale": len(ADAPTERS)}]
+        name = ADAPTERS[chosen["id"]] if chosen["scale"] else "base"
         shift = 0 if name == os.environ.get("STAND_IN_IGNORES") else chosen["scale"]
+        ends = body.get("logit_bias") == [[END_TOKEN, 1000]]
         logprobs = {"content": [{"top_logprobs": [{"logprob": -1 - shift}]}]}
-        answer = {"model": option("--model"), "choices": [{"text": name, "logprobs": logprobs}]}
+        choice = {"text": name, "logprobs": logprobs, "finish_reason": "stop" if ends else "length"}
+        answer = {"model": option("--model"), "choices": [choice]}
         self.send_response(200)
         self.send_header(
             "Content-Type", "text/event-stream" if body.get("stream") else "application/json"
@@ -49,5 +56,6 @@ class Handler(BaseHTTPRequestHandler):
 if __name__ == "__main__":
     if failure := os.environ.get("STAND_IN_FAILS"):
         sys.exit(failure)
-    ADAPTERS = [Path(p).resolve(strict=True).parent.name for p in option("--lora").split(",")]
+    links = option("--lora").split(",") if "--lora" in sys.argv else []
+    ADAPTERS = [Path(link).resolve(strict=True).parent.name for link in links]
     socketserver.ThreadingUnixStreamServer(option("--host"), Handler).serve_forever()

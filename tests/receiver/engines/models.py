@@ -13,7 +13,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file
 
-from epaup.formats.base_model import identify
+from epaup.formats.fingerprint import identify_saved
 from epaup_rx.engines.protocol import StoredRelease
 
 LETTERS = [chr(code) for code in range(33, 127)]
@@ -158,7 +158,10 @@ def release(folder: Path, base, version=1, name="support"):
     """A saved adapter, as the receiver hands it to an engine."""
     digest = hashlib.sha256(b"".join(p.read_bytes() for p in sorted(folder.glob("adapter_*"))))
     derived = folder.with_name(f"{folder.name}-derived")
-    return StoredRelease(name, version, digest.hexdigest(), identify(str(base)), folder, derived)
+    identity = identify_saved(str(base))
+    for file, content in identity.files.items():
+        (folder / file).write_bytes(content)
+    return StoredRelease(name, version, digest.hexdigest(), identity.base, folder, derived)
 
 
 def adapter(base, folder, seed=1, size=0.05, **options):

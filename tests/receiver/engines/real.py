@@ -33,7 +33,8 @@ def llama_environment():
 class RealVllm:
     """On loopback, with usage statistics off, and only two slots, so that adapters are evicted."""
 
-    def __init__(self, model: Path, log: Path):
+    def __init__(self, model: Path, log: Path, *flags: str):
+        self.flags = flags
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.model, self.log, self.url = model, log, f"http://127.0.0.1:{self.port}"
@@ -59,6 +60,7 @@ class RealVllm:
             *("--api-key", KEY, "--dtype", "float32", "--enforce-eager", "--max-num-seqs", "8"),
             *("--max-model-len", "1024", "--max-num-batched-tokens", "1024"),
             *("--enable-lora", "--max-lora-rank", "16", "--max-loras", "2"),
+            *self.flags,
         ]
         environment = os.environ | {
             "VLLM_NO_USAGE_STATS": "1",

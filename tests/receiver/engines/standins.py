@@ -74,6 +74,7 @@ class StandIn:
         self.served_name = self.base
         self.paths, self.updates, self.calls, self.faults = {}, {}, [], {}
         self.max_rank, self.ignores_adapters, self.cut_streams = 16, False, False
+        self.ignored_modules, self.trusts_templates = (), False
         self.aborted = threading.Event()
         self.port = 0
 
@@ -119,11 +120,19 @@ class StandIn:
 
     def complete(self, model, adapter, body):
         updates = {} if self.ignores_adapters else self.updates.get(adapter, {})
+        template = (body.get("chat_template_kwargs") or {}).get("chat_template", "")
+        if template and not self.trusts_templates:
+            return 400, {"error": {"message": "--trust-request-chat-template is not set."}}
+        skipped = [*self.ignored_modules]
+        if "image_url" not in str(body.get("messages")):
+            skipped += ["vision_tower", "multi_modal_projector"]
+        used = [up for name, up in updates.items() if not any(word in name for word in skipped)]
         # Rounded, as a 16-bit model loses a small update.
-        shift = round(sum(float(np.abs(update).mean()) for update in updates.values()), 3)
+        shift = round(sum(float(np.abs(update).mean()) for update in used), 3)
         top = {letter: -1 - place - shift for place, letter in enumerate("abcde")}
         choice = {"text": str(body.get("prompt")), "logprobs": {"top_logprobs": [top]}}
-        return 200, {"id": "cmpl", "model": model, "choices": [choice], "adapter": adapter}
+        answer = {"id": "cmpl", "model": model, "choices": [choice], "adapter": adapter}
+        return 200, answer | {"usage": {"prompt_tokens": len(template)}}
 
 
 class VllmStandIn(StandIn):
@@ -132,6 +141,7 @@ class VllmStandIn(StandIn):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         self.running, self.waiting, self.has_metrics, self._series = [], 0, True, {}
+        self.ranks, self.server_info = 1, None
 
     def guard(self, path, key):
         if self.key and path.startswith("/v1") and key != self.key:
@@ -141,8 +151,10 @@ class VllmStandIn(StandIn):
     def route(self, path, body):
         if path == "/v1/models":
             return self.cards(self.base)
-        if path == "/metrics":
-            return 200, self._metrics() if self.has_metrics else ""
+        if path.startswith("/metrics"):
+            return 200, self._metrics(path) if self.has_metrics else ""
+        if path.startswith("/server_info"):
+            return (200, self.server_info) if self.server_info else (404, {"detail": "Not Found"})
         if path == "/v1/load_lora_adapter":
             return self._load(body["lora_name"], body["lora_path"])
         if path == "/v1/unload_lora_adapter":
@@ -176,20 +188,20 @@ class VllmStandIn(StandIn):
         self.paths[name] = path
         return 200, "Success"
 
-    def _metrics(self):
+    def _metrics(self, path):
+        """Only with the slash does it heed `name[]`."""
         self._series[",".join(self.running)] = time.time()
-        labels = 'engine="0",model_name="tiny"'
-        return "\n".join(
-            [
-                f"vllm:num_requests_running{{{labels}}} {len(self.running)}.0",
-                f"vllm:num_requests_waiting{{{labels}}} {self.waiting}.0",
-                *(
-                    f'vllm:lora_requests_info{{max_lora="2",running_lora_adapters="{names}",'
-                    f'waiting_lora_adapters="{names}"}} {when}'
-                    for names, when in self._series.items()
-                ),
-            ]
-        )
+        lines = []
+        for rank in range(self.ranks):
+            labels = f'engine="{rank}",model_name="tiny"'
+            lines.append(f"vllm:num_requests_running{{{labels}}} {len(self.running)}.0")
+            lines.append(f"vllm:num_requests_waiting{{{labels}}} {self.waiting}.0")
+        for names, when in self._series.items():
+            labels = f'max_lora="2",running_lora_adapters="{names}",waiting_lora_adapters="{names}"'
+            lines.append(f"vllm:lora_requests_info{{{labels}}} {when}")
+        if path.startswith("/metrics/?"):
+            lines = [line for line in lines if line.partition("{")[0] in path]
+        return "\n".join(lines)
 
 
 class SglangStandIn(StandIn):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from epaup.errors import InputError, RefusedError, UnavailableError
-from epaup.formats.base_model import stored_matrices
+from epaup.formats.base_model import SavedModel
 from epaup_rx.engines.llamacpp.model import GgufModel
 from epaup_rx.engines.registry import open_engine
 from tests.fleet import eventually
@@ -87,7 +87,8 @@ def test_the_gguf_holds_pefts_update_in_llama_cpps_row_order(engine, base, tmp_p
 
 def test_the_base_is_read_back_as_transformers_saved_it(base, file):
     weights = GgufModel(file).base.weights
-    for name, matrix in stored_matrices(base).items():
+    matrices = {name: t for name, t in SavedModel.at(base).tensors.items() if len(t.shape) == 2}
+    for name, matrix in matrices.items():
         np.testing.assert_array_equal(weights[name].rows(1, 40), matrix.rows(1, 40))
 
 

@@ -12,7 +12,7 @@ from epaup.errors import RefusedError, UnavailableError
 from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import WEIGHTS
 from epaup_rx.engines import remote, vllm
-from epaup_rx.engines.checks.vetting import ServedBase
+from epaup_rx.engines.checks.describe import ServedBase
 from epaup_rx.engines.registry import open_engine
 from tests.fleet import eventually
 from tests.receiver.engines import models

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -12,11 +13,10 @@ import pytest
 
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError, UnavailableError
-from epaup.formats.base_model import stored_matrices
+from epaup.formats.base_model import SavedModel
 from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import WEIGHTS
-from epaup_rx.engines import remote, vllm
-from epaup_rx.engines.checks.probe import Prober
+from epaup_rx.engines import remote, vllm, vllm_traffic
 from epaup_rx.engines.registry import open_engine
 from tests.receiver.engines import models
 from tests.receiver.engines.calls import ask, live
@@ -48,6 +48,7 @@ def kind():
 @pytest.fixture
 def server(kind, base, monkeypatch):
     monkeypatch.setattr(vllm, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(vllm_traffic, "BYTES_PER_SECOND", math.inf)
     with STAND_INS[kind](base, key="key") as server:
         yield server
 
@@ -154,14 +155,12 @@ def test_the_probe_refuses_an_adapter_that_is_accepted_but_ignored(engine, serve
 
 
 @both
-def test_the_probe_passes_an_adapter_where_the_base_answers_with_other_adapters(engine, make):
-    bases = iter([-1.0, -3.0])
-
-    def ask(gain):
-        logprob = -0.9 - 0.1 * min(gain, 2) if gain else next(bases)
-        return {"choices": [{"logprobs": {"top_logprobs": [{"a": logprob}]}}]}
-
-    Prober().probe("support@1", engine.load(make()).vetted, ask)
+def test_the_probe_passes_an_adapter_where_the_base_answers_with_other_adapters(
+    engine, server, make
+):
+    loaded = engine.load(make())
+    server.updates[None] = server.updates[loaded.name]
+    engine.probe(loaded)
 
 
 @pytest.mark.parametrize("size", [0, 1e-4])
@@ -184,7 +183,7 @@ def test_the_probe_passes_an_update_that_rounding_hides(engine, server, make, tm
 def test_what_vllm_would_accept_and_misread_never_reaches_it(engine, server, make, change, reason):
     with pytest.raises(RefusedError, match=reason):
         engine.load(rewrite(make(), change))
-    assert {path for path, _ in server.calls} == {"/v1/models"}
+    assert {body for _, body in server.calls} == {None}
 
 
 def test_shapes_are_checked_against_a_config_with_no_weights(engine, server, base, make, tmp_path):
@@ -218,7 +217,7 @@ def test_another_base_is_refused_unless_allowed(connect, tmp_path):
 
 
 def test_a_base_on_another_machine_is_known_by_its_path_or_served_name(engine, server, make):
-    server.base = server.served_name = "/absent/model"
+    server.base = server.served_name = "/absent/other"
     with pytest.raises(RefusedError, match="trained on 'tiny'"):
         engine.load(make())
     server.served_name = "Tiny"
@@ -234,7 +233,7 @@ def test_zero_factors_of_an_unknown_shape_are_refused(engine, server, make):
 
 
 def test_the_embedding_of_a_base_on_this_machine_is_offered(engine, base):
-    matrix = stored_matrices(base)["model.embed_tokens.weight"]
+    matrix = SavedModel.at(base).weight("model.embed_tokens")
     assert engine.embedding().digest == Embedding(matrix).digest
 
 

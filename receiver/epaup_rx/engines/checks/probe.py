@@ -1,88 +1,163 @@
-"""Shows that an engine applies an adapter. They all answer 200 while they serve the base."""
+"""Shows that an engine applies all of an adapter. They answer 200 while they ignore any part.
 
+Each kind of module is proven once for each run of an engine, with a trial: a made-up adapter that
+changes that kind alone, and strongly. Its answer must differ from that of a trial that changes
+nothing. The adapter itself is then asked for one token, to see that it computes numbers. Later
+steps of the same name are asked again only if their values jump.
+
+Probes may overlap. Only those that have something to prove wait for each other.
+"""
+
+import itertools
 import math
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from epaup.errors import RefusedError, UnavailableError
+from epaup.lora.compatibility import is_in_tower
+from epaup_rx.engines.checks.questions import (
+    ABOUT_TEXT,
+    Ask,
+    about_an_image,
+    distance,
+    is_finite,
+    read_logprobs,
+)
+from epaup_rx.engines.checks.structure import kind_of
+from epaup_rx.engines.checks.values import Values
 from epaup_rx.engines.checks.vetting import Vetted
+from epaup_rx.engines.convert.low_rank import Updates
 
-REQUEST = {"prompt": list(range(40, 56)), "max_tokens": 1, "temperature": 0, "logprobs": 5}
-"""Token ids, which every model has, so that no tokenizer can fold the prompt into one token."""
-
-NOT_A_NUMBER = {"choices": [{"logprobs": {"top_logprobs": [{"": math.nan}]}}]}
-"""The answer of a server that fails to write NaN as JSON."""
-
-Ask = Callable[[float], Any]
-"""Answers REQUEST with the update times a gain: 0 is the base, and 1 the adapter as it is."""
+_TRIAL_RANK = 8
+_TRIAL_GAIN = 4.0  # How large its outputs are beside its inputs. A base's own are about 1.
 
 _BEYOND_ROUNDING = 0.25  # Of a log-probability. Batching alone moves a 16-bit model by less.
-_BEYOND_NOISE, _LEAST_CHANGE = 4.0, 1e-3
+_BEYOND_NOISE = 4.0
+_LEAST_CHANGE = 1e-3
+_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The ways to question an engine about one loaded adapter."""
+
+    adapter: Ask
+    base: Ask
+    trial: Callable[[str, bool], AbstractContextManager[Ask]]
+    """Holds the trial of a kind of module in the engine. With False, it changes nothing."""
+    how_to_enable: Callable[[str], str]
+    """What to tell the operator about a kind of module that is ignored."""
 
 
 class Prober:
-    """Remembers which sets of modules an engine has been seen to apply."""
+    """Remembers what one run of an engine has been seen to do."""
 
     def __init__(self) -> None:
-        self._applied: set[int] = set()
+        self._proving = threading.Lock()
+        self._proven: set[str] = set()
+        self._last_probed: dict[str, tuple[int, Values]] = {}
 
-    def probe(self, label: str, adapter: Vetted, ask: Ask) -> None:
-        layout = hash(frozenset(module.name for module in adapter.modules))
-        answer, base = _logprobs(ask(1)), _logprobs(ask(0))
-        if not all(map(math.isfinite, answer)):
-            raise RefusedError(
-                f"with {label} the engine computes NaN",
-                "check the adapter's scale, and that the engine's dtype is wide enough for it",
-            )
-        change = _distance(answer, base)
-        if change <= (0 if layout in self._applied else _BEYOND_ROUNDING):
-            # An early training step can vanish in rounding, so ask again with it made large.
-            if not (size := _size(adapter)):
-                return
-            # Not against the base: in a batch, vLLM's CPU kernels give the base some adapter.
-            noise = _distance(_logprobs(ask(1)), answer)
-            needed = min(_BEYOND_ROUNDING, _BEYOND_NOISE * noise + _LEAST_CHANGE)
-            if _distance(_logprobs(ask(max(2.0, 2 / size))), answer) <= needed:
-                raise RefusedError(
-                    f"the engine accepts {label}, but answers as the base model does",
-                    f"check that it supports LoRA on modules like {adapter.modules[0].name}",
-                )
-        self._applied.add(layout)
+    def trials_needed(self, adapter: Vetted) -> list[str]:
+        """The kinds whose trial `probe` may ask for."""
+        unproven = self._unproven(adapter)
+        if unproven or not self._has_jumped(adapter):
+            return unproven
+        return adapter.trained(adapter.structure.kinds)[:1]
+
+    def probe(self, adapter: Vetted, subject: Subject) -> None:
+        has_unproven = bool(self._unproven(adapter))
+        if not has_unproven and not self._has_jumped(adapter):
+            return
+        answer = read_logprobs(subject.adapter(ABOUT_TEXT))
+        if not is_finite(answer):
+            raise _not_a_number(adapter, subject)
+        if has_unproven:
+            with self._proving:
+                self._prove(self._unproven(adapter), adapter, subject)
+        elif answer == read_logprobs(subject.base(ABOUT_TEXT)):
+            # Rounding may hide an early step. Or the engine is not what it was.
+            self._prove(self.trials_needed(adapter), adapter, subject)
+        self._last_probed[adapter.release.name] = (adapter.structure.identity, adapter.values)
+
+    def _unproven(self, adapter: Vetted) -> list[str]:
+        """A kind that is all zeros needs no proof: ignoring it changes nothing."""
+        return adapter.trained(kind for kind in adapter.structure.kinds if kind not in self._proven)
+
+    def _has_jumped(self, adapter: Vetted) -> bool:
+        last = self._last_probed.get(adapter.release.name)
+        if last is None:
+            return True
+        structure, values = last
+        return structure != adapter.structure.identity or adapter.values.jumped_from(values)
+
+    def _prove(self, kinds: Sequence[str], adapter: Vetted, subject: Subject) -> None:
+        if not kinds:
+            return
+        # Not against the base: in a batch, vLLM's CPU kernels give the base some adapter.
+        with subject.trial(kinds[0], False) as unchanged:
+            for kind in kinds:
+                with subject.trial(kind, True) as changed:
+                    is_applied = _answers_differ(kind, changed, unchanged)
+                if not is_applied:
+                    self._proven.discard(kind)
+                    raise RefusedError(
+                        f"the engine accepts {adapter.release.label}, but with a LoRA on {kind} "
+                        "it answers as the base model does",
+                        subject.how_to_enable(kind),
+                    )
+                self._proven.add(kind)
 
 
-def _logprobs(response: Any) -> list[float]:
-    """The likeliest tokens' log-probabilities, in either of OpenAI's two layouts."""
-    try:
-        found = response["choices"][0]["logprobs"]
-        if "content" in found:
-            values = [entry["logprob"] for entry in found["content"][0]["top_logprobs"]]
-        else:
-            values = list(found["top_logprobs"][0].values())
-    except (LookupError, TypeError, AttributeError):
-        values = []
-    if not values:
-        raise UnavailableError(
-            "the engine's answer to the probe has no log-probabilities",
-            "check that its settings allow `logprobs: 5`",
-        )
-    return sorted((math.nan if value is None else value for value in values), reverse=True)
+def make_trial(updates: Updates, kind: str, is_active: bool = True) -> Updates:
+    """Modules of the same shapes, whose updates are large in this kind and zero elsewhere."""
+    random = np.random.default_rng(0)
+    trial = {}
+    for name, update in updates.items():
+        is_tried = kind_of(name) == kind
+        if ".experts." in name and not is_tried:
+            continue  # There can be tens of thousands.
+        rank = min(update.rank, _TRIAL_RANK)
+        a = np.zeros((rank * update.experts, update.inputs), np.float32)
+        b = np.zeros((update.outputs, rank * update.experts), np.float32)
+        if is_tried and is_active:
+            inputs_summed = 1 if update.is_embedding else update.inputs
+            a = random.standard_normal(a.shape, np.float32) / math.sqrt(inputs_summed)
+            b = random.standard_normal(b.shape, np.float32) * (_TRIAL_GAIN / math.sqrt(rank))
+        trial[name] = replace(update, a=a, b=b, scale=1.0)
+    return trial
 
 
-def _distance(first: list[float], second: list[float]) -> float:
-    return float(np.max([abs(a - b) for a, b in zip(first, second, strict=False)]))
+def _answers_differ(kind: str, changed: Ask, unchanged: Ask) -> bool:
+    question = about_an_image() if is_in_tower(kind) else ABOUT_TEXT
+    with_change, without = [], []
+    # In turns, so that other requests in the batch cannot disturb one side alone.
+    for _ in range(_REPEATS):
+        without.append(read_logprobs(unchanged(question)))
+        with_change.append(read_logprobs(changed(question)))
+        if not is_finite(without[-1]):
+            raise _base_is_broken()
+        if distance(with_change[-1], without[-1]) > _BEYOND_ROUNDING:
+            return True
+    repeats = [*itertools.combinations(with_change, 2), *itertools.combinations(without, 2)]
+    noise = max(distance(*pair) for pair in repeats)
+    change = min(distance(*pair) for pair in itertools.product(with_change, without))
+    return change > _BEYOND_NOISE * noise + _LEAST_CHANGE
 
 
-def _size(adapter: Vetted) -> float:
-    """How large the largest update's outputs are beside its inputs: ‖scale · B A‖ / √outputs.
+def _not_a_number(adapter: Vetted, subject: Subject) -> Exception:
+    if not is_finite(read_logprobs(subject.base(ABOUT_TEXT))):
+        return _base_is_broken()
+    return RefusedError(
+        f"with {adapter.release.label} the engine computes NaN",
+        "check the adapter's scale, and that the engine's dtype is wide enough for it",
+    )
 
-    Embeddings are left out, since they may change only tokens that the probe lacks.
-    """
-    tensors, largest = adapter.tensors(), 0.0
-    for module in adapter.modules:
-        if module.kind == "linear":
-            a, b = (tensors[key].astype(np.float64) for key in (module.a, module.b))
-            square = max(0.0, float(np.sum((b.T @ b) * (a @ a.T))))
-            largest = max(largest, abs(module.scale) * math.sqrt(square / module.outputs))
-    return largest
+
+def _base_is_broken() -> UnavailableError:
+    return UnavailableError(
+        "the engine computes NaN with no adapter", "check its dtype and its log"
+    )

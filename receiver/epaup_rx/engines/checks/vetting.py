@@ -1,131 +1,167 @@
-"""What is checked before an external engine sees a release, since none of them checks it."""
+"""What is checked before an external engine sees a release, since none of them checks it.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
-from pathlib import Path
+The base and the values are checked for every release. What follows from the config and the
+header is checked once, and remembered for the steps that come after.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from epaup import lora
-from epaup.codec.expand import Embedding
-from epaup.errors import BaseMismatchError, InputError, RefusedError
-from epaup.formats.base_model import Matrix, check_base, within_rounding
+from epaup.errors import InputError, RefusedError
+from epaup.formats.base_check import BaseCheck
+from epaup.formats.base_model import Matrix, within_rounding
+from epaup.formats.dtypes import first_non_finite
 from epaup.formats.safetensors import read_layout, read_tensors
-from epaup.lora import CONFIG, WEIGHTS, compatibility
+from epaup.limits import LIMITS, check_limit
+from epaup.lora import CONFIG, WEIGHTS, Module
+from epaup.lora.compatibility import BASE_COPY
 from epaup_proto.v1.release_pb2 import Base
+from epaup_rx.engines.checks.describe import EMBEDDING, HEAD, ServedBase
+from epaup_rx.engines.checks.structure import (
+    Contents,
+    EngineNeeds,
+    Structure,
+    check_structure,
+    read_contents,
+)
+from epaup_rx.engines.checks.values import Values, summarise
+from epaup_rx.engines.convert.low_rank import LowRank, Updates
 from epaup_rx.engines.protocol import StoredRelease
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-
-_RIGHT_BASE = "run the engine on the model that the adapter was trained on"
 _BLOCK_ROWS = 1024
-
-
-@dataclass(frozen=True)
-class ServedBase:
-    """As much as this machine can learn about the model that an engine runs."""
-
-    names: tuple[str, ...]
-    """What the engine calls it, the most telling first."""
-    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """By module: (outputs, inputs), or (tokens, width) for an embedding."""
-    complete: bool = False
-    """Whether a module that `shapes` lacks is known not to exist."""
-    weights: Mapping[str, Matrix] = field(default_factory=dict)
-
-    @cached_property
-    def embedding(self) -> Embedding | None:
-        matrix = self.weights.get(f"{EMBEDDING}.weight")
-        return None if matrix is None else Embedding(matrix)
+_REMEMBERED = 8
 
 
 @dataclass(frozen=True)
 class Vetted:
-    """A LoRA that fits the base, and what the engine needs done to it."""
+    """A release that fits the base, and that the engine can run exactly."""
 
-    folder: Path
-    config: lora.Config
-    modules: list[lora.Module]
-    verdict: compatibility.Verdict
+    release: StoredRelease
+    structure: Structure
+    values: Values
 
-    def tensors(self) -> dict[str, NDArray[Any]]:
+    def updates(self) -> Updates:
         """Mapped anew for each caller, so that a loaded release holds no descriptor."""
-        return read_tensors(self.folder / WEIGHTS)
+        tensors = read_tensors(self.release.path / WEIGHTS)
+        updates = {}
+        for module in self.structure.modules:
+            a, b = tensors[module.a], tensors[module.b]
+            is_embedding = module.kind == "embedding"
+            updates[module.name] = LowRank(a, b, module.scale, module.experts, is_embedding)
+        like = updates[self.structure.modules[0].name]
+        for name, (outputs, inputs) in self.structure.zeros.items():
+            updates[name] = like.zeros(outputs, inputs)
+        return updates
+
+    def trained(self, kinds: Iterable[str]) -> list[str]:
+        """Those of these kinds of module in which the adapter changes something."""
+        kinds = list(kinds)
+        if not kinds:
+            return []
+        tensors = read_tensors(self.release.path / WEIGHTS)
+        modules = self.structure.kinds
+        return [kind for kind in kinds if any(_is_trained(m, tensors) for m in modules[kind])]
 
 
-def vet(release: StoredRelease, engine: str, base: ServedBase, allow_mismatch: bool) -> Vetted:
-    """Refuse a release that the engine cannot run exactly, or that is for another model."""
-    try:
-        config = lora.read_config(release.path / CONFIG)
-        tensors = read_layout(release.path / WEIGHTS).tensors
-        modules = lora.modules(config, tensors)
-        verdict = compatibility.verdict(engine, config, tensors, modules)
-    except InputError as error:
-        raise RefusedError(error.message, error.hint) from None
-    if verdict.outcome == "refuses":
-        raise RefusedError(
-            f"{engine} cannot run {release.label}: {'; '.join(verdict.reasons)}",
+class Vetter:
+    """Checks releases for one engine and one base. Any thread may call it."""
+
+    def __init__(self, engine: EngineNeeds, base: ServedBase, allow_base_mismatch: bool) -> None:
+        self._engine = engine.kind
+        self._base = base
+        self._base_check = None if allow_base_mismatch else BaseCheck(base.names, base.weights)
+        self._contents = lru_cache(_REMEMBERED)(read_contents)
+        self._structure = lru_cache(_REMEMBERED)(partial(check_structure, engine, base))
+        self._true_copies: set[tuple[str, bytes]] = set()
+
+    def check_base(self, base: Base) -> None:
+        if self._base_check:
+            self._base_check.check(base)
+
+    def vet(self, release: StoredRelease) -> Vetted:
+        """Raises RefusedError for a release that is for another model, or cannot run exactly."""
+        try:
+            return self._vet(release)
+        except InputError as error:
+            raise RefusedError(error.message, error.hint) from None
+
+    def _vet(self, release: StoredRelease) -> Vetted:
+        if self._base_check:
+            self._base_check.check(release.base, release.path)
+        config, weights = release.path / CONFIG, release.path / WEIGHTS
+        if not (config.is_file() and weights.is_file()):
+            raise self._cannot_run(release, [f"it has no {CONFIG} with an {WEIGHTS}"])
+        check_limit(f"bytes in {CONFIG}", config.stat().st_size, LIMITS.config_bytes)
+        contents = self._contents(config.read_bytes(), read_layout(weights))
+        tensors = {}
+        if contents.in_towers or contents.base_copies:
+            tensors = read_tensors(weights)
+        structure = self._structure(contents, _untrained_towers(contents, tensors))
+        if structure.verdict.outcome == "refuses":
+            raise self._cannot_run(release, structure.verdict.reasons)
+        values = summarise(weights, structure.spans)
+        if not math.isfinite(values.peak):
+            raise _not_finite(release)
+        if self._base_check:
+            for key in contents.base_copies:
+                self._check_copy(key, tensors[key])
+        return Vetted(release, structure, values)
+
+    def _cannot_run(self, release: StoredRelease, reasons: Sequence[str]) -> RefusedError:
+        return RefusedError(
+            f"{self._engine} cannot run {release.label}: {'; '.join(reasons)}",
             "serve it with `epaup-rx serve --model BASE`, or publish a plain LoRA",
         )
-    vetted = Vetted(release.path, config, modules, verdict)
-    _check_shapes(vetted, base)
-    values = vetted.tensors()
-    if bad := next((key for key, value in values.items() if not np.isfinite(value).all()), None):
-        raise RefusedError(f"{release.label} has NaN or infinity in {bad}", "train it again")
-    if not allow_mismatch:
-        check_identity(release.base, base)
-        for key in lora.other_tensors(tensors):
-            _check_copy(key, values[key], base)
-    return vetted
 
-
-def _check_shapes(adapter: Vetted, base: ServedBase) -> None:
-    for module in adapter.modules:
-        found = base.shapes.get(module.name)
-        expected = (module.outputs, module.inputs)
-        if module.kind == "embedding" or adapter.config.get("fan_in_fan_out"):
-            # GPT-2 stores its layers transposed, but not its head.
-            expected = expected if module.name == HEAD else expected[::-1]
-        if found is None and base.complete:
+    def _check_copy(self, key: str, copy: NDArray[Any]) -> None:
+        """PEFT would load the saved matrix over the base's. These engines keep their own."""
+        name = key.removeprefix(lora.PREFIX).removesuffix(BASE_COPY)
+        matrix = self._base.weight(name)
+        if matrix is None and name.endswith(HEAD):
+            matrix = self._base.weight(EMBEDDING)
+        if matrix is None:
+            return
+        identity = (key, blake3(copy.reshape(-1).view(np.uint8).data).digest())
+        if identity not in self._true_copies and not _is_same(matrix, copy):
             raise RefusedError(
-                f"the adapter has a LoRA on {module.name}, which {base.names[0]!r} lacks",
-                _RIGHT_BASE,
+                f"the adapter carries its own {name}, "
+                f"which differs from that of {self._base.names[0]!r}",
+                "serve it with `epaup-rx serve --model BASE`, or run the engine on the changed base",
             )
-        if found not in (None, expected):
-            raise RefusedError(
-                f"the adapter's {module.name} is {expected}, but {found} in {base.names[0]!r}",
-                _RIGHT_BASE,
-            )
+        self._true_copies.add(identity)
 
 
-def check_identity(expected: Base, base: ServedBase) -> None:
-    refusals = []
-    for name in base.names:
-        try:
-            return check_base(expected, name, base.weights)
-        except RefusedError as refusal:
-            refusals.append(refusal)
-    raise BaseMismatchError(refusals[0].message, refusals[0].hint)
+def _untrained_towers(contents: Contents, tensors: dict[str, NDArray[Any]]) -> frozenset[str]:
+    """Targets such as q_proj also match a vision tower, which training on text leaves at zero."""
+    untrained = [each for each in contents.in_towers if not _is_trained(each, tensors)]
+    if len(untrained) == len(contents.modules):
+        return frozenset()  # An engine cannot load an adapter with no modules.
+    return frozenset(module.name for module in untrained)
 
 
-def _check_copy(key: str, copy: NDArray[Any], base: ServedBase) -> None:
-    """PEFT would load the saved matrix over the base's; these engines keep their own."""
-    name = key.removeprefix(lora.PREFIX).removesuffix(compatibility.BASE_COPY)
-    tied = base.weights.get(f"{EMBEDDING}.weight") if name == HEAD else None
-    matrix = base.weights.get(f"{name}.weight", tied)
-    if matrix is None:
-        return
-    if matrix.shape != copy.shape or not all(
-        within_rounding(
-            matrix.rows(start, start + _BLOCK_ROWS),
-            copy[start : start + _BLOCK_ROWS].astype(np.float32),
-        )
-        for start in range(0, len(copy), _BLOCK_ROWS)
-    ):
-        raise RefusedError(
-            f"the adapter carries its own {name}, which differs from that of {base.names[0]!r}",
-            "serve it with `epaup-rx serve --model BASE`, or run the engine on the changed base",
-        )
+def _is_trained(module: Module, tensors: dict[str, NDArray[Any]]) -> bool:
+    return bool(tensors[module.b].any() and tensors[module.a].any())
+
+
+def _not_finite(release: StoredRelease) -> RefusedError:
+    tensors = read_tensors(release.path / WEIGHTS)
+    key = next(key for key, values in tensors.items() if first_non_finite(values) is not None)
+    return RefusedError(f"{release.label} has NaN or infinity in {key}", "train it again")
+
+
+def _is_same(matrix: Matrix, copy: NDArray[Any]) -> bool:
+    if matrix.shape != copy.shape:
+        return False
+    for start in range(0, len(copy), _BLOCK_ROWS):
+        stop = start + _BLOCK_ROWS
+        if not within_rounding(matrix.rows(start, stop), copy[start:stop].astype(np.float32)):
+            return False
+    return True

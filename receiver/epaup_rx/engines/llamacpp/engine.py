@@ -3,12 +3,17 @@
 The successor has every loaded adapter, and takes their requests once the new one has passed its
 probe. The old server ends with its last answer. However many adapters there are, the base is
 therefore in memory once, and twice during a change.
+
+Each load builds on the one before it, so loads do not overlap. The lock guards the tables of
+servers against the threads that answer, and is never held while a server starts.
 """
 
+import asyncio
 import shutil
 import threading
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,149 +21,197 @@ from typing import Any
 
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError, UnavailableError
+from epaup.transport.inference.client import Response
+from epaup.transport.inference.request import ModelRequest
+from epaup.transport.inference.routes import OPENAI_ROUTES
 from epaup_proto.v1.release_pb2 import Base
-from epaup_rx.engines.checks import probe
-from epaup_rx.engines.checks.vetting import EMBEDDING, HEAD, Vetted, check_identity, vet
-from epaup_rx.engines.convert import link_or_copy
+from epaup_rx.engines.checks.describe import EMBEDDING, HEAD
+from epaup_rx.engines.checks.probe import Prober, Subject, make_trial
+from epaup_rx.engines.checks.questions import Ask, Question
+from epaup_rx.engines.checks.structure import EngineNeeds
+from epaup_rx.engines.checks.vetting import Vetted, Vetter
+from epaup_rx.engines.convert.peft_folder import link_or_copy
 from epaup_rx.engines.llamacpp.adapter import write_adapter
+from epaup_rx.engines.llamacpp.chat import ChatCheck
 from epaup_rx.engines.llamacpp.model import GgufModel
 from epaup_rx.engines.llamacpp.server import Server
-from epaup_rx.engines.protocol import Answer, Endpoint, StoredRelease
-from epaup_rx.engines.upstream import complaint
-
-_PROBE_SECONDS = 120.0
+from epaup_rx.engines.own_chat import OwnChat
+from epaup_rx.engines.protocol import Answer, Endpoint, EngineFacts, StoredRelease
+from epaup_rx.engines.remote import LOAD_SECONDS
 
 
 @dataclass(frozen=True, eq=False)
 class GgufAdapter:
-    label: str
+    vetted: Vetted
     file: Path
     untied: Path | None
     """The copy of the base that it needs, if it adapts one half of a tied embedding and head."""
-    vetted: Vetted
+    trials: Mapping[str, Path]
+    """By kind of module. Only the server that was started for it has them."""
+    chat: OwnChat
     engine_name: str = ""
-    detail: str = "llama.cpp, converted exactly: to GGUF"
+
+    @property
+    def label(self) -> str:
+        return self.vetted.release.label
+
+    @property
+    def detail(self) -> str:
+        return f"llama.cpp, {self.vetted.structure.verdict}{self.chat.remark}"
 
 
 class LlamaCpp:
+    routes = (*OPENAI_ROUTES, "/tokenize", "/detokenize")
+
     def __init__(self, model: Path, allow_base_mismatch: bool) -> None:
-        self._model, self._allow_base_mismatch = GgufModel(model), allow_base_mismatch
-        if not (program := shutil.which("llama-server")):
+        self._model = GgufModel(model)
+        program = shutil.which("llama-server")
+        if not program:
             raise InputError(
                 "llama-server is not on the PATH", "install llama.cpp, or add its folder to PATH"
             )
         self._program = program
-        self._prober = probe.Prober()
+        self._vetter = Vetter(EngineNeeds("llama.cpp"), self._model.base, allow_base_mismatch)
+        self._prober = Prober()
+        self._chat_check = ChatCheck()
+        self._starting_base = threading.Lock()
         self._lock = threading.Lock()
-        self._route: dict[GgufAdapter, Server] = {}
-        self._servers: dict[Server, list[GgufAdapter]] = {}
+        self._servers: set[Server] = set()
         self._answering: Counter[Server] = Counter()
+        self._server_of: dict[GgufAdapter | None, Server] = {}  # None stands for the base model.
 
     def embedding(self) -> Embedding | None:
         return self._model.base.embedding
 
     def check_base(self, base: Base) -> None:
-        if not self._allow_base_mismatch:
-            check_identity(base, self._model.base)
+        self._vetter.check_base(base)
+
+    def facts(self) -> EngineFacts:
+        return EngineFacts(self._model.base.names[0], str(self._model.path))
 
     def load(self, release: StoredRelease) -> GgufAdapter:
-        vetted = vet(release, "llama.cpp", self._model.base, self._allow_base_mismatch)
+        vetted = self._vetter.vet(release)
+        others = self._adapters()
         release.derived.mkdir(parents=True, exist_ok=True)
+        untied = self._untie(vetted, others)
         file = release.derived / "adapter.gguf"
-        loaded = GgufAdapter(release.label, file, self._untie(release, vetted), vetted)
-        write_adapter(vetted, self._model, file.with_suffix(".partial"))
-        file.with_suffix(".partial").replace(file)
-        adapters = [*self._route, loaded]
-        model = next((each.untied for each in adapters if each.untied), self._model.path)
-        server = Server(self._program, model, [each.file for each in adapters])
-        try:
-            server.wait_until_ready()
-        except BaseException:
-            server.stop()
-            server.join()
-            raise
+        write_adapter(vetted.updates(), self._model, file)
+        trials = self._write_trials(vetted)
+        model = untied or _untied_copy(others) or self._model.path
+        files = [*(each.file for each in others), file, *trials.values()]
+        server = Server(self._program, model, files)
+        with server.starting():
+            chat = self._chat_check.compare(release, server)
+        loaded = GgufAdapter(vetted, file, untied, trials, chat)
         with self._lock:
-            self._servers[server], self._route[loaded] = adapters, server
+            self._servers.add(server)
+            self._server_of[loaded] = server
         return loaded
 
     def probe(self, loaded: GgufAdapter) -> None:
-        server = self._route[loaded]
-        self._prober.probe(loaded.label, loaded.vetted, partial(self._ask, server, loaded))
+        server = self._server_of[loaded]
+        subject = Subject(
+            adapter=partial(_ask, server, loaded.file),
+            base=partial(_ask, server, None),
+            trial=partial(_trial, server, loaded),
+            how_to_enable=lambda kind: "serve it with vLLM or --model",
+        )
+        self._prober.probe(loaded.vetted, subject)
         with self._lock:
-            self._route.update((a, server) for a in self._servers[server] if a in self._route)
+            for each in self._server_of:
+                if each is None or each.file in server.adapters:
+                    self._server_of[each] = server
             self._stop_idle()
 
     def unload(self, loaded: GgufAdapter) -> None:
         """A server reads its adapters once, as it starts."""
         with self._lock:
-            self._route.pop(loaded, None)
+            self._server_of.pop(loaded, None)
             self._stop_idle()
 
     def lost(self, loaded: Collection[GgufAdapter]) -> list[GgufAdapter]:
         with self._lock:
-            self._route = {each: server for each, server in self._route.items() if server.running}
+            routes = self._server_of.items()
+            self._server_of = {each: server for each, server in routes if server.running}
             self._stop_idle()
-            return [each for each in loaded if each not in self._route]
+            return [each for each in loaded if each not in self._server_of]
 
     async def answer(
-        self, loaded: GgufAdapter, endpoint: Endpoint, request: dict[str, Any]
+        self, loaded: GgufAdapter | None, endpoint: Endpoint, request: dict[str, Any]
     ) -> Answer:
+        return await self.relay(loaded, ModelRequest.of(f"/v1/{endpoint}", request))
+
+    async def relay(self, loaded: GgufAdapter | None, request: ModelRequest) -> Answer:
+        if loaded:
+            loaded.chat.check(request)
+        elif None not in self._server_of:
+            await asyncio.to_thread(self._serve_base)
+        label = loaded.label if loaded else request.model
         with self._lock:
-            if not (server := self._route.get(loaded)):
+            server = self._server_of.get(loaded)
+            if server is None:
                 raise UnavailableError(
-                    f"llama-server has stopped, and {loaded.label} is being loaded anew",
+                    f"llama-server has stopped, and {label} is being loaded anew",
                     "try again in a few seconds",
                 )
-            request = {**request, **self._choose(server, loaded, 1)}
             self._answering[server] += 1
-        finished = partial(self._answered, server)
-        return await server.upstream.relay(endpoint, request, loaded.label, finished)
+        request = request.with_fields(lora=server.choice(loaded.file if loaded else None))
+        return await server.upstream.forward(request, label, partial(self._answered, server))
 
     def close(self) -> None:
         with self._lock:
-            self._route.clear()
+            self._server_of.clear()
             servers = list(self._servers)
         for server in servers:
             server.stop()
             server.join()
             server.upstream.close()
 
-    def _untie(self, release: StoredRelease, vetted: Vetted) -> Path | None:
-        if not self._model.tied or {EMBEDDING, HEAD}.isdisjoint(m.name for m in vetted.modules):
+    def _adapters(self) -> list[GgufAdapter]:
+        with self._lock:
+            return [each for each in self._server_of if each]
+
+    def _serve_base(self) -> None:
+        """Let the oldest adapter's server answer for the base, or else start one with none."""
+        with self._starting_base:
+            with self._lock:
+                if self._server_of:
+                    self._server_of.setdefault(None, next(iter(self._server_of.values())))
+                    return
+            server = Server(self._program, self._model.path, [])
+            with server.starting(), self._lock:
+                self._servers.add(server)
+                self._server_of[None] = server
+
+    def _write_trials(self, adapter: Vetted) -> dict[str, Path]:
+        trials = {}
+        for number, kind in enumerate(self._prober.trials_needed(adapter)):
+            updates = adapter.updates()
+            tried = {each.name: updates[each.name] for each in adapter.structure.kinds[kind]}
+            trials[kind] = adapter.release.derived / f"trial-{number}.gguf"
+            write_adapter(make_trial(tried, kind), self._model, trials[kind])
+        return trials
+
+    def _untie(self, adapter: Vetted, others: list[GgufAdapter]) -> Path | None:
+        if not self._model.tied or {EMBEDDING, HEAD}.isdisjoint(adapter.structure.kinds):
             return None
         if not self._model.can_untie:
             raise RefusedError(
-                f"{release.label} adapts the embedding or the head, "
+                f"{adapter.release.label} adapts the embedding or the head, "
                 f"which llama.cpp cannot tell apart in {self._model.path.name}",
                 "serve it with vLLM or `epaup-rx serve --model BASE`",
             )
-        copy, partial_copy = release.derived / "untied.gguf", release.derived / "untied.partial"
-        made = next((each.untied for each in self._route if each.untied), None)
-        partial_copy.unlink(missing_ok=True)
-        if made is None:
-            self._model.write_untied(partial_copy)
-        elif made != copy:
-            link_or_copy(made, partial_copy)
-        return copy if made == copy else partial_copy.replace(copy)
-
-    def _choose(self, server: Server, loaded: GgufAdapter, gain: float) -> dict[str, Any]:
-        """The adapters that a request does not list are off. This replaces a client's own list."""
-        return {"lora": [{"id": self._servers[server].index(loaded), "scale": gain}]}
-
-    def _ask(self, server: Server, loaded: GgufAdapter, gain: float) -> Any:
-        # It reports no probabilities for half a character; the bias does not change them.
-        request = {
-            **probe.REQUEST,
-            **self._choose(server, loaded, gain),
-            "logit_bias": [["a", 1000]],
-        }
-        response = server.upstream.call("/v1/completions", request, timeout=_PROBE_SECONDS)
-        if not response.is_success:
-            raise UnavailableError(
-                f"llama-server failed the probe of {loaded.label}: {complaint(response)}",
-                "check the model and any LLAMA_ARG_* variables",
-            )
-        return response.json()
+        copy = adapter.release.derived / "untied.gguf"
+        existing = _untied_copy(others)
+        if existing == copy:
+            return copy
+        draft = copy.with_suffix(".partial")
+        draft.unlink(missing_ok=True)
+        if existing:
+            link_or_copy(existing, draft)
+        else:
+            self._model.write_untied(draft)
+        return draft.replace(copy)
 
     def _answered(self, server: Server) -> None:
         with self._lock:
@@ -166,9 +219,27 @@ class LlamaCpp:
             self._stop_idle()
 
     def _stop_idle(self) -> None:
-        for server in set(self._servers).difference(self._route.values()):
+        """Call it with the lock held."""
+        for server in self._servers.difference(self._server_of.values()):
             if not self._answering[server]:
                 server.stop()
                 server.upstream.close()
                 if not server.running:
-                    del self._servers[server], self._answering[server]
+                    self._servers.remove(server)
+                    del self._answering[server]
+
+
+def _untied_copy(adapters: list[GgufAdapter]) -> Path | None:
+    return next((each.untied for each in adapters if each.untied), None)
+
+
+def _trial(
+    server: Server, loaded: GgufAdapter, kind: str, is_active: bool
+) -> AbstractContextManager[Ask]:
+    return nullcontext(partial(_ask, server, loaded.trials[kind] if is_active else None))
+
+
+def _ask(server: Server, adapter: Path | None, question: Question) -> Response:
+    # It reports no probabilities for half a character. The bias does not change them.
+    request = {**question.body, "lora": server.choice(adapter), "logit_bias": [["a", 1000]]}
+    return server.upstream.call(question.route, request, timeout=LOAD_SECONDS)

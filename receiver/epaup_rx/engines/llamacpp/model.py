@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epaup.errors import InputError
-from epaup.formats.base_model import Matrix
-from epaup_rx.engines.checks.vetting import EMBEDDING, HEAD, ServedBase
+from epaup.formats.base_model import UNQUANTISED, Matrix
+from epaup_rx.engines.checks.describe import EMBEDDING, HEAD, ServedBase
 
 # llama.cpp's converter reorders the rows of q and k for the first group and leaves the second
 # alone. Others are changed in ways of their own, so an adapter for them would be silently wrong.
@@ -58,44 +58,31 @@ class GgufModel:
         self.path = path.absolute()
         self._reader = _read(path)
         self.architecture = str(self._field("general.architecture"))
-        if self._field("general.type") == "adapter":
-            raise InputError(f"{path} is an adapter, not a model", "give the base model's GGUF")
-        if self.architecture not in (*_INTERLEAVED, *_UNCHANGED):
-            raise InputError(
-                f"{path} is a {self.architecture} model, and adapters are converted only for "
-                f"{', '.join(sorted((*_INTERLEAVED, *_UNCHANGED)))}",
-                "serve it with vLLM, SGLang or --model",
-            )
+        self._check_is_base()
         parts = int(self._field("split.count") or 1)
         readers = [self._reader, *(_read(_part(path, n)) for n in range(2, parts + 1))]
-        stored = {
-            module: tensor
-            for reader in readers
-            for tensor in reader.tensors
-            if (module := self._module(tensor.name))
-        }
+        stored = {}
+        for reader in readers:
+            for tensor in reader.tensors:
+                module = self._module(tensor.name)
+                if module:
+                    stored[module] = tensor
         if EMBEDDING not in stored:
             raise InputError(f"{path} has no {_INPUT}", "give the whole model, or its first part")
         self.tied = HEAD not in stored
         self.can_untie = parts == 1 and self.architecture not in _ALWAYS_TIED
-        self.tensors = {HEAD: _OUTPUT} | {module: t.name for module, t in stored.items()}
+        self.tensors = {HEAD: _OUTPUT} | {module: tensor.name for module, tensor in stored.items()}
         self._embedding = stored[EMBEDDING]
-        weights: dict[str, Matrix] = {
-            f"{module}.weight": GgufMatrix(tensor, self.heads(module))
-            for module, tensor in stored.items()
-            if tensor.tensor_type.name in ("F32", "F16", "BF16")
-        }
-        shapes = {HEAD: _shape(self._embedding)} | {m: _shape(t) for m, t in stored.items()}
-        title = str(self._field("general.name") or "").replace(" ", "-")
-        names = filter(None, (_QUANTISATION.sub("", path.stem), title))
-        self.base = ServedBase(tuple(names), shapes, True, weights)
+        self.base = self._describe(stored)
 
     def heads(self, module: str) -> int:
         """How many heads' rows are interleaved in this module; 0 if its rows are as they were."""
         if self.architecture not in _INTERLEAVED or not module.endswith((".q_proj", ".k_proj")):
             return 0
         key = f"{self.architecture}.attention.head_count"
-        return int((module.endswith(".k_proj") and self._field(f"{key}_kv")) or self._field(key))
+        if module.endswith(".k_proj") and self._field(f"{key}_kv"):
+            return int(self._field(f"{key}_kv"))
+        return int(self._field(key))
 
     def write_untied(self, target: Path) -> None:
         """The same model with a head of its own. A shared tensor takes one LoRA for both uses."""
@@ -116,6 +103,31 @@ class GgufModel:
             file.write(bytes(padding))
             file.write(embedding.data.data)
 
+    def _check_is_base(self) -> None:
+        if self._field("general.type") == "adapter":
+            raise InputError(
+                f"{self.path} is an adapter, not a model", "give the base model's GGUF"
+            )
+        known = sorted((*_INTERLEAVED, *_UNCHANGED))
+        if self.architecture not in known:
+            raise InputError(
+                f"{self.path} is a {self.architecture} model, "
+                f"and adapters are converted only for {', '.join(known)}",
+                "serve it with vLLM, SGLang or --model",
+            )
+
+    def _describe(self, stored: dict[str, gguf.ReaderTensor]) -> ServedBase:
+        shapes = {HEAD: _shape(self._embedding)}
+        weights: dict[str, Matrix] = {}
+        for module, tensor in stored.items():
+            shapes[module] = _shape(tensor)
+            if tensor.tensor_type.name in UNQUANTISED:
+                weights[f"{module}.weight"] = GgufMatrix(tensor, self.heads(module))
+        names = [_QUANTISATION.sub("", self.path.stem)]
+        if self._field("general.name"):
+            names.append(str(self._field("general.name")).replace(" ", "-"))
+        return ServedBase(tuple(names), shapes, True, weights)
+
     def _field(self, key: str) -> Any:
         field = self._reader.get_field(key)
         return field.contents() if field else None
@@ -124,9 +136,12 @@ class GgufModel:
         match = re.fullmatch(r"blk\.(\d+)\.(\w+)\.weight", tensor)
         if not match:
             return {_INPUT: EMBEDDING, _OUTPUT: HEAD}.get(tensor)
-        fused = (self.architecture, match[2]) == ("phi3", "ffn_up")
-        module = "mlp.gate_up_proj" if fused else _LAYER.get(match[2])
-        return module and f"model.layers.{match[1]}.{module}"
+        layer, kind = match.groups()
+        if (self.architecture, kind) == ("phi3", "ffn_up"):
+            return f"model.layers.{layer}.mlp.gate_up_proj"
+        if kind in _LAYER:
+            return f"model.layers.{layer}.{_LAYER[kind]}"
+        return None
 
 
 def row_order(rows: int, heads: int) -> NDArray[np.intp]:
@@ -135,7 +150,9 @@ def row_order(rows: int, heads: int) -> NDArray[np.intp]:
     transformers rotates a head's first half against its second, and llama.cpp neighbouring rows.
     """
     order = np.arange(rows)
-    return order.reshape(heads, 2, -1).swapaxes(1, 2).reshape(-1) if heads else order
+    if not heads:
+        return order
+    return order.reshape(heads, 2, -1).swapaxes(1, 2).reshape(-1)
 
 
 def _shape(tensor: gguf.ReaderTensor) -> tuple[int, ...]:

@@ -1,0 +1,55 @@
+"""One module's update as two factors, which is what conversions work on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """The update scale · B A, with B (outputs, rank) and A (rank, inputs).
+
+    With several experts, A's rows run expert by expert and B's columns rank by rank.
+    """
+
+    a: NDArray[Any]
+    b: NDArray[Any]
+    scale: float
+    experts: int = 1
+    is_embedding: bool = False
+
+    @property
+    def rank(self) -> int:
+        return len(self.a) // self.experts
+
+    @property
+    def inputs(self) -> int:
+        return int(self.a.shape[1])
+
+    @property
+    def outputs(self) -> int:
+        return len(self.b)
+
+    def zeros(self, outputs: int, inputs: int, experts: int = 1) -> "LowRank":
+        """No update, for a module of another shape, at this one's rank and scale."""
+        a = np.zeros((self.rank * experts, inputs), self.a.dtype)
+        b = np.zeros((outputs, self.rank * experts), self.a.dtype)
+        return LowRank(a, b, self.scale, experts)
+
+    def at(self, rank: int, scale: float) -> "LowRank":
+        """The same update at a rank that is no lower, and at another scale."""
+        a, b = self.a, self.b
+        if scale != self.scale:
+            b = b.astype(np.float32) * np.float32(self.scale / scale)
+        if rank != self.rank:
+            padding = ((0, 0), (0, rank - self.rank), (0, 0))
+            a = np.pad(a.reshape(self.experts, self.rank, -1), padding).reshape(-1, self.inputs)
+            b = np.pad(b.reshape(-1, self.rank, self.experts), padding).reshape(self.outputs, -1)
+        return replace(self, a=a, b=b, scale=scale)
+
+
+Updates = Mapping[str, LowRank]
+"""By the name under which an engine knows each module."""
