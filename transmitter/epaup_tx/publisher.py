@@ -197,7 +197,6 @@ class Publisher(Client):
         quick_signature: bool,
     ) -> Committed:
         from epaup_tx.pack.packer import pack
-        from epaup_tx.read.files import check_one_save
 
         name, key, progress = session.name, session.key, request.progress
         with disk.scratch_folder(session.store.state(name)) as scratch:
@@ -211,8 +210,6 @@ class Publisher(Client):
                 labels=request.labels,
                 quick_signature=quick_signature,
             )
-            check_one_save(adapter.stamps)
-            packed.record.location = naming.location_digest(adapter)
             known = [held.release for held in earlier]
             done = commit_release(session, packed, known, request.rollout, progress)
             self._last_releases.keep(session, packed, done)
