@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from epaup.codec.buffers import Buffers
+from epaup.codec.buffers import MOST_CODERS, Buffers
 from epaup.codec.frames import decode_frame, read_spans
 from epaup.codec.planes import FRAME
 from epaup.errors import CorruptError
@@ -61,7 +61,8 @@ class Assembly:
                 output = disk.allocated(folder / file.name, file.size)
                 self._outputs[file.name] = stack.enter_context(output)
             arrivals = stack.enter_context(contextlib.closing(self._first.arrivals(read)))
-            in_order(self._write_frame, arrivals, self._hash_frame, self.release.size)
+            size = self.release.size
+            in_order(self._write_frame, arrivals, self._hash_frame, size, most_threads=MOST_CODERS)
         for file in files:
             if self._hashes[file.name].hexdigest() != signed_digest(file):
                 raise CorruptError(f"{file.name} did not come out as it was signed")

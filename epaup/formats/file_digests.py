@@ -1,13 +1,15 @@
 """The digests of a release's files: SHA-256 in format 1, and BLAKE3 from format 2 on."""
 
 import hashlib
+import os
+import threading
 from pathlib import Path
 from typing import Protocol
 
 from blake3 import blake3
 
 from epaup.limits import MIB
-from epaup.system.parallel import thread_count
+from epaup.system.parallel import in_order, thread_count
 from epaup_proto.v1.release_pb2 import File
 
 _BLOCK_BYTES = 2 * MIB
@@ -39,11 +41,23 @@ def signed_digest(file: File) -> str:
 def file_matches(data: Path | bytes | memoryview, file: File) -> bool:
     """Whether a file is the one that a manifest's entry describes, in either format."""
     found = new_hash(file)
-    if isinstance(data, Path):
-        block = memoryview(bytearray(min(file.size + 1, _BLOCK_BYTES)))
-        with data.open("rb", buffering=0) as stream:
-            while size := stream.readinto(block):
-                found.update(block[:size])
-    else:
+    if not isinstance(data, Path):
         found.update(data)
+    elif data.stat().st_size == file.size:
+        with data.open("rb", buffering=0) as stream:
+            blocks = _BlockReader(stream.fileno(), min(file.size, _BLOCK_BYTES))
+            in_order(blocks.read, range(0, file.size, _BLOCK_BYTES), found.update, file.size)
+    else:
+        return False
     return found.hexdigest() == signed_digest(file)
+
+
+class _BlockReader(threading.local):
+    """Each thread reads into a block of its own, while another's is hashed."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._descriptor = descriptor
+        self._block = memoryview(bytearray(size))
+
+    def read(self, offset: int) -> memoryview:
+        return self._block[: os.preadv(self._descriptor, [self._block], offset)]

@@ -1,12 +1,14 @@
 """The passes over an adapter's files: one for each recipe, each writing that recipe's blob."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
-from epaup.codec.buffers import Buffers
+from epaup.codec.buffers import MOST_CODERS, Buffers
 from epaup.codec.entropy import Bytes, Payload
 from epaup.errors import CorruptError
 from epaup.formats.file_digests import Hash, new_blake3
@@ -70,15 +72,9 @@ class BlobWriter:
                     copy = disk.allocated(self.folder / name, self.structures[name].size)
                     self._copies[name] = stack.enter_context(copy)
             output = stack.enter_context(blob.path.open("wb"))
-
-            def append(coded: _Coded) -> None:
-                if self._is_first_pass:
-                    self._hash(coded)
-                output.write(coded.payload)
-                recipe.frames.append(coded.frame)
-                self._progress("compressing", len(recipe.frames), len(pieces))
-
-            in_order(lambda piece: self._code(piece, source), pieces, append, total_size(pieces))
+            code = functools.partial(self._code, source)
+            append = functools.partial(self._append, output, recipe, len(pieces))
+            in_order(code, pieces, append, total_size(pieces), most_threads=MOST_CODERS)
         if self._is_first_pass:
             check_one_save(self._stamps)
             self.files.update({name: self.folder / name for name in self._on_disk})
@@ -89,7 +85,7 @@ class BlobWriter:
     def _is_first_pass(self) -> bool:
         return not self.blobs
 
-    def _code(self, piece: Piece, source: Mapping[str, FileData]) -> _Coded:
+    def _code(self, source: Mapping[str, FileData], piece: Piece) -> _Coded:
         try:
             data = read_piece(self.files, piece, self._buffers)
         except CorruptError:
@@ -109,7 +105,12 @@ class BlobWriter:
         )
         return _Coded(piece, data, payload, frame)
 
-    def _hash(self, coded: _Coded) -> None:
-        self.blake3[coded.piece.file].update(coded.data.data)
-        if self.sha256:
-            self.sha256[coded.piece.file].update(coded.data.data)
+    def _append(self, output: BinaryIO, recipe: Recipe, frames: int, coded: _Coded) -> None:
+        """Called in the pieces' order, while other threads code those that follow."""
+        if self._is_first_pass:
+            self.blake3[coded.piece.file].update(coded.data.data)
+            if self.sha256:
+                self.sha256[coded.piece.file].update(coded.data.data)
+        output.write(coded.payload)
+        recipe.frames.append(coded.frame)
+        self._progress("compressing", len(recipe.frames), frames)

@@ -6,13 +6,12 @@ would otherwise have too far to go, and an `expand` if the adapter follows from 
 Threads: each blob is coded by `in_order`, and no thread outlives the call.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from epaup.codec.buffers import Buffers
+from epaup.codec.buffers import MOST_CODERS, Buffers
 from epaup.errors import CorruptError
 from epaup.formats.file_digests import file_matches, signed_digest
 from epaup.formats.fingerprint import FINGERPRINT_FILE, identify_saved
@@ -28,6 +27,8 @@ from epaup_tx.pack.coding import encode_piece, is_worth_a_delta, read_piece, tot
 from epaup_tx.pack.model_signature import sign_model
 from epaup_tx.pack.pieces import Piece, cut, read_structures
 from epaup_tx.read.adapter import Adapter, FileData, size_of
+from epaup_tx.read.files import location_digest
+from epaup_tx.read.stock import find_grids
 
 # Past this, or once the deltas outweigh a `full`, a new receiver is better served by another.
 _LONGEST_CHAIN = 32
@@ -56,10 +57,6 @@ class Packed:
     @property
     def digest(self) -> str:
         return digest_of(self.record.manifest)
-
-    @property
-    def folder(self) -> Path:
-        return self.write_files()
 
     def write_files(self) -> Path:
         """Give a folder of all the files. No receiver needs it, so it can wait for the commit."""
@@ -93,7 +90,6 @@ def pack(
     With `quick_signature`, model.sig holds the BLAKE3 digests, which saves a pass of SHA-256.
     """
     identity = adapter.live_base or identify_saved(adapter.base, _own_fingerprint(adapter))
-    earlier = [Earlier.in_folder(*e) if isinstance(e[1], Path) else e for e in earlier]
     kept_manifest = _same_in_format_1(adapter, identity.base, earlier)
     if not kept_manifest:
         adapter = replace(adapter, files={**adapter.files, **identity.files})
@@ -104,7 +100,7 @@ def pack(
         error=adapter.error,
         changes=adapter.changes,
         labels=labels,
-        location=adapter.location and digest_of(os.fsencode(adapter.location)),
+        location=location_digest(adapter),
     )
     return _complete(record, chain, writer, name, key)
 
@@ -121,7 +117,8 @@ def repack(
     labels: Mapping[str, str] | None = None,
 ) -> Packed:
     """Code a release for another name, from its verified folder. It keeps its digest."""
-    adapter = Adapter(Earlier.in_folder(release, folder).files)
+    files = Earlier.in_folder(release, folder).files
+    adapter = Adapter(files, grids=find_grids(files))
     writer = BlobWriter(adapter, scratch, progress, with_sha256=True)
     chain = _write_blobs(adapter, earlier, writer)
     for file in release.manifest.files:
@@ -146,7 +143,7 @@ def full_size(adapter: Adapter) -> int:
         data = read_piece(adapter.files, piece, buffers)
         return len(encode_piece(adapter, piece, data, {}, buffers))
 
-    return sum(map_in_order(coded_size, pieces, total_size(pieces)))
+    return sum(map_in_order(coded_size, pieces, total_size(pieces), most_threads=MOST_CODERS))
 
 
 def _write_blobs(adapter: Adapter, earlier: Sequence[Earlier], writer: BlobWriter) -> Chain:

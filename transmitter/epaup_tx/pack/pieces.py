@@ -136,7 +136,7 @@ class _Cutter:
         offset = part.start
         while offset < part.end:
             piece = self._piece_with_room(offset, coding, part.dtype, old_start is not None)
-            size = min(part.end - offset, self._frame_bytes - piece.size)
+            size = min(part.end - offset, self._room_in(piece))
             if old_start is not None:
                 _refer(piece, old_start + offset - part.start, size)
             piece.size += size
@@ -157,10 +157,20 @@ class _Cutter:
         if self.pieces and coding != pb.CODING_EXPAND:
             last = self.pieces[-1]
             is_alike = (last.coding, last.dtype, bool(last.reference)) == (coding, dtype, refers)
-            if is_alike and last.size < self._frame_bytes:
+            if is_alike and self._room_in(last) > 0:
                 return last
         self.pieces.append(Piece(self._file, offset, 0, coding, dtype))
         return self.pieces[-1]
+
+    def _room_in(self, piece: Piece) -> int:
+        """Pieces end on multiples of the frame size, where words allow.
+
+        A file that is written in such blocks is cached in huge pages, which map much faster.
+        """
+        skew = 0
+        if piece.offset % WIDTHS[piece.dtype] == 0:
+            skew = piece.offset % self._frame_bytes
+        return self._frame_bytes - skew - piece.size
 
 
 def _refer(piece: Piece, start: int, size: int) -> None:
