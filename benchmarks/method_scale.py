@@ -19,7 +19,7 @@ import torch
 
 from epaup.cli.terminal import print_table
 from epaup.codec import expand
-from epaup.formats.base_model import stored_tensors
+from epaup.formats.base_model import SavedModel
 from epaup.system.progress import format_bytes
 from epaup_tx.linalg import basis
 from epaup_tx.read import from_e_paup
@@ -71,14 +71,14 @@ def save(base: Path, form: str, modules: list[str], left: str, frozen: dict) -> 
 
 def read_arrays(base: Path) -> None:
     for name in (TABLE, "lm_head"):
-        tensor = stored_tensors(base)[f"{name}.weight"]
+        tensor = SavedModel.at(base).tensors[f"{name}.weight"]
         step = max(1, (1 << 18) // tensor.shape[1])
         for start in range(0, tensor.shape[0], step):
             tensor.rows(start, start + step)
 
 
 def read_bytes(base: Path) -> None:
-    entry, buffer = stored_tensors(base)["lm_head.weight"].entry, bytearray(1 << 20)
+    entry, buffer = SavedModel.at(base).tensors["lm_head.weight"].entry, bytearray(1 << 20)
     with (base / "model.safetensors").open("rb", buffering=0) as file:
         while file.tell() < entry.end:
             file.readinto(buffer)

@@ -100,7 +100,7 @@ def main() -> None:
             timed("map", map_tensors, folder / "adapter_model.safetensors")
             with torch.no_grad():
                 torch.testing.assert_close(live.model(tokens).logits, peer(tokens).logits)
-        count = len(live.tensors)
+        count = len(live.mapped.tensors)
         engine.close()
 
     ms = {name: 1000 * statistics.median(values) for name, values in seconds.items()}

@@ -95,21 +95,18 @@ def _base_parameters(model: Module) -> Iterator[tuple[str, Tensor]]:
     initialisations = [str(getattr(config, "init_lora_weights", "")) for config in configs]
     is_residual = any(name.startswith(_CHANGES_THE_BASE) for name in initialisations)
     left_out: set[int] = set()
-    for path, module in model.named_modules(remove_duplicate=False):
-        # Each of PEFT's layers lists its own parts, and is visited before them.
-        parts = [
-            *getattr(module, "adapter_layer_names", ()),
-            *getattr(module, "other_param_names", ()),
-        ]
+    for module in model.modules():
+        # Each of PEFT's layers lists the parts that it adds.
+        parts = list(getattr(module, "adapter_layer_names", ()))
+        parts += getattr(module, "other_param_names", ())
         if hasattr(module, "merged_adapters") and (is_residual or module.merged_adapters):
             parts.append("base_layer")
         for part in parts:
             child = module._modules.get(part)
             if child is not None:
-                left_out.update(id(inner) for inner in child.modules())
-        if id(module) in left_out:
-            continue
-        for name, weight in module.named_parameters(path, recurse=False):
+                left_out.update(id(weight) for weight in child.parameters())
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if id(weight) not in left_out:
             yield plain_name(name), weight
 
 

@@ -71,6 +71,12 @@ def identify_live(
     saved = SavedModel.visible(name)
     weights = live_weights(model, saved) | dict(gathered or {})
     shipped = {plain_name(key).removeprefix("base_model.model.") for key in adapter_keys}
+    for first, *others in _names_of_each_weight(model):
+        # Files hold a tied weight once, and an adapter that brings it replaces all of its uses.
+        if shipped.intersection(others):
+            shipped.add(first)
+        for other in others:
+            weights.pop(other, None)
     replaced = as_saved(model, {own: weights[own] for own in shipped & weights.keys()})
     weights = as_saved(model, weights)
     if saved:
@@ -91,6 +97,14 @@ def read_fingerprint(content: bytes) -> Sequence[WeightSample]:
 @functools.lru_cache(maxsize=4)  # Each step of a training run has the same base.
 def _identify_saved(name: str, saved: SavedModel) -> BaseIdentity:
     return _identity(name, _sample_all(saved_weights(saved)))
+
+
+def _names_of_each_weight(model: Any) -> Iterable[list[str]]:
+    names = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if plain_name(name) not in names[id(weight)]:
+            names[id(weight)].append(plain_name(name))
+    return names.values()
 
 
 def _completed(live: dict[str, Matrix], saved: SavedModel) -> dict[str, Matrix]:

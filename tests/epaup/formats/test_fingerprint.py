@@ -207,6 +207,14 @@ def test_what_an_adapter_trains_or_brings_is_no_part_of_its_base(options, check)
         assert sampled(identity) <= SavedModel.at(folder).tensors.keys()
 
 
+@pytest.mark.parametrize("key", ["lm_head.weight", "model.embed_tokens.weight"])
+def test_a_tied_weight_that_ships_under_one_name_is_left_out_under_both(key, check):
+    folder = saved_base("llama-tied")
+    model = peft.get_peft_model(load(folder), peft.LoraConfig(target_modules=["q_proj"]))
+    model.get_input_embeddings().weight.data += 0.1
+    check(of_model(load(folder)), identify_live(model, str(folder), [f"base_model.model.{key}"]))
+
+
 def test_an_adapter_that_is_merged_for_sampling_is_no_part_of_its_base(deep, check):
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     model = peft.get_peft_model(load(deep), config)
@@ -216,7 +224,9 @@ def test_an_adapter_that_is_merged_for_sampling_is_no_part_of_its_base(deep, che
     check(of_files(deep), identify_live(model, ""))
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "llava", "gpt-neox", "vit", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen3-moe", "llava", "gpt-neox", "vit", "gpt-oss", "t5", "llama-tied"]
+)
 def test_every_weight_is_compared_though_transformers_renames_or_fuses_it(name, check):
     folder, architecture = saved_base(name), ARCHITECTURES[name]
     model = architecture.load(folder)

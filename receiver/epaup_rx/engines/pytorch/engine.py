@@ -44,10 +44,6 @@ class LoadedModel:
     engine_name: str = ""
 
     @property
-    def tensors(self) -> dict[str, Tensor]:
-        return self.mapped.tensors
-
-    @property
     def detail(self) -> str:
         copies = f", {self.tree.copies} tensors cast or converted" if self.tree.copies else ""
         return f"PyTorch, {self.mapped.route}{copies}"

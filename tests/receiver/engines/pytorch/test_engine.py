@@ -85,7 +85,7 @@ def test_each_form_has_stock_logits_from_its_mapping_on_an_intact_base(form, nam
 
         # Stock PEFT's own mapping of the file is gone by now.
         mappings = mappings_of(folder / WEIGHTS)
-        assert all(lies_in(tensor, mappings) for tensor in loaded.tensors.values())
+        assert all(lies_in(tensor, mappings) for tensor in loaded.mapped.tensors.values())
         shared = {tensor.data_ptr() for tensor in base.state_dict().values()}
         for key, tensor in loaded.model.state_dict().items():
             unused = "trainable_tokens_original" in key
