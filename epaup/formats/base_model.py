@@ -18,7 +18,6 @@ from epaup.formats.model_names import WeightNames
 from epaup.formats.safetensors import TensorEntry, read_layout
 from epaup.limits import LIMITS, check_limit
 from epaup.system import disk
-from epaup_proto.v1.release_pb2 import Base
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -244,35 +243,3 @@ def within_rounding(found: ArrayLike, expected: ArrayLike, margin: float = 0.0) 
     """Whether these are the same weights, though either may have been rounded to 16 bits."""
     # bfloat16 keeps 8 bits, and float16's smallest step is 2⁻²⁴.
     return bool(np.allclose(found, expected, rtol=2**-7, atol=2**-24 + margin))
-
-
-def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor of a saved model, by its name in the files. Only headers are read."""
-    return {
-        name: StoredTensor(shard, entry)
-        for shard in shards(folder)
-        for name, entry in read_layout(shard).tensors.items()
-    }
-
-
-def stored_matrices(folder: Path) -> dict[str, Matrix]:
-    """The 2-D weights that are stored unquantised."""
-    return {
-        name: tensor
-        for name, tensor in stored_tensors(folder).items()
-        if tensor.entry.dtype in ("F32", "F16", "BF16")
-        and len(tensor.shape) == 2
-        and all(tensor.shape)
-    }
-
-
-def identify(name: str) -> Base:
-    from epaup.formats.fingerprint import identify_saved
-
-    return identify_saved(name).base
-
-
-def check_base(expected: Base, name: str, weights: Mapping[str, Matrix]) -> None:
-    from epaup.formats.base_check import BaseCheck
-
-    BaseCheck([name], weights).check(expected)

@@ -57,6 +57,14 @@ def test_a_model_runs_without_kernels_from_the_hub(kind, changes, fetched, tmp_p
         getattr(tf, kind).from_pretrained(saved_base("qwen3-moe"))
 
 
+def test_mxfp4_is_widened(fetched, tmp_path):
+    folder = with_config(
+        "gpt-oss", tmp_path / "model", quantization_config={"quant_method": "mxfp4"}
+    )
+    model = load_pretrained(tf.AutoModelForCausalLM, folder, "")
+    assert model(TOKENS).logits.isfinite().all() and not fetched
+
+
 def test_a_model_that_cannot_run_without_them_is_refused(fetched, tmp_path):
     folder = with_config("llama", tmp_path / "model", quantization_config={"quant_method": "eetq"})
     with pytest.raises(InputError, match=r"eetq .* code from the Hub"):

@@ -30,8 +30,9 @@ def test_every_form_arrives_with_stock_logits_and_tensors_in_the_files_mapping(f
                     publisher.publish(entry.path, name, wait=True)
                     with receiver.use(name) as adapter:
                         logits = adapter.model(**entry.inputs).logits
+                        tensors = adapter.tensors.values()
                         mappings = mappings_of(adapter.path / WEIGHTS)
-                        assert all(lies_in(t, mappings) for t in adapter.tensors.values()), name
+                        assert all(lies_in(tensor, mappings) for tensor in tensors), name
                         stock = entry.stock_logits(adapter.path)
                     torch.testing.assert_close(logits, stock, rtol=1e-5, atol=2e-6, msg=name)
                     torch.testing.assert_close(logits, entry.logits, rtol=0, atol=1e-4, msg=name)
