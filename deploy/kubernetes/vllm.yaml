@@ -12,6 +12,7 @@ spec:
     metadata:
       labels: {app: vllm}
     spec:
+      terminationGracePeriodSeconds: 45 # The receiver's preStop and --stop-grace, and time to exit.
       automountServiceAccountToken: false
       enableServiceLinks: false # A Service named "vllm" would set VLLM_PORT, which vLLM reads.
       securityContext:
@@ -30,10 +31,21 @@ spec:
           env:
             - {name: VLLM_ALLOW_RUNTIME_LORA_UPDATING, value: "True"}
           # Inside the container, since the kubelet cannot reach its loopback.
-          readinessProbe:
+          startupProbe:
             exec:
               command: [python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
             timeoutSeconds: 5
+            failureThreshold: 180 # Half an hour, to download and load the model.
+          livenessProbe:
+            exec:
+              command: [python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+            timeoutSeconds: 10
+            failureThreshold: 6
+          # Both containers are signalled at once. vLLM must outlive the receiver's last answer.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, "35"]
           resources:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
@@ -47,10 +59,18 @@ spec:
             - --store=/store/epaup
             - --engine=vllm=http://127.0.0.1:8000
             - --listen=0.0.0.0:8080
+            - --metrics=0.0.0.0:9090
+            - --stop-grace=25
           envFrom:
             - secretRef: {name: epaup-receiver}
           ports:
             - {name: http, containerPort: 8080}
+            - {name: metrics, containerPort: 9090}
+          # Requests keep coming until every node has heard that the pod is going.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, "5"]
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2
