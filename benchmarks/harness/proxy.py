@@ -16,6 +16,7 @@ from contextlib import aclosing
 import httpx
 
 from epaup.cli.terminal import print_table
+from epaup.transport.inference.request import ModelRequest
 from epaup_rx.engines.upstream import Upstream
 
 REQUEST = {"model": "support@1-0123456789ab", "prompt": "word " * 200, "stream": True}
@@ -51,7 +52,7 @@ async def measure(port: int, requests: int, clock) -> dict[str, float]:
         yield await reader.readuntil(b"0\r\n\r\n")
 
     async def ours():
-        answer = await upstream.relay("completions", REQUEST, "support@1")
+        answer = await upstream.forward(ModelRequest.of("/v1/completions", REQUEST), "support@1")
         async with aclosing(answer.body) as chunks:
             async for chunk in chunks:
                 yield chunk

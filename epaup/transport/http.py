@@ -11,8 +11,8 @@ import resource
 import socket
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from typing import Any
 
 import uvicorn
@@ -110,7 +110,7 @@ class _Connection(H11Protocol):
 
 class _Server(uvicorn.Server):
     def __init__(
-        self, app: ASGIApp, connections: Connections, drain: Callable[[], Awaitable[None]] | None
+        self, app: ASGIApp, connections: Connections, lifetime: AbstractAsyncContextManager[None]
     ) -> None:
         protocol: Any = functools.partial(_Connection, connections)
         config = uvicorn.Config(
@@ -129,17 +129,16 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._connections = connections
-        self._drain = drain
+        self._lifetime = lifetime
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:  # Once a second.
             self._connections.close_idle()
         return await super().on_tick(counter)
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._drain:
-            await self._drain()
-        await super().shutdown(sockets)
+    async def main_loop(self) -> None:
+        async with self._lifetime:
+            await super().main_loop()
 
 
 def bind(listen: str) -> socket.socket:
@@ -162,12 +161,15 @@ def serve_http(
     app: ASGIApp,
     listener: socket.socket,
     connections: Connections | None = None,
-    drain: Callable[[], Awaitable[None]] | None = None,
+    lifetime: AbstractAsyncContextManager[None] | None = None,
 ) -> Iterator[int]:
-    """Serve until the block ends, and then until `drain` returns. Gives the port."""
+    """Serve until the block ends. Gives the port.
+
+    `lifetime` is entered on the server's loop, and left while the port still answers.
+    """
     if connections is None:
         connections = Connections()
-    server = _Server(app, connections, drain)
+    server = _Server(app, connections, lifetime or nullcontext())
     thread = threading.Thread(None, server.run, "epaup-http", ([listener],), daemon=True)
     thread.start()
     try:

@@ -38,6 +38,10 @@ class TooLargeError(InputError):
     """A request is past a limit."""
 
 
+class NotYetError(NotFoundError):
+    """A version that may still come. Its 404 has a Retry-After header."""
+
+
 # The first that fits counts.
 _STATUSES: list[tuple[type[EpaupError], int]] = [
     (TooLargeError, 413),
@@ -57,6 +61,11 @@ def http_status(error: Exception) -> int:
     if type(error) is not EpaupError and isinstance(error, EpaupError | OSError):
         return 503
     return 500
+
+
+async def whole(content: bytes) -> AsyncGenerator[bytes, None]:
+    """The body of an answer that is not streamed."""
+    yield content
 
 
 def error_body(status: int, error: EpaupError) -> bytes:

@@ -18,7 +18,13 @@ import aiohttp
 
 from epaup.errors import InputError, UnavailableError
 from epaup.limits import MIB
-from epaup.transport.inference.answer import DIGEST_HEADER, EVENT_STREAM, VERSION_HEADER, Answer
+from epaup.transport.inference.answer import (
+    DIGEST_HEADER,
+    EVENT_STREAM,
+    VERSION_HEADER,
+    Answer,
+    whole,
+)
 from epaup.transport.inference.request import ModelRequest
 
 _CONNECT_SECONDS = 5.0
@@ -118,7 +124,7 @@ class InferenceClient:
             else:
                 content = await response.read()
                 self.check_answer(response.status, content, label)
-                body = _whole(rename(content))
+                body = whole(rename(content))
         headers = {key: response.headers[key] for key in _PASSED_HEADERS if key in response.headers}
         content_type = response.headers.get("Content-Type", "application/json")
         return Answer(response.status, content_type, body, headers)
@@ -233,7 +239,3 @@ def _renaming(request: ModelRequest, label: str) -> Callable[[bytes], bytes]:
         pattern = re.compile(rb'"model": ?' + re.escape(json.dumps(request.get("model")).encode()))
     replacement = b'"model":' + json.dumps(label).encode().replace(b"\\", b"\\\\")
     return functools.partial(pattern.sub, replacement)
-
-
-async def _whole(content: bytes) -> AsyncGenerator[bytes, None]:
-    yield content

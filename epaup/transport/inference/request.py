@@ -69,6 +69,10 @@ class ModelRequest:
             return _decode(bytes(value))
         return value
 
+    def encoded(self, key: str) -> bytes:
+        """One field as JSON, without decoding it."""
+        return msgspec.json.encode(self.fields.get(key))
+
     def as_dict(self) -> dict[str, Any]:
         """Every field, decoded."""
         return dict(_decode(msgspec.json.encode(self.fields)))

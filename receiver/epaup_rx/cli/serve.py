@@ -15,7 +15,13 @@ from epaup.cli.command import (
     setting,
     wait_for_stop,
 )
-from epaup_rx.defaults import GRACE_SECONDS, MAX_LOADED
+from epaup_rx.defaults import (
+    GRACE_SECONDS,
+    KEEP_VERSIONS,
+    MAX_LOADED,
+    STOP_GRACE_SECONDS,
+    VERSION_WAIT_SECONDS,
+)
 
 log = logging.getLogger("epaup.receiver")
 
@@ -30,7 +36,7 @@ store_option = setting(
     "--follow",
     multiple=True,
     metavar="PATTERN",
-    help="A name, or a prefix and '*'. Repeatable. Default: all.",
+    help="A name, a prefix and '*', or NAME@V to stay at one version. Repeatable. Default: all.",
 )
 @setting("--model", metavar="M", help="A base model to run here: a Hub id or folder.")
 @setting("--device", metavar="D", help="Where --model runs: cpu, cuda or cuda:N.")
@@ -40,7 +46,40 @@ store_option = setting(
     "--listen",
     envvar="EPAUP_RX_LISTEN",
     metavar="HOST:PORT",
-    help="Serve the OpenAI API, health and metrics.",
+    help="Serve the engine's inference API, health and metrics.",
+)
+@setting(
+    "--api-keys",
+    type=PATH,
+    envvar="EPAUP_API_KEYS_FILE",
+    metavar="FILE",
+    help="Lines of KEY PATTERN..., for --listen. Read again when it changes.",
+)
+@setting(
+    "--metrics",
+    envvar="EPAUP_RX_METRICS",
+    metavar="HOST:PORT",
+    help="Serve /metrics, /healthz and /readyz here too, with no key.",
+)
+@setting(
+    "--version-wait",
+    type=FloatRange(0),
+    default=VERSION_WAIT_SECONDS,
+    metavar="SECONDS",
+    help="How long a request for NAME@V waits for a version that is on its way.",
+)
+@setting(
+    "--stop-grace",
+    type=FloatRange(0),
+    default=STOP_GRACE_SECONDS,
+    metavar="SECONDS",
+    help="How long requests under way may take to finish after SIGTERM.",
+)
+@setting(
+    "--keep-versions",
+    default=KEEP_VERSIONS,
+    metavar="N",
+    help="How many of a name's latest versions answer as NAME@V.",
 )
 @setting("--allow-base-mismatch", is_flag=True, help="Run adapters of another base.")
 @setting(
@@ -64,6 +103,11 @@ def serve(
     engine: str | None,
     engine_path_map: str | None,
     listen: str | None,
+    api_keys: Path | None,
+    metrics: str | None,
+    version_wait: float,
+    stop_grace: float,
+    keep_versions: int,
     allow_base_mismatch: bool,
     max_loaded: int,
     grace: float | None,
@@ -74,18 +118,19 @@ def serve(
 ) -> None:
     """Follow adapters and keep them live: in a model, in an engine, or as folders.
 
-    EPAUP_API_KEY guards --listen, and EPAUP_ENGINE_API_KEY is sent to the engine.
+    EPAUP_API_KEY guards --listen and may use every name, and EPAUP_ENGINE_API_KEY is sent to the engine.
     """
     from epaup.system.home import find_home, make_home
     from epaup_rx.beside import daemon_store
     from epaup_rx.receiver import Receiver
 
     become_daemon(log_json)
-    api_key = os.environ.get("EPAUP_API_KEY")
-    if listen:
-        from epaup_rx.front.app import bind_front, serve_front
+    ports = None
+    if listen or metrics:
+        from epaup_rx.front.ports import Ports
 
-        bind_front(listen, api_key).close()  # Fails now, not after a model has loaded.
+        api_key = os.environ.get("EPAUP_API_KEY")
+        ports = Ports(listen, metrics, api_key, api_keys, version_wait, stop_grace)
     if store is None:
         make_home(find_home())
     with contextlib.ExitStack() as stack:
@@ -98,6 +143,7 @@ def serve(
             invite=invite,
             allow_base_mismatch=allow_base_mismatch,
             max_loaded=max_loaded,
+            keep_versions=keep_versions,
             grace=grace,
             label=label,
             engine_api_key=os.environ.get("EPAUP_ENGINE_API_KEY"),
@@ -106,9 +152,8 @@ def serve(
         )
         stack.enter_context(receiver)
         log.info("receiver %s keeps its adapters in %s", receiver.id, receiver.store / "adapters")
-        if listen:
-            front = serve_front(receiver, listen, api_key)
-            log.info("answering on http://%s", stack.enter_context(front))
+        if ports:
+            stack.enter_context(ports.serving(receiver))
         gc.freeze()  # Or each full collection walks all of torch, and stalls every stream.
         wait_for_stop()
     log.info("stopped")

@@ -1,14 +1,9 @@
 """HTTP to one engine: short calls that manage it, and the relay of clients' requests."""
 
-from collections.abc import Callable
 from typing import Any
 
 from epaup.errors import UnavailableError
-from epaup.transport.inference.answer import Answer
 from epaup.transport.inference.client import InferenceClient, Response, complaint
-from epaup.transport.inference.request import ModelRequest
-
-__all__ = ["Upstream", "complaint"]
 
 
 class Upstream(InferenceClient):
@@ -20,15 +15,6 @@ class Upstream(InferenceClient):
         if response.status_code in (408, 429, 502, 503, 504):
             raise UnavailableError(f"{self.title} is not ready: {complaint(response)}", "wait")
         return response
-
-    async def relay(
-        self,
-        endpoint: str,
-        request: dict[str, Any],
-        label: str,
-        finished: Callable[[], None] = lambda: None,
-    ) -> Answer:
-        return await self.forward(ModelRequest.of(f"/v1/{endpoint}", request), label, finished)
 
     def check_answer(self, status: int, content: bytes, label: str) -> None:
         # The engine's name for a version is its label, a dash and a hash.

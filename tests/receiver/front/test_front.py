@@ -1,9 +1,7 @@
 """The front over real sockets, before a scripted stand-in for the receiver and its engine."""
 
-import asyncio
 import contextlib
 import json
-import socket
 import threading
 from types import SimpleNamespace
 
@@ -11,74 +9,22 @@ import httpx
 import openai
 import pytest
 
-from epaup.errors import InputError, NotFoundError, RefusedError, UnavailableError
+from epaup.errors import InputError, UnavailableError
 from epaup.limits import Limits
-from epaup_rx.engines.protocol import Answer, StoredRelease
-from epaup_rx.front import app
-from epaup_rx.front.app import serve_front
+from epaup.transport.inference import api, request
+from epaup.transport.inference.access import Access
+from epaup_rx.front.app import Front, serve_front
 from tests.fleet import eventually
+from tests.receiver.front.scripted import ScriptedReceiver, openai_client, post_raw
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 BODY = {"model": "support", "prompt": "hello"}
 
 
-class StandIn:
-    """The prompt says how the engine behaves."""
-
-    def __init__(self):
-        self.engine, self.ready, self.events = self, True, []
-        self.release = StoredRelease("support", 3, "ab" * 32, None, None, None)
-        self.go_on = threading.Event()
-
-    def live(self):
-        return {"support": self.release}
-
-    def metrics(self):
-        return b"epaup_up 1\n"
-
-    @contextlib.asynccontextmanager
-    async def use_async(self, name, timeout):
-        if name not in ("support", "support@3"):
-            raise NotFoundError(f"{name} is not live")
-        self.events.append("leased")
-        try:
-            yield SimpleNamespace(loaded="weights", label="support@3", digest=self.release.digest)
-        finally:
-            self.events.append("released")
-
-    async def answer(self, loaded, endpoint, request):
-        script = request.get("prompt")
-        if script == "think":
-            await asyncio.sleep(600)
-        if failure := {"down": UnavailableError, "bad": RefusedError, "bug": KeyError}.get(script):
-            raise failure("secret" if script == "bug" else script)
-        kind = "text/event-stream" if request.get("stream") else "application/json"
-        return Answer(200, kind, self._body(endpoint, script, request.get("stream")))
-
-    async def _body(self, endpoint, script, stream):
-        data = json.dumps({"model": "support@3", "id": endpoint, "choices": []}).encode()
-        try:
-            if script == "late":
-                raise UnavailableError("late")
-            yield b"data: %b\n\n" % data if stream else data
-            while script == "pause" and not self.go_on.is_set():
-                await asyncio.sleep(0.005)
-            while script == "flood":
-                yield b": padding\n" * 100_000
-            if script == "cut":
-                raise UnavailableError("the engine went away")
-            yield b"data: [DONE]\n\n" if stream else b""
-        except (GeneratorExit, asyncio.CancelledError):
-            await asyncio.sleep(0.01)
-            raise
-        finally:
-            self.events.append("stopped")
-
-
 @pytest.fixture
 def receiver():
-    return StandIn()
+    return ScriptedReceiver()
 
 
 @pytest.fixture
@@ -96,19 +42,6 @@ def http(address):
 @pytest.fixture
 def client(http):
     return openai_client(http.base_url, "none")
-
-
-def openai_client(url, key):
-    plain = openai.DefaultHttpxClient(trust_env=False, verify=False)
-    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=plain)
-
-
-def post_raw(address, body, length=None):
-    host, port = address.split(":")
-    connection, data = socket.create_connection((host, int(port)), 30), json.dumps(body).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: {address}\r\n"
-    connection.sendall(f"{head}Content-Length: {length or len(data)}\r\n\r\n".encode() + data)
-    return connection
 
 
 def wait_for(receiver, event):
@@ -142,10 +75,10 @@ def test_a_receiver_that_is_starting_asks_for_a_retry(http, receiver):
     assert [http.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 503]
 
 
+@pytest.mark.parametrize("receiver", [ScriptedReceiver(has_engine=False)])
 def test_health_and_metrics_need_no_engine(http, receiver):
-    receiver.engine = None
     assert [http.get(path).status_code for path in ("/healthz", "/readyz", "/x")] == [200, 200, 404]
-    assert http.get("/metrics").content == b"epaup_up 1\n"
+    assert http.get("/metrics").content.startswith(b"epaup_up 1\n")
     assert "--model" in http.post("/v1/completions", json=BODY).json()["error"]["message"]
 
 
@@ -169,18 +102,44 @@ def test_a_dropped_client_stops_the_work_and_then_frees_its_lease(address, recei
 
 
 def test_a_client_that_stops_reading_loses_its_lease(address, receiver, monkeypatch):
-    monkeypatch.setattr(app, "_STALL_SECONDS", 0.2)
+    monkeypatch.setattr(api, "_STALL_SECONDS", 0.2)
     with post_raw(address, BODY | {"prompt": "flood", "stream": True}):
         wait_for(receiver, "released")
     assert receiver.events == ["leased", "stopped", "released"]
 
 
-def test_stopping_the_front_frees_the_leases_of_answers_that_will_not_end(receiver, monkeypatch):
-    monkeypatch.setattr("epaup.transport.http._SHUTDOWN_SECONDS", 0.1)
-    with contextlib.ExitStack() as clients, serve_front(receiver, "127.0.0.1:0", None) as address:
-        stream = post_raw(address, BODY | {"prompt": "pause", "stream": True})
-        assert clients.enter_context(stream).recv(12) == b"HTTP/1.1 200"
-    assert (receiver.events[0], receiver.events[-1]) == ("leased", "released")
+def test_stopping_turns_unready_and_lets_streams_finish(receiver):
+    with contextlib.ExitStack() as serving:
+        url = "http://" + serving.enter_context(
+            Front(receiver, Access()).api.serving("127.0.0.1:0", 600)
+        )
+        stream = openai_client(url, "none").completions.create(
+            model="support", prompt="pause", stream=True
+        )
+        stopping = threading.Thread(target=serving.pop_all().close)
+        stopping.start()
+    with httpx.Client(base_url=url, trust_env=False, verify=False) as http:
+        eventually(lambda: http.get("/readyz").status_code == 503)
+        assert http.get("/healthz").status_code == 200
+        assert http.post("/v1/completions", json=BODY).status_code == 503
+    receiver.go_on.set()
+    assert [chunk.model for chunk in stream] == ["support@3"]
+    stopping.join()
+
+
+def test_stopping_ends_what_outlasts_the_grace_with_an_error(receiver, caplog):
+    with Front(receiver, Access()).api.serving("127.0.0.1:0", 0.05) as address:
+        client = openai_client(f"http://{address}", "none")
+        stream = client.completions.create(model="support", prompt="pause", stream=True)
+        thinking = post_raw(address, BODY | {"prompt": "think"})
+        eventually(lambda: receiver.events.count("leased") == 2)
+
+    with pytest.raises(openai.APIError, match="the server is stopping"):
+        list(stream)
+    with thinking:
+        assert thinking.recv(12) == b"HTTP/1.1 503"
+    assert receiver.events.count("released") == 2
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
 @pytest.mark.parametrize(("prompt", "status"), [("down", 503), ("late", 503), ("bug", 500)])
@@ -208,12 +167,34 @@ def test_a_body_that_is_no_request_is_400(http, body):
 def test_a_body_past_the_limit_is_refused_before_it_has_all_come(address, http, monkeypatch):
     with post_raw(address, BODY, length=1 << 40) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
-    monkeypatch.setattr(app, "LIMITS", Limits(request_bytes=1000))
+    monkeypatch.setattr(request, "LIMITS", Limits(request_bytes=1000))
     assert http.post("/v1/completions", content=iter([b" " * 600] * 2)).status_code == 413
 
 
+@pytest.mark.parametrize("item", [b"{}", b"[]", b'"ab"', b"1e1"])
+def test_millions_of_small_items_are_refused_without_being_built(receiver, item):
+    body = b'{"model": "support", "prompt": [%b0]}' % ((item + b",") * 1_100_000)
+    with pytest.MonkeyPatch.context() as patch, serve_front(receiver, "127.0.0.1:0", None) as at:
+        patch.setattr(request, "json", SimpleNamespace(loads=loads_only_small))
+        response = httpx.post(
+            f"http://{at}/v1/completions", content=body, trust_env=False, verify=False, timeout=60
+        )
+    assert response.status_code == 413 and "items" in response.text
+
+
+def loads_only_small(data):
+    assert len(data) < 1000
+    return json.loads(data)
+
+
+def test_the_built_in_engine_keeps_its_two_routes(http, receiver):
+    response = http.post("/v1/embeddings", json=BODY)
+    assert response.status_code == 404 and "/v1/chat/completions" in response.text
+    assert not receiver.events
+
+
 def test_a_body_that_never_comes_is_given_up(address, monkeypatch):
-    monkeypatch.setattr(app, "_STALL_SECONDS", 0.05)
+    monkeypatch.setattr(request, "_ARRIVAL_SECONDS", 0.05)
     with post_raw(address, BODY, length=1000) as connection:
         assert connection.recv(12) == b"HTTP/1.1 400"
 

@@ -1,0 +1,170 @@
+"""Who may call, and which names each caller may use."""
+
+import hashlib
+import ipaddress
+import logging
+import re
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from starlette.datastructures import Headers
+
+from epaup.errors import InputError, ScopeError, TokenError, explain
+from epaup.names import matches, split_address
+from epaup.system import disk
+from epaup.transport.http import bind
+
+log = logging.getLogger("epaup.access")
+
+_COMMENT = re.compile(r"(^|\s)#.*")
+_SHORTEST_KEY = 16
+
+
+@dataclass(frozen=True)
+class Caller:
+    patterns: tuple[str, ...] = ("*",)
+
+    @property
+    def sees_all(self) -> bool:
+        return "*" in self.patterns
+
+    def may_use(self, name: str) -> bool:
+        return matches(self.patterns, name)
+
+    def check(self, model: str) -> None:
+        """The refusal is the same whether or not the name exists."""
+        if not self.may_use(model.partition("@")[0]):
+            raise ScopeError(f"this API key may not use {model!r:.80}", "GET /v1/models")
+
+
+class Access:
+    """`api_key` may use every name. With no key and no file, only this machine is answered."""
+
+    def __init__(self, api_key: str | None = None, keys_file: Path | None = None) -> None:
+        key = (api_key or "").strip()
+        self._key_digest = _digest(key.encode()) if key else None
+        self._keys_file = _KeysFile(keys_file) if keys_file else None
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._key_digest or self._keys_file)
+
+    def bind(self, listen: str) -> socket.socket:
+        """The listening socket, which without keys must be on loopback."""
+        if self.has_keys:
+            return bind(listen)
+        if _is_loopback(split_address(listen)[0]):
+            listener = bind(listen)
+            # A machine can give "localhost" another meaning.
+            if _is_loopback(listener.getsockname()[0]):
+                return listener
+            listener.close()
+        raise InputError(
+            f"{listen} can be reached from other machines, and there is no API key",
+            "set EPAUP_API_KEY, or listen on 127.0.0.1",
+        )
+
+    def admit(self, headers: Headers) -> Caller:
+        if not self.has_keys:
+            _check_is_local_program(headers)
+            return Caller()
+        # Digests are compared, so the time that it takes tells nothing of a key.
+        digest = _digest(_presented_key(headers))
+        if digest == self._key_digest:
+            return Caller()
+        caller = self._keys_file.callers().get(digest) if self._keys_file else None
+        if caller is None:
+            raise TokenError("the API key is missing or wrong", "send it as a bearer token")
+        return caller
+
+
+class _KeysFile:
+    """Lines of `KEY PATTERN...`, read again when the file changes.
+
+    A fault stops a server from starting. Later it only shuts out the keys that it touches, so
+    that a mistake in one line cannot undo the removal of another.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stamp: disk.Stamp | None = None
+        self._callers: dict[bytes, Caller] = {}
+        faults = self._read_if_changed()
+        if faults:
+            raise InputError(faults[0], "write a line of KEY PATTERN... for each key")
+
+    def callers(self) -> dict[bytes, Caller]:
+        stamp = self._stamp
+        faults = self._read_if_changed()
+        if self._stamp != stamp:
+            log.info("%s now gives %d API keys", self._path, len(self._callers))
+            for fault in faults:
+                log.warning("%s", fault)
+        return self._callers
+
+    def _read_if_changed(self) -> list[str]:
+        try:
+            stamp = disk.stamp(self._path)
+            if stamp == self._stamp:
+                return []
+            text = self._path.read_text(encoding="utf-8-sig", errors="replace")
+        except OSError as error:
+            self._stamp = None
+            self._callers = {}
+            return [f"cannot read the API keys: {explain(error).message}"]
+        self._stamp = stamp
+        self._callers = {}
+        faults = []
+        for number, line in enumerate(text.splitlines(), 1):
+            try:
+                self._add(_COMMENT.sub("", line).replace(",", " ").split())
+            except InputError as error:
+                faults.append(f"{self._path}, line {number}: {error.message}")
+        return faults
+
+    def _add(self, words: list[str]) -> None:
+        """No message quotes the line, any word of which may be a secret."""
+        if not words:
+            return
+        key, *patterns = words
+        if len(key) < _SHORTEST_KEY or not (key.isascii() and key.isprintable()):
+            raise InputError(
+                f"it must begin with a key of {_SHORTEST_KEY} or more ASCII characters"
+            )
+        if not patterns:
+            raise InputError("the key is followed by no name, such as team-a-* or *")
+        for pattern in patterns:
+            if re.search(r"""\*.|["'@]""", pattern):
+                raise InputError("a pattern is a name, or the start of one and *, with no quotes")
+        digest = _digest(key.encode())
+        earlier = self._callers.get(digest, Caller(()))
+        self._callers[digest] = Caller((*earlier.patterns, *patterns))
+
+
+def _presented_key(headers: Headers) -> bytes:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        token = headers.get("x-api-key", "")  # As Anthropic's clients send it.
+    return token.strip().encode("latin-1")
+
+
+def _check_is_local_program(headers: Headers) -> None:
+    """Any web page can post to loopback, and read the answer if it points its own name there."""
+    host = re.sub(r":[0-9]*$", "", headers.get("host", "localhost"))
+    if "origin" in headers or not _is_loopback(host):
+        raise ScopeError(
+            "with no API key, web pages and other host names are not answered",
+            "set EPAUP_API_KEY, and send it with each request",
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
