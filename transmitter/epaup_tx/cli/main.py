@@ -3,6 +3,7 @@
 from epaup.cli.command import run
 from epaup_tx.cli import heads, invites, upkeep
 from epaup_tx.cli.extract import extract
+from epaup_tx.cli.gateway import gateway
 from epaup_tx.cli.inspect import inspect
 from epaup_tx.cli.keys import keys
 from epaup_tx.cli.publish import publish
@@ -12,7 +13,7 @@ from epaup_tx.cli.train import train
 
 
 def main() -> None:
-    verbs = [serve, publish, status, train, extract, inspect]
+    verbs = [serve, gateway, publish, status, train, extract, inspect]
     verbs += [heads.list_, heads.history, heads.rollback, heads.promote, heads.retire]
     verbs += [invites.invite, invites.invites, invites.uninvite, keys]
     verbs += [upkeep.gc, upkeep.backup, upkeep.recover, upkeep.move]

@@ -1,0 +1,252 @@
+"""The gateway before real receivers and fronts, called as TRL, prime-rl and SkyRL call it."""
+
+import contextlib
+import itertools
+import json
+import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from epaup.errors import InputError
+from epaup.formats.safetensors import read_tensors
+from epaup_tx import Publisher
+from epaup_tx.gateway import sampler as sampler_module
+from epaup_tx.gateway.app import Gateway
+from epaup_tx.gateway.facts import EngineFlags
+from tests.fleet import Fleet, eventually
+from tests.samplers import Sampler, http_client, save_adapter, save_base
+from tests.synthetic import weights_of
+
+PROMPTS = [[number, 7] for number in range(40)]
+NAMES = (f"policy{number}" for number in itertools.count())
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("gateway")) as running:
+        running.base = save_base(running.folder / "base")
+        yield running
+
+
+class Run:
+    """Two samplers and a gateway, on a name of their own."""
+
+    def __init__(self, fleet, folder, stack):
+        self.name = next(NAMES)
+        self.fleet, self.folder, self.stack = fleet, folder, stack
+        self.publisher = stack.enter_context(Publisher(fleet.home))
+        self.samplers = [
+            stack.enter_context(Sampler(fleet.home, fleet.base, folder / store, follow=self.name))
+            for store in "ab"
+        ]
+
+    def start_gateway(self, timeout=60, **flags):
+        urls = [sampler.address for sampler in self.samplers]
+        gateway = Gateway(
+            self.name, urls, self.publisher, flags=EngineFlags(**flags), timeout=timeout
+        )
+        address = self.stack.enter_context(gateway.serving("127.0.0.1:0"))
+        self.http = self.stack.enter_context(http_client(address))
+        eventually(lambda: len(self.used_by(str(self.fleet.base))) == 2)
+        return self
+
+    def load(self, number, route="/v1/load_lora_adapter", lora_name=None, rank=8):
+        folder = save_adapter(self.fleet.base, self.folder / f"step_{number}", number, rank)
+        body = {"lora_name": lora_name or f"trl-policy-v{number}", "lora_path": str(folder)}
+        response = self.http.post(route, json=body)
+        shutil.rmtree(folder)
+        return response
+
+    def sample(self, model, prompt=PROMPTS, **fields):
+        return self.http.post("/v1/completions", json={"model": model, "prompt": prompt, **fields})
+
+    def used_by(self, model):
+        """The ports of the engines that answer a batch."""
+        return {choice["port"] for choice in self.sample(model).json()["choices"]}
+
+    def versions_answering(self, model):
+        choices = self.sample(model).json()["choices"]
+        return {int(choice["adapter"].split("@")[1].split("-")[0]) for choice in choices}
+
+    def live_versions(self):
+        return [sampler.receiver.live()[self.name].version for sampler in self.samplers]
+
+
+@pytest.fixture
+def run(fleet, tmp_path, monkeypatch):
+    monkeypatch.setattr(sampler_module, "_POLL_SECONDS", 0.05)
+    with contextlib.ExitStack() as stack:
+        yield Run(fleet, tmp_path, stack)
+
+
+def test_trls_calls_in_trls_order(run):
+    http = run.start_gateway(max_lora_rank=16, dtype="bfloat16").http
+
+    def unload(number):
+        return http.post("/v1/unload_lora_adapter", json={"lora_name": f"trl-policy-v{number}"})
+
+    assert http.get("/health").status_code == 200
+    assert http.get("/v1/models").json()["data"][0]["id"] == str(run.fleet.base)
+    config = http.get("/server_info?config_format=json").json()["vllm_config"]
+    assert config["lora_config"] == {"max_lora_rank": 16, "max_loras": 2}
+    assert config["parallel_config"]["data_parallel_size"] == 1
+    for number in (1, 2, 3):
+        assert unload(number).status_code == 404
+        assert http.post("/pause?mode=keep").status_code == 200
+        assert run.load(number).status_code == 200
+        assert run.live_versions() == [number, number]
+        assert http.post("/resume").status_code == 200
+        assert run.versions_answering(f"trl-policy-v{number}") == {number}
+        if number > 1:
+            assert run.versions_answering(f"trl-policy-v{number - 1}") == {number - 1}
+            assert unload(number - 1).status_code == 200
+            assert run.sample(f"trl-policy-v{number - 1}").status_code == 404
+
+    release = run.samplers[0].receiver.live()[run.name]
+    assert release.labels == {"step": "3"}
+    saved = read_tensors(weights_of(save_adapter(run.fleet.base, run.folder / "again", 3)))
+    for key, sent in read_tensors(weights_of(release.path)).items():
+        assert sent.dtype.name == "bfloat16" and (sent == saved[key].astype(sent.dtype)).all()
+
+
+def test_a_batch_is_shared_out_and_joined_as_one_server_would_answer(run):
+    run.start_gateway().load(1)
+
+    answer = run.sample("trl-policy-v1", n=3).json()
+
+    assert answer["model"] == "trl-policy-v1"
+    assert [choice["index"] for choice in answer["choices"]] == list(range(120))
+    assert [choice["text"] for choice in answer["choices"]] == [
+        str(p) for p in PROMPTS for _ in "abc"
+    ]
+    assert answer["usage"] == {"prompt_tokens": 600, "completion_tokens": 360}
+    ports = [choice["port"] for choice in answer["choices"][::3]]
+    assert len(set(ports)) == 2
+    alone = [run.sample("trl-policy-v1", prompt, seed=9).json()["port"] for prompt in PROMPTS]
+    assert alone == ports
+    assert run.sample("trl-policy-v1", max_tokens=0).status_code == 400
+
+
+def test_a_conversation_stays_on_one_sampler_and_streams(run):
+    run.start_gateway().load(1)
+
+    def port(*turns):
+        messages = [{"role": "system", "content": "Be brief."}]
+        messages += [{"role": "user", "content": turn} for turn in turns]
+        body = {"model": "trl-policy-v1", "messages": messages, "stream": True, "max_tokens": 1}
+        first, *_ = run.http.post("/v1/chat/completions", json=body).text.split("\n\n")
+        event = json.loads(first.removeprefix("data: "))
+        assert event["model"] == "trl-policy-v1"
+        return event["port"]
+
+    openings = [port(str(number)) for number in range(24)]
+    assert len(set(openings)) == 2
+    assert [port(str(number), "and then?") for number in range(24)] == openings
+
+
+@pytest.mark.parametrize("route", ["/load_lora_adapter", "/skyrl/v1/load_lora_adapter"])
+def test_a_trainer_may_load_each_step_under_one_name(run, route):
+    run.start_gateway()
+    for step, version in [(10, 1), (20, 2), (20, 2)]:
+        assert run.load(step, route, lora_name="r16-a32").json()["version"] == version
+        assert run.versions_answering("r16-a32") == {version}
+    release = run.samplers[0].receiver.live()[run.name]
+    assert release.labels == {"step": "20"}
+    assert weights_of(release.path) == weights_of(
+        save_adapter(run.fleet.base, run.folder / "x", 20)
+    )
+
+
+def test_a_load_returns_only_once_every_sampler_runs_it(run):
+    run.start_gateway().load(1, lora_name="policy")
+    quick, slow = run.samplers
+    slow.engine.may_load.clear()
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(run.load, 2, lora_name="policy")
+        quick.receiver.wait(run.name, 2)
+        assert run.versions_answering("policy") == {1} and not loading.done()
+        slow.engine.may_load.set()
+        assert loading.result().status_code == 200
+    assert run.versions_answering("policy") == {2}
+
+
+def test_a_load_that_one_sampler_refuses_changes_nothing(run):
+    run.start_gateway().load(1, lora_name="policy")
+    run.samplers[0].engine.max_rank = 32
+
+    for number in (2, 3):
+        refused = run.load(number, lora_name="policy", rank=32)
+        assert refused.status_code == 400 and "rank 32" in refused.text
+        assert run.versions_answering("policy") == {1}
+    eventually(lambda: run.live_versions() == [1, 1])
+    version = run.load(4, lora_name="policy").json()["version"]
+    assert run.versions_answering("policy") == {version}
+
+
+def test_a_dead_sampler_is_passed_over_and_used_again_once_it_has_caught_up(run):
+    run.start_gateway().load(1)
+    survivor, victim = run.samplers
+
+    victim.stop()
+    assert run.used_by("trl-policy-v1") == {survivor.engine.port}
+    assert run.load(2).status_code == run.load(3).status_code == 200
+    victim.start()
+
+    eventually(lambda: len(run.used_by("trl-policy-v3")) == 2)
+    assert run.versions_answering("trl-policy-v3") == {3}
+    assert run.versions_answering("trl-policy-v2") == {2}
+
+
+def test_a_request_outlasts_the_death_of_every_sampler(run):
+    run.start_gateway().load(1)
+    for sampler in run.samplers:
+        sampler.stop()
+    eventually(lambda: run.http.get("/health").status_code == 503)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(run.versions_answering, "trl-policy-v1")
+        run.samplers[0].start()
+        assert waiting.result() == {1}
+
+
+def test_a_frozen_sampler_is_given_up(run, monkeypatch):
+    run.start_gateway().load(1)
+    survivor, victim = run.samplers
+    monkeypatch.setattr(sampler_module, "_POLL_SECONDS", 1)
+    monkeypatch.setattr(sampler_module, "_ASK_SECONDS", 1)
+    monkeypatch.setattr(sampler_module, "_GIVE_UP_SECONDS", 0)
+    victim.stop()
+    with socket.create_server(("127.0.0.1", int(victim.address.split(":")[1]))):
+        assert run.used_by("trl-policy-v1") == {survivor.engine.port}
+
+
+def test_what_it_cannot_do_gets_a_clear_error(run):
+    http = run.start_gateway().http
+    nccl = {"init_info": {"master_address": "127.0.0.1", "master_port": 1}}
+    for path in ("/init_weight_transfer_engine", "/update_weights", "/start_weight_update"):
+        response = http.post(path, json=nccl)
+        assert response.status_code == 400 and "only LoRA" in response.text
+    for path in ("org/adapter", "", 3, str(run.fleet.base)):
+        response = http.post("/v1/load_lora_adapter", json={"lora_name": "a", "lora_path": path})
+        assert response.status_code == 400, response.text
+    assert run.sample("another-name").status_code == 404
+    page = {"Origin": "https://page.example"}
+    assert http.post("/v1/load_lora_adapter", json={}, headers=page).status_code == 403
+    assert run.name not in [status.name for status in run.publisher.status()]
+
+
+def test_the_command_needs_a_key_off_loopback_and_says_why_no_sampler_answers(fleet):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        nobody = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = ("gateway", "--name", "policy", "--sampler", nobody, "--listen")
+    refused = fleet.tx(*command, "0.0.0.0:0")
+    assert refused.returncode == InputError.exit_code and "EPAUP_API_KEY" in refused.stderr
+
+    daemon = fleet.spawn("epaup-tx", *command, "127.0.0.1:0", env={"EPAUP_API_KEY": "sesame"})
+    address = daemon.wait_for(r"answering on http://(\S+)")[1]
+    with http_client(address) as stranger, http_client(address, "sesame") as trainer:
+        assert stranger.post("/v1/load_lora_adapter", json={}).status_code == 401
+        health = trainer.get("/health")
+    assert health.status_code == 503 and nobody in health.text
+    assert daemon.stop() == 0 and "Traceback" not in daemon.log
