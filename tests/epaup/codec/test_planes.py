@@ -1,9 +1,14 @@
+import contextlib
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from epaup.codec import planes
+from epaup.codec.buffers import Buffers
+from epaup.codec.entropy import Streams
+from epaup.codec.narrow import ROW, find_at_least
 from epaup.errors import CorruptError
 from epaup.formats.dtypes import DTYPES
 from epaup.transport.origin import FrameCutter
@@ -48,6 +53,55 @@ def test_floats_of_one_scale_come_back_with_their_outliers(seed, count, dtype, e
         planes.decode(planes.encode(words), words.nbytes, words.itemsize).tobytes()
         == words.tobytes()
     )
+
+
+@given(seeds, st.lists(st.tuples(st.integers(1, 3 * ROW), widths), min_size=1, max_size=6))
+def test_reused_buffers_leave_nothing_of_one_frame_in_the_next(seed, frames):
+    random, buffers = np.random.default_rng(seed), Buffers()
+    for count, width in frames:
+        reference = random_words(seed, count, width)
+        spread = random.choice([0.1, 0.5, 2, 20, 1e5], -(-count // ROW)).repeat(ROW)[:count]
+        words = reference + np.rint(random.laplace(0, spread)).astype(int).astype(reference.dtype)
+        for old in (reference, None):
+            payload = bytes(planes.encode(words, old, buffers))
+            assert payload == planes.encode(words, old)
+            if old is not None:  # As a fetch reads it, where the result will go.
+                old = buffers.take(planes.FRAME, count, words.dtype)
+                old[:] = reference
+            decoded = planes.decode(payload, words.nbytes, width, old, buffers)
+            assert decoded.tobytes() == words.tobytes()
+
+
+def test_each_row_gets_codes_as_wide_as_its_changes_and_costs_near_its_entropy():
+    spreads = np.repeat([0.15, 0.5, 1.8, 20], 16 * ROW)
+    steps = np.rint(np.random.default_rng(0).laplace(0, spreads)).astype(np.int16)
+    reference = random_words(0, len(steps), 2)
+    payload = planes.encode(reference + steps.view(np.uint16), reference)
+    streams = Streams(payload)
+    assert streams.take_byte() == 2
+    assert np.median(streams.take(64).reshape(4, 16), axis=1).tolist() == [0, 1, 2, 3]
+    counts = [np.unique(part, return_counts=True)[1] for part in np.split(steps, 4)]
+    entropy = sum(-(each * np.log2(each / each.sum())).sum() for each in counts) / 8
+    assert len(payload) < 1.06 * entropy
+
+
+@given(st.lists(st.integers(0, 300), max_size=70), st.integers(0, 300))
+def test_the_search_for_large_values_agrees_with_numpy(values, least):
+    values = np.array(values, np.uint16)
+    found = find_at_least(values, least, Buffers())
+    assert found.tolist() == np.flatnonzero(values >= least).tolist()
+
+
+@given(seeds, widths, st.integers(0, 10**6), st.integers(1, 255))
+def test_a_damaged_delta_gives_the_stated_size_or_an_error(seed, width, place, flip):
+    reference = random_words(seed, 2 * ROW + 5, width)
+    steps = np.random.default_rng(seed).laplace(0, np.linspace(0, 3, len(reference)))
+    payload = bytearray(
+        planes.encode(reference + steps.astype(int).astype(reference.dtype), reference)
+    )
+    payload[place % len(payload)] ^= flip
+    with contextlib.suppress(CorruptError):
+        assert len(planes.decode(payload, reference.nbytes, width, reference)) == reference.nbytes
 
 
 def test_no_change_costs_nothing():

@@ -1,16 +1,22 @@
-"""A reader that is several versions behind, over real gRPC."""
+"""Fetches that are behind, cut short or cancelled, over real gRPC."""
 
 import contextlib
 import itertools
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from epaup import Client
 from epaup.errors import CorruptError, UnavailableError
+from epaup.fetch.fetcher import Fetcher
 from epaup.formats.release import blob_id
 from epaup.store import Store
+from epaup.system.cancellation import CancelledError
+from epaup.transport.connection import Connection
+from epaup.trust.invite import decode_invite
 from epaup_proto.v1.release_pb2 import Record
+from tests.fleet import eventually
 from tests.simulator import NAME, Simulator, honest_chunks
 from tests.synthetic import Training, square, weights_of
 
@@ -19,22 +25,26 @@ class Chain:
     def __init__(self, folder):
         self.tx, self.pointers = Simulator(folder), []
         self.versions = itertools.count(1)
-        self.client = Client(invite=self.tx.invite)
+        self.connection = Connection(lambda: decode_invite(self.tx.invite, "the test"))
+        self.store = Store(folder / "store").create()
         self.folder, self.training = folder, Training(square(10, 4096), rank=16)
 
     def step(self):
         adapter = self.training.step(1e-6).save(self.folder / "adapter")
         version = next(self.versions)
         self.pointers.append(self.tx.add(adapter, version, *self.pointers[-1:]))
-        self.tx.offer(self.tx.head(version, self.pointers[-1]))
         return blob_id(Record.FromString(self.tx.records[self.pointers[-1].record]).recipes[0])
 
     def roll_back(self):
         """The next step is then a sibling of the last."""
         self.pointers.pop()
 
+    def fetcher(self, **options):
+        return Fetcher(self.connection, self.store, NAME, **options)
+
     def is_fetched(self):
-        fetched = self.client.fetch(NAME, self.folder / "store")
+        release = self.fetcher().run(self.pointers[-1])
+        fetched = self.store.folder(NAME, release.digest)
         return weights_of(fetched) == weights_of(self.folder / "adapter")
 
     def cut_after(self, size):
@@ -48,7 +58,7 @@ class Chain:
 @pytest.fixture
 def chain(tmp_path):
     made = Chain(tmp_path)
-    with contextlib.closing(made.tx), made.client:
+    with contextlib.closing(made.tx), contextlib.closing(made.connection):
         yield made
 
 
@@ -127,3 +137,69 @@ def test_a_delta_that_rots_while_it_waits_is_fetched_again(chain):
     restarted = []
     chain.tx.chunks = lambda blob, at: (at or restarted.append(blob), honest_chunks(blob, at))[1]
     assert chain.is_fetched() and restarted == [chain.tx.blobs[delta]]
+
+
+def test_a_link_that_drops_within_each_frame_costs_no_byte_twice(chain):
+    blob = chain.tx.blobs[chain.step()]
+    chain.cut_after(100_000)
+    for _ in range(len(blob) // 100_000):
+        with pytest.raises(UnavailableError):
+            chain.is_fetched()
+    assert chain.is_fetched()
+    assert chain.tx.sent_bytes == len(blob)
+
+
+def test_cancel_ends_a_wait_for_the_link_and_keeps_what_came(chain):
+    blob = chain.tx.blobs[chain.step()]
+    test_is_over = threading.Event()
+
+    def stalled(blob, offset):
+        yield blob[:300_000]
+        test_is_over.wait()
+
+    chain.tx.chunks = stalled
+    done = []
+    fetcher = chain.fetcher(progress=lambda task, size, total: done.append(size))
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            fetching = pool.submit(fetcher.run, chain.pointers[-1])
+            eventually(lambda: done)
+            fetcher.cancel()
+            assert isinstance(fetching.exception(30), CancelledError)
+        finally:
+            test_is_over.set()
+    assert not chain.store.held(NAME)
+    chain.tx.chunks = honest_chunks
+    assert chain.is_fetched()
+    assert chain.tx.sent_bytes == len(blob)
+
+
+def test_a_record_is_read_without_its_files_and_only_once(chain):
+    blob = chain.tx.blobs[chain.step()]
+    pointer = chain.pointers[-1]
+    fetcher = chain.fetcher()
+    assert fetcher.read_record(pointer).digest == pointer.release
+    assert chain.tx.sent_bytes == 0
+    record = chain.tx.records.pop(pointer.record)
+    fetcher.run(pointer)
+    assert fetcher.fetched_bytes == len(record) + len(blob)
+
+
+def test_only_the_record_of_a_bad_blob_is_called_damaged(chain):
+    _, middle, _ = chain.step(), chain.step(), chain.step()
+    chain.tx.blobs[middle] = bytes(len(chain.tx.blobs[middle]))
+    fetcher = chain.fetcher()
+    with pytest.raises(CorruptError):
+        fetcher.run(chain.pointers[-1])
+    assert fetcher.damaged_records == {chain.pointers[1].record}
+
+
+def test_wrong_bytes_from_an_earlier_attempt_are_not_blamed_on_the_origin(chain):
+    chain.step()
+    chain.tx.chunks = lambda blob, offset: [blob[:5000], b"wrong", None]
+    with pytest.raises(UnavailableError):
+        chain.is_fetched()
+    chain.tx.chunks = honest_chunks
+    fetcher = chain.fetcher()
+    assert chain.store.is_intact(fetcher.run(chain.pointers[-1]))
+    assert not fetcher.damaged_records
