@@ -39,9 +39,10 @@ class Simulator(transmitter_pb2_grpc.TransmitterServicer):
         self.heads, self.records, self.blobs, self.reports = {}, {}, {}, {}
         self.chunks = honest_chunks
         self.sent_bytes = 0
+        self.identities = []
         self._folder, self._streams, self._packed = folder, [], {}
         tls = certificates.issue(new_key())
-        self._server = grpc.server(ThreadPoolExecutor(16))
+        self._server = grpc.server(ThreadPoolExecutor(32))
         transmitter_pb2_grpc.add_TransmitterServicer_to_server(self, self._server)
         credentials = grpc.ssl_server_credentials([(tls.tls_key, tls.tls_chain)])
         port = self._server.add_secure_port("127.0.0.1:0", credentials)
@@ -99,6 +100,7 @@ class Simulator(transmitter_pb2_grpc.TransmitterServicer):
         self.offer()
 
     def Watch(self, request, context):
+        self.identities.append(request.receiver)
         self._streams.append(stream := queue.Queue())
         context.add_callback(lambda: stream.put(None))
         yield self._state()

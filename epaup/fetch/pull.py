@@ -41,6 +41,10 @@ class ClaimedPath(PosixPath):
 
     claim: Claim
 
+    def __reduce__(self) -> tuple[type[Path], tuple[str]]:
+        """A copy, or one that is sent to another process, is a plain path."""
+        return Path, (str(self),)
+
 
 def pull(
     origin: Origin, anchor: Anchor, store: Store, name: str, version: int | None, progress: Progress
