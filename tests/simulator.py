@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from epaup.formats.release import blob_id, open_release
 from epaup.names import digest_of
-from epaup.transport.channel import HINT_KEY, grpc
+from epaup.transport.channel import HINT_KEY, SERVER_OPTIONS, grpc
 from epaup.trust.dsse import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
 from epaup.trust.invite import encode_invite
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -42,7 +42,7 @@ class Simulator(transmitter_pb2_grpc.TransmitterServicer):
         self.identities = []
         self._folder, self._streams, self._packed = folder, [], {}
         tls = certificates.issue(new_key())
-        self._server = grpc.server(ThreadPoolExecutor(32))
+        self._server = grpc.server(ThreadPoolExecutor(32), options=SERVER_OPTIONS)
         transmitter_pb2_grpc.add_TransmitterServicer_to_server(self, self._server)
         credentials = grpc.ssl_server_credentials([(tls.tls_key, tls.tls_chain)])
         port = self._server.add_secure_port("127.0.0.1:0", credentials)
@@ -61,12 +61,12 @@ class Simulator(transmitter_pb2_grpc.TransmitterServicer):
     def close(self):
         self._server.stop(0).wait()
 
-    def add(self, adapter, version, source=None, forge=None):
+    def add(self, adapter, version, source=None, forge=None, base=""):
         """Store a release. `forge(record, blobs)` may change it before its digest is taken."""
         scratch = self._folder / f"packed-{len(self._packed)}"
         scratch.mkdir()
         earlier = [self._packed[source.record]] if source else []
-        files = Adapter({file.name: file for file in adapter.iterdir()})
+        files = Adapter({file.name: file for file in adapter.iterdir()}, base=base)
         packed = pack(files, NAME, earlier, self.key, scratch)
         blobs = [blob.read_bytes() for blob in packed.blobs]
         if forge:

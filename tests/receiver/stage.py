@@ -27,7 +27,8 @@ class Stage(contextlib.ExitStack):
         """A pointer to new weights, stored whole."""
         self._releases += 1
         training = Training(square(layers, width), seed=self._releases)
-        return self.tx.add(training.save(self.folder / f"saved-{self._releases}", base), version)
+        saved = training.save(self.folder / f"saved-{self._releases}", base)
+        return self.tx.add(saved, version, base=base)
 
     def offer(self, sequence, stable, name=NAME, **fields):
         self.tx.offer(self.tx.head(sequence, stable, name=name, **fields), name)

@@ -71,4 +71,7 @@ class StandInEngine:
             raise UnavailableError("the engine is down")
         if release:
             self.calls.append(f"{call} {release.label}")
-        self.faults += [held for held in self.held if not held.release.path.is_dir()]
+        self.faults += [held for held in list(self.held) if self._lacks_folder(held)]
+
+    def _lacks_folder(self, held):
+        return not held.release.path.is_dir() and held in self.held

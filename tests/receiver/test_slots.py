@@ -14,6 +14,7 @@ from tests.fleet import eventually
 from tests.receiver.stage import versions
 from tests.receiver.stand_in import StandInEngine
 from tests.simulator import NAME
+from tests.synthetic import BASE
 
 
 @pytest.fixture
@@ -77,7 +78,10 @@ def test_a_lease_has_its_labels_and_says_whether_it_is_the_canary(stage, tmp_pat
     stable = stage.publish(1)
     stage.says("live", 1)
     canary = stage.tx.add(
-        tmp_path / "saved-1", 2, forge=lambda record, blobs: record.labels.update(step="120")
+        tmp_path / "saved-1",
+        2,
+        forge=lambda record, blobs: record.labels.update(step="120"),
+        base=BASE,
     )
     assert canary.release == stable.release
     for sequence, fields in [(2, {"canary": canary, "canary_share": 1.0}), (3, {})]:

@@ -34,6 +34,8 @@ class DesiredState:
     connections: int = 0
     """How often the transmitter has been reached since the start."""
     engine_fault: str = ""
+    engine_restarts: int = 0
+    """How often the engine has come back, or been found empty."""
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ class Follower:
         self._loader = None
         if engine:
             self._loader = Loader(
-                engine, slots, _ENGINE_CHECK_SECONDS, self._has_restored, self._set_engine_fault
+                engine, slots, _ENGINE_CHECK_SECONDS, self._has_restored, self._note_engine
             )
         self._updaters: dict[str, Updater] = {}
         self._unrestored: set[str] = set()
@@ -259,9 +259,13 @@ class Follower:
         with self._replacing:
             self.desired = dataclasses.replace(self.desired, **changes)
 
-    def _set_engine_fault(self, fault: str) -> None:
-        if fault != self.desired.engine_fault:
-            self._replace(engine_fault=fault)
+    def _note_engine(self, fault: str, is_emptied: bool) -> None:
+        before = self.desired
+        has_restarted = is_emptied or bool(before.engine_fault and not fault)
+        if has_restarted or fault != before.engine_fault:
+            self._replace(
+                engine_fault=fault, engine_restarts=before.engine_restarts + has_restarted
+            )
             self._revisit(self._updaters)
 
     def _has_restored(self) -> bool:

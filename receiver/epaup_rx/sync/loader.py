@@ -15,6 +15,7 @@ from epaup_rx.sync.work_queue import join_threads, start_thread
 log = logging.getLogger("epaup.receiver")
 
 _CONCURRENT_CALLS = 8
+_FIRST_CHECK_SECONDS = 0.05
 
 
 class Loader:
@@ -26,14 +27,17 @@ class Loader:
         slots: Slots,
         check_seconds: float,
         has_restored: Callable[[], bool],
-        set_fault: Callable[[str], None],
+        after_check: Callable[[str, bool], None],
     ) -> None:
-        """`has_restored` says whether all that the last run served has been proposed again."""
+        """`has_restored` says whether all that the last run served has been proposed again.
+
+        `after_check` is told the engine's fault, if any, and whether it has forgotten everything.
+        """
         self._engine = engine
         self._slots = slots
         self._check_seconds = check_seconds
         self._has_restored = has_restored
-        self._set_fault = set_fault
+        self._after_check = after_check
         self._has_checked = False
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -51,15 +55,18 @@ class Loader:
 
     def _call_and_check(self) -> None:
         while not self._stop.is_set():
-            self._make_calls(until=time.monotonic() + self._check_seconds)
+            self._make_calls(until=time.monotonic() + self._pause())
             self._check()
 
     def _call_only(self) -> None:
         self._make_calls(until=float("inf"))
 
     def _check_only(self) -> None:
-        while not self._stop.wait(self._check_seconds):
+        while not self._stop.wait(self._pause()):
             self._check()
+
+    def _pause(self) -> float:
+        return self._check_seconds if self._has_checked else _FIRST_CHECK_SECONDS
 
     def _make_calls(self, until: float) -> None:
         while slot := self._slots.next_call(until):
@@ -100,10 +107,11 @@ class Loader:
         if not self._has_checked and (not self._has_restored() or self._slots.is_loading()):
             return
         self._has_checked = True
+        handles = self._slots.handles()
         try:
-            lost = self._engine.lost(self._slots.handles())
+            lost = self._engine.lost(handles)
         except Exception as error:
-            self._set_fault(explain(error).line)
+            self._after_check(explain(error).line, False)
         else:
             self._slots.load_again(lost)
-            self._set_fault("")
+            self._after_check("", 0 < len(handles) == len(lost))

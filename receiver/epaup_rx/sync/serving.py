@@ -57,7 +57,7 @@ class Serving:
 
     def has_run(self) -> bool:
         if not self._has_run:
-            self._has_run = self._store.ledger(self._name).HasField("live")
+            self._has_run = self._store.ledger(self._name).live.HasField("release")
         return self._has_run
 
     def notice_damage(self) -> bool:

@@ -60,7 +60,7 @@ class Updater:
         self._failing_since: float | None = None
         self._step_began = -math.inf
         self._connections = 0
-        self._was_engine_down = False
+        self._engine_restarts = 0
 
     def step(self, desired: DesiredState) -> float:
         """Do what can be done now. Gives the seconds after which to step again, even if not woken."""
@@ -85,13 +85,13 @@ class Updater:
         self._abandon()
 
     def _notice_recoveries(self, desired: DesiredState) -> None:
-        is_engine_back = self._was_engine_down and not desired.engine_fault
+        is_engine_back = desired.engine_restarts != self._engine_restarts
         if is_engine_back:
             self._choices.forgive()  # It may have been restarted with other settings.
         if is_engine_back or desired.connections != self._connections:
             self._retry_at = -math.inf
         self._connections = desired.connections
-        self._was_engine_down = bool(desired.engine_fault)
+        self._engine_restarts = desired.engine_restarts
 
     def _take_up_newest(self, keyring: TrustedKeyring) -> None:
         newest = self._heads.newest
@@ -354,7 +354,8 @@ class Updater:
         if self._delivery is None and self._heads.newest is not self._choices.head:
             return 0
         times = [math.inf]
-        if self._failure and self._retry_at > self._step_began:
+        is_choice_left = self._delivery is None and self._choices.open and not self._is_at_rest()
+        if is_choice_left or self._retry_at > self._step_began:
             times.append(self._retry_at)
         if self._delivery:
             times.append(self._delivery.stop_waiting_at)
