@@ -5,7 +5,7 @@ ENGINES := $(CURDIR)/.engines
 .PHONY: test-engines
 
 test-engines: .venv/.test $(ENGINES)/vllm/.ready $(ENGINES)/llama.cpp/.ready $(ENGINES)/trl/.ready
-	EPAUP_TEST_ENGINES="$(ENGINES)" $(BIN)/pytest -s tests/receiver/engines/test_real.py tests/system/test_soak.py \
+	EPAUP_TEST_ENGINES="$(ENGINES)" $(BIN)/pytest -s tests/receiver/engines/test_real*.py tests/system/test_soak.py \
 		tests/transmitter/method/test_served.py tests/system/test_examples.py \
 		tests/system/test_trl.py tests/receiver/front/test_real_routes.py
 

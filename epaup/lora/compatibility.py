@@ -125,7 +125,7 @@ def check_method(config: Config) -> None:
 def missing_partners(modules: Sequence[Module]) -> list[str]:
     """The projections that SGLang needs beside these, and the adapter lacks."""
     names = dict.fromkeys(module.name for module in modules)
-    missing = {}
+    missing: dict[str, None] = {}
     for name in names:
         parent, _, leaf = name.rpartition(".")
         for partner in _STACKED.get(leaf, ()):

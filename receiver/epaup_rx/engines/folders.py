@@ -35,7 +35,8 @@ class EngineFolders:
         with self._changed:
             self._changed.wait_for(lambda: name not in self._being_removed)
             self._unused_since.pop(name, None)
-            self._claims[name] = Claim(name)
+            earlier = self._claims.get(name)
+            self._claims[name] = Claim(name, is_loaded=bool(earlier and earlier.is_loaded))
             return self._claims[name]
 
     def release(self, claim: Claim) -> None:

@@ -4,6 +4,10 @@ import asyncio
 import json
 from contextlib import aclosing
 
+from epaup.formats.safetensors import read_tensors, write_tensors
+from epaup.lora import WEIGHTS
+from epaup.transport.inference.request import ModelRequest
+
 
 def ask(engine, loaded, endpoint="completions", **request):
     """The status, and the JSON of the body or of each of its events."""
@@ -21,7 +25,27 @@ def ask(engine, loaded, endpoint="completions", **request):
     return status, [json.loads(event) for event in events]
 
 
+def relay(engine, loaded, path, **request):
+    """The JSON of a successful answer on any route."""
+
+    async def run():
+        answer = await engine.relay(loaded, ModelRequest.of(path, {"model": "support", **request}))
+        async with aclosing(answer.body) as body:
+            return answer.status, json.loads(b"".join([chunk async for chunk in body]))
+
+    status, body = asyncio.run(run())
+    assert status == 200, body
+    return body
+
+
 def live(engine, release):
     loaded = engine.load(release)
     engine.probe(loaded)
     return loaded
+
+
+def rewrite(release, change):
+    """Replace each key and tensor of a release by what `change` makes of them."""
+    tensors = read_tensors((release.path / WEIGHTS).read_bytes())
+    (release.path / WEIGHTS).write_bytes(write_tensors(dict(change(*t) for t in tensors.items())))
+    return release

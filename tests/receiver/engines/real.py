@@ -83,6 +83,13 @@ class RealVllm:
             self.stop()
             raise
 
+    def run_with(self, *flags):
+        """Restart it, unless these are its flags already."""
+        if flags != self.flags:
+            self.stop()
+            self.flags = flags
+            self.start()
+
     def stop(self):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)

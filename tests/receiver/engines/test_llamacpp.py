@@ -166,6 +166,7 @@ def test_a_release_that_fails_leaves_the_running_server_alone(engine, make, monk
     for said, error in [
         ("failed to apply lora adapter: incorrect shape", RefusedError),
         ("failed to allocate buffer for kv cache", UnavailableError),
+        ("failed to apply lora adapter: std::bad_alloc", UnavailableError),
     ]:
         monkeypatch.setenv("STAND_IN_FAILS", said)
         with pytest.raises(error, match=said):
@@ -201,3 +202,41 @@ def test_a_killed_receiver_leaves_no_server_and_no_socket(file):
         assert socket.is_socket()
         receiver.kill()
     eventually(lambda: not server.is_running() and not socket.parent.exists())
+
+
+def test_the_base_answers_with_no_adapter_and_beside_them(engine, make):
+    assert answered_by(engine, None, model="tiny") == ("tiny", "base")
+    loaded = live(engine, make())
+    assert answered_by(engine, None, model="tiny") == ("tiny", "base")
+    assert answered_by(engine, loaded) == ("support@1", "v1")
+    eventually(lambda: len(servers()) == 1)
+
+
+@pytest.mark.parametrize("given", [None, "on"])
+def test_a_server_is_not_fitted_to_what_its_predecessor_leaves(engine, make, monkeypatch, given):
+    monkeypatch.delenv("LLAMA_ARG_FIT", raising=False)
+    if given:
+        monkeypatch.setenv("LLAMA_ARG_FIT", given)
+    live(engine, make())
+    assert servers()[0].environ()["LLAMA_ARG_FIT"] == (given or "off")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("chat_template.jinja", "served\n", None),
+        ("chat_template.jinja", "own", "LLAMA_ARG_CHAT_TEMPLATE_FILE"),
+        ("generation_config.json", '{"eos_token_id": 127}', None),
+        ("generation_config.json", '{"eos_token_id": [127, 5]}', "its end token, 5"),
+    ],
+)
+def test_chats_are_answered_only_in_the_adapters_format(
+    engine, make, monkeypatch, name, content, reason
+):
+    monkeypatch.setenv("STAND_IN_TEMPLATE", "served")
+    release = make()
+    (release.path / name).write_text(content)
+    loaded = live(engine, release)
+    assert ask(engine, loaded, prompt="hi")[0] == 200
+    with pytest.raises(InputError, match=reason) if reason else contextlib.nullcontext():
+        assert ask(engine, loaded, "chat/completions", messages=[])[0] == 200

@@ -1,6 +1,9 @@
 """Real vLLM and llama.cpp against stock PEFT. `make test-engines` runs these."""
 
 import contextlib
+import dataclasses
+import json
+import math
 import shutil
 from pathlib import Path
 
@@ -8,15 +11,13 @@ import psutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from epaup.errors import RefusedError, UnavailableError
-from epaup.formats.safetensors import read_tensors, write_tensors
-from epaup.lora import WEIGHTS
-from epaup_rx.engines import remote, vllm
+from epaup.errors import InputError, RefusedError, UnavailableError
+from epaup_rx.engines import remote, vllm, vllm_traffic
 from epaup_rx.engines.checks.describe import ServedBase
 from epaup_rx.engines.registry import open_engine
 from tests.fleet import eventually
 from tests.receiver.engines import models
-from tests.receiver.engines.calls import ask, live
+from tests.receiver.engines.calls import ask, live, relay, rewrite
 from tests.receiver.engines.models import adapter
 from tests.receiver.engines.real import KEY, RealVllm, llama_environment, needs_engines
 
@@ -31,6 +32,13 @@ CASES = {
     "regex": {"target_modules": r".*\.1\.(mlp\.up|self_attn\.k)_proj"},
     "unused-bias": {"bias": "all"},
 }
+# The first is how vLLM 0.35 and later run by default, with no LoRA on the embedding or the head.
+NARROWED = (
+    *("--lora-target-modules", "qkv_proj", "o_proj", "gate_up_proj", "down_proj"),
+    "--trust-request-chat-template",
+)
+TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 8, "temperature": 0}
 both = pytest.mark.parametrize("engine", ["vllm", "llama.cpp"], indirect=True)
 only_vllm = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
 only_llama = pytest.mark.parametrize("engine", ["llama.cpp"], indirect=True)
@@ -56,7 +64,9 @@ def _llama(monkeypatch):
 @pytest.fixture
 def engine(request, base, tmp_path):
     if request.param == "vllm":
-        where = request.getfixturevalue("server").url
+        server = request.getfixturevalue("server")
+        server.run_with()
+        where = server.url
     else:
         where = models.save_gguf(base, tmp_path / "tiny.gguf")
     with opened(f"{request.param}={where}", tmp_path) as engine:
@@ -69,10 +79,10 @@ def opened(spec, folder):
 
 def distance(engine, loaded, model):
     """The largest gap to PEFT among the top five log-probabilities, after three prompts."""
-    gaps = []
+    gaps, name = [], {} if loaded else {"model": engine.facts().base_name}
     for length in (8, 16, 24):
         status, body = ask(
-            engine, loaded, prompt=PROMPT[:length], max_tokens=1, logprobs=5, temperature=0
+            engine, loaded, prompt=PROMPT[:length], max_tokens=1, logprobs=5, temperature=0, **name
         )
         assert status == 200, body
         found = body["choices"][0]["logprobs"]
@@ -148,9 +158,7 @@ def test_another_base_of_the_same_shape_is_refused(engine, tmp_path):
 def test_the_probe_catches_names_that_vllm_ignores(engine, base, tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "describe_base", lambda *names: ServedBase(names))
     release = adapter(base, tmp_path)[1]
-    tensors = read_tensors((release.path / WEIGHTS).read_bytes())
-    renamed = {key.replace(".layers.", ".blocks."): value for key, value in tensors.items()}
-    (release.path / WEIGHTS).write_bytes(write_tensors(renamed))
+    rewrite(release, lambda key, tensor: (key.replace(".layers.", ".blocks."), tensor))
     with pytest.raises(RefusedError, match=r"as the base model does|did not load"):
         live(engine, release)
 
@@ -177,6 +185,7 @@ def test_a_direct_stream_outlives_unloading_and_eviction(
     engine, server, base, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(vllm, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(vllm_traffic, "BYTES_PER_SECOND", math.inf)
     first, *later = (adapter(base, tmp_path, seed)[1] for seed in (1, 2, 3, 4))
     loaded = live(engine, first)
     folder = tmp_path / "store" / "engine" / loaded.name
@@ -208,17 +217,106 @@ def test_a_new_receiver_adopts_what_is_live_and_unloads_the_rest(engine, server,
 
 
 @only_vllm
-def test_adapters_come_back_after_vllm_restarts(engine, server, base, tmp_path):
+def test_counting_requests_does_not_read_the_metric_that_grows(engine, server, base, tmp_path):
+    live(engine, adapter(base, tmp_path)[1])
+    counts = server.client.get(vllm_traffic._COUNTS).text
+    assert "vllm:num_requests_running{" in counts and "lora_requests_info" not in counts
+    assert "vllm:lora_requests_info{" in server.client.get(vllm_traffic._ADAPTERS).text
+
+
+@both
+def test_the_base_answers_by_its_own_name(engine, base, tmp_path):
     model, release = adapter(base, tmp_path)
+    live(engine, release)
+    with model.disable_adapter():
+        assert distance(engine, None, model) < TOLERANCE
+
+
+@both
+def test_the_bases_own_tokenizer_in_an_adapter_changes_no_chat(engine, base, tmp_path):
+    release = adapter(base, tmp_path)[1]
+    for name in ("chat_template.jinja", "tokenizer*.json", "generation_config.json"):
+        for file in base.glob(name):
+            shutil.copy(file, release.path)
+    status, body = ask(engine, live(engine, release), "chat/completions", **CHAT)
+    assert (status, body["usage"]["prompt_tokens"]) == (200, len("hello"))
+
+
+@both
+def test_a_template_that_the_engine_does_not_take_stops_only_chats(engine, base, tmp_path):
+    model, release = adapter(base, tmp_path)
+    (release.path / "chat_template.jinja").write_text(TEMPLATE)
     loaded = live(engine, release)
+    with pytest.raises(InputError, match=r"--trust-request-chat-template|CHAT_TEMPLATE_FILE"):
+        ask(engine, loaded, "chat/completions", **CHAT)
+    assert distance(engine, loaded, model) < TOLERANCE
+
+
+@both
+def test_a_chat_never_runs_past_the_adapters_end_token(engine, base, tmp_path):
+    release = adapter(base, tmp_path)[1]
+    whole = ask(engine, live(engine, release), "chat/completions", **CHAT)[1]
+    text = whole["choices"][0]["message"]["content"]
+    ends = {"eos_token_id": models.LETTERS.index(text[-1])}
+    (release.path / "generation_config.json").write_text(json.dumps(ends))
+    loaded = live(engine, dataclasses.replace(release, version=2))
+    if loaded.engine_name:
+        (choice,) = ask(engine, loaded, "chat/completions", **CHAT)[1]["choices"]
+        assert choice["finish_reason"] == "stop"
+        assert choice["message"]["content"] in text[: text.index(text[-1]) + 1]
+    else:
+        with pytest.raises(InputError, match="would not stop at its end token"):
+            ask(engine, loaded, "chat/completions", **CHAT)
+
+
+@only_vllm
+def test_after_a_restart_adapters_come_back_and_nothing_stays_proven(
+    engine, server, base, tmp_path
+):
+    model, release = adapter(base, tmp_path)
+    with_head = adapter(base, tmp_path, 2, target_modules=["lm_head", "q_proj"])[1]
+    loaded = live(engine, release)
+    engine.unload(live(engine, with_head))
     server.stop()
     with pytest.raises(UnavailableError):
         engine.lost([loaded])
-    server.start()
+    server.run_with(*NARROWED)
     with pytest.raises(UnavailableError, match="has lost"):
         ask(engine, loaded, prompt=PROMPT)
     assert engine.lost([loaded]) == [loaded]
     assert distance(engine, live(engine, release), model) < TOLERANCE
+    with pytest.raises(RefusedError, match="lm_head"):
+        live(engine, with_head)
+
+
+@pytest.fixture
+def narrowed(server, tmp_path):
+    server.run_with(*NARROWED)
+    with opened(f"vllm={server.url}", tmp_path) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("ignored", ["lm_head", "embed_tokens"])
+@pytest.mark.parametrize("size", [0.05, 1e-5])
+def test_no_adapter_is_live_while_part_of_it_is_ignored(narrowed, base, tmp_path, ignored, size):
+    release = adapter(base, tmp_path, size=size, target_modules=[*models.SEVEN, ignored])[1]
+    with pytest.raises(RefusedError, match=f"{ignored} it answers") as refusal:
+        live(narrowed, release)
+    assert "--enable-lora-embedding-modules" in refusal.value.hint
+    assert f"add {ignored} to --lora-target-modules" in refusal.value.hint
+
+
+def test_every_route_for_chats_uses_the_adapters_template(narrowed, base, tmp_path):
+    release = adapter(base, tmp_path)[1]
+    (release.path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    loaded = live(narrowed, release)
+    tokens = len("[user]hello") + 1
+    usage = relay(narrowed, loaded, "/v1/chat/completions", **CHAT)["usage"]
+    assert usage["prompt_tokens"] == tokens
+    usage = relay(narrowed, loaded, "/v1/responses", input="hello", max_output_tokens=2)["usage"]
+    assert usage["input_tokens"] == tokens
+    assert relay(narrowed, loaded, "/v1/messages", **CHAT)["usage"]["input_tokens"] == tokens
+    assert relay(narrowed, loaded, "/tokenize", messages=CHAT["messages"])["count"] == tokens
 
 
 def llama_servers():

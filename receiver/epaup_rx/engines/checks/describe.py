@@ -124,7 +124,7 @@ def _chat(saved: SavedModel) -> ChatFormat:
 
 
 def _stored_shapes(saved: SavedModel, weights: Mapping[str, Matrix]) -> dict[str, tuple[int, ...]]:
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for name in weights:
         shape = saved.tensors[name].shape
         if len(shape) != 2 or not name.endswith(".weight"):

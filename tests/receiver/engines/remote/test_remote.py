@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-import math
 import shutil
 from pathlib import Path
 
@@ -14,15 +13,13 @@ import pytest
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError, UnavailableError
 from epaup.formats.base_model import SavedModel
-from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import WEIGHTS
-from epaup_rx.engines import remote, vllm, vllm_traffic
+from epaup_rx.engines import remote
 from epaup_rx.engines.registry import open_engine
 from tests.receiver.engines import models
-from tests.receiver.engines.calls import ask, live
-from tests.receiver.engines.standins import SglangStandIn, VllmStandIn
+from tests.receiver.engines.calls import ask, live, rewrite
+from tests.receiver.engines.standins import VllmStandIn
 
-STAND_INS = {"vllm": VllmStandIn, "sglang": SglangStandIn}
 CASES = {
     **models.STYLES,
     "rslora-pattern": models.STYLES["rslora"] | models.STYLES["pattern"],
@@ -31,58 +28,12 @@ CASES = {
     "head": {"target_modules": ["lm_head"]},
     "unused-bias": {"bias": "all"},
 }
-both = pytest.mark.parametrize("kind", STAND_INS)
+both = pytest.mark.parametrize("kind", ["vllm", "sglang"])
 only_sglang = pytest.mark.parametrize("kind", ["sglang"])
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return models.save_model(tmp_path_factory.mktemp("base") / "tiny")
-
-
-@pytest.fixture
-def kind():
-    return "vllm"
-
-
-@pytest.fixture
-def server(kind, base, monkeypatch):
-    monkeypatch.setattr(vllm, "SETTLE_SECONDS", 0)
-    monkeypatch.setattr(vllm_traffic, "BYTES_PER_SECOND", math.inf)
-    with STAND_INS[kind](base, key="key") as server:
-        yield server
-
-
-@pytest.fixture
-def connect(kind, server, tmp_path):
-    with contextlib.ExitStack() as stack:
-
-        def connect(**options):
-            options = {"store": tmp_path / "store", "api_key": "key"} | options
-            engine = open_engine(f"{kind}={server.url}", **options)
-            return stack.enter_context(contextlib.closing(engine))
-
-        yield connect
-
-
-@pytest.fixture
-def engine(connect):
-    return connect()
-
-
-@pytest.fixture
-def make(base, tmp_path):
-    return lambda *arguments, **options: models.adapter(base, tmp_path, *arguments, **options)[1]
 
 
 def folders(tmp_path):
     return {path.name for path in (tmp_path / "store" / "engine").iterdir()}
-
-
-def rewrite(release, change):
-    tensors = read_tensors((release.path / WEIGHTS).read_bytes())
-    (release.path / WEIGHTS).write_bytes(write_tensors(dict(change(*t) for t in tensors.items())))
-    return release
 
 
 @both

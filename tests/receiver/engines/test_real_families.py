@@ -1,0 +1,110 @@
+"""Multimodal models and mixtures of experts on real vLLM. `make test-engines` runs these."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from epaup.errors import RefusedError
+from epaup_rx.engines.checks.questions import about_an_image
+from epaup_rx.engines.registry import open_engine
+from tests.receiver.engines import families, models
+from tests.receiver.engines.calls import ask, live, rewrite
+from tests.receiver.engines.real import INSTALLED, KEY, RealVllm, needs_engines
+from tests.receiver.engines.standins import VllmStandIn
+
+pytestmark = [needs_engines, pytest.mark.timeout(1800)]
+
+TOLERANCE = 2e-3
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return families.save_llava(tmp_path_factory.mktemp("base") / "llava")
+
+
+@pytest.fixture(scope="module")
+def server(base, tmp_path_factory):
+    with RealVllm(base, tmp_path_factory.mktemp("vllm") / "log") as server:
+        yield server
+
+
+@pytest.fixture
+def engine(server, tmp_path):
+    engine = open_engine(f"vllm={server.url}", store=tmp_path / "store", api_key=KEY)
+    with contextlib.closing(engine):
+        yield engine
+
+
+@torch.no_grad()
+def gap(engine, loaded, model):
+    """To PEFT's top five log-probabilities, after an image and a question."""
+    request = about_an_image().body
+    status, body = ask(engine, loaded, "chat/completions", return_token_ids=True, **request)
+    assert status == 200, body
+    found = body["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    image = families.pixels(request["messages"][0]["content"][0]["image_url"]["url"])
+    logits = model(input_ids=torch.tensor([body["prompt_token_ids"]]), pixel_values=image).logits
+    expected = logits[0, -1].log_softmax(-1).topk(5).values.tolist()
+    return max(abs(a["logprob"] - b) for a, b in zip(found, expected, strict=True))
+
+
+def assert_equals_peft(engine, loaded, model):
+    assert gap(engine, loaded, model) < TOLERANCE
+    with model.disable_adapter():
+        assert gap(engine, loaded, model) > 10 * TOLERANCE
+
+
+def test_a_fine_tune_on_text_needs_no_flag(engine, server, base, tmp_path):
+    server.run_with()
+    model, release = families.llava_adapter(base, tmp_path, trains_tower=False)
+    assert_equals_peft(engine, live(engine, release), model)
+
+
+def test_an_adapter_of_the_language_model_alone_is_applied(engine, server, base, tmp_path):
+    server.run_with()
+    model, release = families.llava_adapter(base, tmp_path, targets=["down_proj", "o_proj"])
+    rewrite(release, lambda key, tensor: (key.replace("language_model.", ""), tensor))
+    assert_equals_peft(engine, live(engine, release), model)
+
+
+def test_a_trained_tower_is_refused_without_its_flag(engine, server, base, tmp_path):
+    server.run_with()
+    with pytest.raises(RefusedError, match="--enable-tower-connector-lora"):
+        live(engine, families.llava_adapter(base, tmp_path)[1])
+
+
+def test_a_trained_tower_is_applied_with_its_flag(engine, server, base, tmp_path):
+    server.run_with("--enable-tower-connector-lora")
+    targets = ["q_proj", "v_proj", "fc1", "linear_1"]
+    model, release = families.llava_adapter(base, tmp_path, targets=targets)
+    assert_equals_peft(engine, live(engine, release), model)
+
+
+def test_vllms_loader_reads_the_experts_that_peft_computes(tmp_path):
+    both = {"target_parameters": ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]}
+    options = {
+        "qwen3_moe": {"target_modules": "all-linear"},
+        "mixtral": {"target_modules": ["q_proj"], **both},
+        "gpt_oss": {"target_modules": ["q_proj"], "rank_pattern": {"gate_up_proj": 4}, **both},
+    }
+    expected = {}
+    for model_type, settings in options.items():
+        base = families.save_mixture(tmp_path / model_type / "base", model_type)
+        model, release = models.adapter(base, base.parent, **settings)
+        with VllmStandIn(base) as server:
+            engine = open_engine(f"vllm={server.url}", store=base.parent)
+            with contextlib.closing(engine):
+                expected[server.paths[engine.load(release).name]] = families.expert_updates(model)
+    script = Path(__file__).with_name("vllm_reads_experts.py")
+    subprocess.run([f"{INSTALLED}/vllm/bin/python", "-P", script, *expected], check=True)
+    for folder, updates in expected.items():
+        read = np.load(f"{folder}/read.npz")
+        for layer in (0, 1):
+            halves = [read[key] for key in (f"{layer}.0", f"{layer}.2") if key in read]
+            gate_up, down = np.concatenate(halves, axis=1), read[f"{layer}.1"]
+            np.testing.assert_allclose(gate_up, updates[layer, "gate_up_proj"], atol=1e-6)
+            np.testing.assert_allclose(down, updates[layer, "down_proj"], atol=1e-6)
