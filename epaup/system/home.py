@@ -1,14 +1,19 @@
 """The folder through which the programs of one account find each other."""
 
+import contextlib
 import os
+import stat
 from pathlib import Path
 
 from epaup.system.disk import make_folder
 
+_PRIVATE = ("keys", "transmitter", "published", "pulled", "store", "uploads")
+
 
 def find_home(home: str | os.PathLike[str] | None = None) -> Path:
     """The folder given, or EPAUP_HOME, or the user's data folder."""
-    if chosen := home or os.environ.get("EPAUP_HOME"):
+    chosen = home or os.environ.get("EPAUP_HOME")
+    if chosen:
         return Path(chosen).expanduser().absolute()
     import platformdirs
 
@@ -16,5 +21,24 @@ def find_home(home: str | os.PathLike[str] | None = None) -> Path:
 
 
 def make_home(home: Path) -> Path:
-    """Make the home if it is new, closed to other accounts: it holds keys and weights."""
-    return make_folder(home, 0o700)
+    """Make the home if it is new, and close it to other accounts: it holds keys and weights."""
+    if not _close(make_folder(home, 0o700)):
+        # Such as a volume that belongs to root. Our folders in it are closed one by one.
+        for name in _PRIVATE:
+            with contextlib.suppress(OSError):  # It may be read-only.
+                _close(make_folder(home / name, 0o700))
+    return home
+
+
+def _close(folder: Path) -> bool:
+    """False if it is not ours to close: it is another's, or shared on purpose, as /tmp is."""
+    mode = stat.S_IMODE(folder.stat().st_mode)
+    if not mode & 0o077:
+        return True
+    if mode & stat.S_ISVTX or folder.stat().st_uid != os.geteuid():
+        return False
+    try:
+        folder.chmod(mode & ~0o077)
+    except OSError:
+        return False
+    return True

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -14,6 +15,9 @@ from epaup_proto.v1.trust_pb2 import Invite
 
 SERVER_NAME = "epaup-transmitter"
 _PREFIX = "epaup1_"
+# What `epaup-tx invite` says beside the string, which a terminal or `2>&1` keeps with it.
+_NOTE = re.compile(r"^\s*(invite \w+ may |for other machines, |founded a new fleet ).*", re.M)
+_EMPTY_HINT = "give the string from `epaup-tx invite`, or unset it to use this machine's own fleet"
 
 InviteSource = str | os.PathLike[str] | None
 """The string itself, or a file that holds it. None: EPAUP_INVITE, or else the home's own."""
@@ -24,19 +28,18 @@ def encode_invite(invite: Invite) -> str:
 
 
 def decode_invite(text: str, origin: str) -> Invite:
-    # Mail and chat wrap long lines. The error never repeats the text, which is a secret.
-    compact = "".join(text.split()).strip("'\"")
+    """The error never repeats the text, which is a secret."""
+    # Mail and chat wrap long lines.
+    compact = "".join(_NOTE.sub("", text).split()).strip("'\"")
     try:
         invite = Invite.FromString(base64.urlsafe_b64decode(compact.removeprefix(_PREFIX) + "=="))
     except (ValueError, DecodeError):
         invite = Invite()
-    token_is_text = invite.token.isascii() and invite.token.isprintable()
-    if not (
-        compact.startswith(_PREFIX) and is_digest(invite.fleet) and invite.token and token_is_text
-    ):
+    has_token = bool(invite.token) and invite.token.isascii() and invite.token.isprintable()
+    if not (compact.startswith(_PREFIX) and is_digest(invite.fleet) and has_token):
         raise InputError(
             f"{origin} does not hold a whole invite",
-            f"copy all that `epaup-tx invite` prints, which starts with {_PREFIX}",
+            f"give the whole line from `epaup-tx invite` that starts with {_PREFIX}, and no more",
         )
     return invite
 
@@ -44,8 +47,9 @@ def decode_invite(text: str, origin: str) -> Invite:
 def given_invite(source: InviteSource) -> Invite | None:
     """The invite that the user gave, if any."""
     if source is None:
-        text = os.environ.get("EPAUP_INVITE")
-        return decode_invite(text, "EPAUP_INVITE") if text else None
+        return _invite_in_environment()
+    if source == "":
+        raise InputError("the invite given is empty", _EMPTY_HINT)
     if _PREFIX in str(source)[:16]:
         return decode_invite(str(source), "the string given")
     try:
@@ -57,9 +61,22 @@ def given_invite(source: InviteSource) -> Invite | None:
         ) from None
 
 
+def _invite_in_environment() -> Invite | None:
+    # Most often a secret that failed to load. To go on would use another fleet, or found one.
+    text = os.environ.get("EPAUP_INVITE")
+    if text is not None and text.strip():
+        return decode_invite(text, "EPAUP_INVITE")
+    if text is not None:
+        raise InputError("EPAUP_INVITE is set, but empty", _EMPTY_HINT)
+    if os.environ.get("EPAUP_INVITE_FILE") == "":
+        raise InputError("EPAUP_INVITE_FILE is set, but empty", _EMPTY_HINT)
+    return None
+
+
 def home_invite(home: Path) -> Invite:
     """The invite that a transmitter leaves in its home, with the address that it last had."""
-    if (text := read_file(home / "invite")) is None:
+    text = read_file(home / "invite")
+    if text is None:
         raise UnavailableError(
             f"no transmitter has run in {home}, and no invite was given",
             "start `epaup-tx serve`, or set EPAUP_INVITE to the string from `epaup-tx invite`",

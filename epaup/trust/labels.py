@@ -4,11 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 
 from epaup.errors import InputError
-from epaup.limits import check_limit
+from epaup.limits import LIMITS, check_limit
 
 _KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,62}")
-_LABELS = 32
-_TEXT_BYTES = 1024
 
 Labels = Mapping[str, str | int | float]
 
@@ -21,7 +19,7 @@ def check_text(what: str, text: str) -> str:
         raise InputError(f"{what} is not UTF-8 text: {text[:80]!a}", "write it in UTF-8") from None
     if re.search(r"[\x00-\x1f\x7f]", text):
         raise InputError(f"{what} has a control character: {text[:80]!r}", "write it on one line")
-    check_limit(f"bytes in {what}", len(encoded), _TEXT_BYTES)
+    check_limit(f"bytes in {what}", len(encoded), LIMITS.text_bytes)
     return text
 
 
@@ -31,7 +29,7 @@ def check_labels(labels: Labels | None) -> dict[str, str]:
         return {}
     if not isinstance(labels, Mapping):
         raise InputError("labels must be a mapping", 'write them as {"step": 120}')
-    check_limit("labels", len(labels), _LABELS)
+    check_limit("labels", len(labels), LIMITS.labels)
     checked = {}
     for key, value in labels.items():
         if not isinstance(key, str) or not _KEY.fullmatch(key):

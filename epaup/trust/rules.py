@@ -40,6 +40,9 @@ class TrustedKeyring(Anchor):
     def allows(self, keyid: str, name: str) -> bool:
         return keyid in self.publishers and matches(self.publishers[keyid].names, name)
 
+    def signers(self, name: str) -> list[str]:
+        return [keyid for keyid in self.publishers if self.allows(keyid, name)]
+
 
 @dataclass(frozen=True)
 class TrustedHead:
@@ -80,8 +83,8 @@ class TrustedHead:
 
     def vouches_for(self, version: int) -> Pointer | None:
         """A version for which this head's signer answers, and which it does not just carry over."""
-        signs_anew = self.body.action in (Action.ACTION_RESIGN, Action.ACTION_UNSPECIFIED)
-        if version != self.body.sequence and not signs_anew:
+        is_format_1 = self.body.action == Action.ACTION_UNSPECIFIED  # It cannot say which.
+        if version not in (self.body.sequence, *self.body.vouched) and not is_format_1:
             return None
         return next((pointer for pointer in self.pointers if pointer.version == version), None)
 

@@ -12,6 +12,7 @@ import pytest
 from epaup import Client
 from epaup.errors import ConflictError, InputError, NotFoundError, TrustError
 from epaup.limits import LIMITS
+from epaup.system import disk
 from epaup.trust.invite import decode_invite
 from epaup_rx import Receiver
 from epaup_tx import Admin, Publisher
@@ -85,6 +86,8 @@ def test_a_retired_name_stops_everywhere_until_it_is_brought_back(fleet, trainer
 
 def test_a_canary_reaches_its_receivers_and_ends_in_each_of_three_ways(fleet, trainer, tmp_path):
     with contextlib.ExitStack() as stack:
+        for n in range(6):  # Known ids, so that the same receivers draw each canary in every run.
+            disk.write_file(tmp_path / str(n) / "identity", b"%32d" % n)
         receivers = [stack.enter_context(Receiver(store=tmp_path / str(n))) for n in range(6)]
         with pytest.raises(InputError, match="no stable version"):
             trainer.step(canary="50%")
@@ -122,11 +125,11 @@ def test_a_rollback_that_loses_a_race_fails(fleet, trainer, tmp_path, monkeypatc
         }
     sign = CurrentHead.sign
 
-    def sign_late(tip, aim, key):
+    def sign_late(current, target, key):
         monkeypatch.setattr(CurrentHead, "sign", sign)
         with Trainer(tmp_path / "rival", home=tmp_path / "elsewhere", **options) as rival:
             rival.step(rate=1e-3)
-        return sign(tip, aim, key)
+        return sign(current, target, key)
 
     monkeypatch.setattr(CurrentHead, "sign", sign_late)
     with pytest.raises(ConflictError):
@@ -250,7 +253,8 @@ def test_a_name_is_won_back_from_a_key_that_exhausted_it(fleet, trainer, tmp_pat
             trainer.step()
         fleet.json("epaup-tx", "keys", "revoke", "trainer", "--no-resign")
         eventually(lambda: running(receiver) is None)
-        assert trainer.step(wait=True).version == running(receiver) == 2
+        # The thief's versions are unknown, so the clock gives the next number.
+        assert 10**12 < trainer.step(wait=True).version == running(receiver) < 10**13
 
 
 def test_old_invites_outlive_a_new_root_and_a_new_certificate(fleet, trainer, tmp_path):
@@ -344,16 +348,15 @@ def test_recover_brings_back_a_catalog_restored_from_an_old_backup(fleet, tmp_pa
         eventually(lambda: "older than head 4" in fleet.tx("status", "a").stdout)
         assert running(receiver) == 4
 
-        recovered = {
-            r["name"]: (r["sequence"], r["version"]) for r in fleet.json("epaup-tx", "recover")
-        }
-        assert recovered == {"a": (5, 2), "late": (3, None)}
+        a, late = fleet.json("epaup-tx", "recover")
+        assert (a["name"], a["version"], a["lost_version"]) == ("a", 2, 4)
+        assert (late["name"], late["version"]) == ("late", None)
         assert id not in fleet.tx("keys", "list", "--json").stdout
         eventually(lambda: running(receiver) == 2)
         assert weights_of(receiver.live()["a"].path) == kept[2]
         assert fleet.json("epaup-tx", "recover") == []
         with Trainer(tmp_path / "adapter") as trainer:
-            assert trainer.step(rate=1e-3, wait=True).version == 6
+            assert trainer.step(rate=1e-3, wait=True).version == a["sequence"] + 1 > 5
 
 
 def test_a_publisher_does_not_sign_over_a_catalog_that_went_back(trainer, tmp_path):
@@ -367,8 +370,8 @@ def test_a_publisher_does_not_sign_over_a_catalog_that_went_back(trainer, tmp_pa
     with Publisher() as publisher, pytest.raises(TrustError, match="recover"):
         publisher.publish(tmp_path / "adapter", "a")
     with Admin() as admin, Publisher() as publisher:
-        admin.recover()
-        assert publisher.publish(tmp_path / "adapter", "a").version == 4
+        [recovered] = admin.recover()
+        assert publisher.publish(tmp_path / "adapter", "a").version == recovered.sequence + 1 > 3
 
 
 def test_both_daemons_are_observable_and_keep_their_secrets(tmp_path):

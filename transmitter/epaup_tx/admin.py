@@ -9,29 +9,29 @@ from pathlib import Path
 
 from epaup.client import Client
 from epaup.errors import EpaupError, InputError, NotFoundError, TrustError
-from epaup.limits import LIMITS
 from epaup.names import check_patterns, digest_of, matches, split_address
-from epaup.status import HeadInfo, format_time
+from epaup.status import format_time
 from epaup.system import disk
 from epaup.system.progress import Progress, silent
 from epaup.trust.dsse import KEYRING_TYPE, PrivateKey, public_bytes, sign
 from epaup.trust.invite import anchor_of, encode_invite
+from epaup.trust.labels import check_text
 from epaup.trust.rules import TrustedKeyring, accept_keyring
 from epaup_proto.v1.trust_pb2 import Envelope, Keyring, PublisherKey
-from epaup_tx.defaults import KEEP_VERSIONS, LISTEN, UPLOAD_GRACE_SECONDS
+from epaup_tx.defaults import LISTEN, UPLOAD_GRACE_SECONDS
 from epaup_tx.fleet import certificates
 from epaup_tx.fleet.backup import Moved, back_up, move
 from epaup_tx.fleet.key_files import ensure_key, load_key, read_public
 from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.fleet.setup import make_invite
 from epaup_tx.fleet.tokens import new_token
-from epaup_tx.heads.next_head import Target
-from epaup_tx.heads.recovery import Recovered, current_above, evidence, missed_keyrings
+from epaup_tx.heads.recovery import Recovered, recover
+from epaup_tx.heads.revocation import Involvement, involvements, sign_anew
 from epaup_tx.heads.session import Signer
 from epaup_tx.storage.access import Grant
 from epaup_tx.storage.catalog import reading, writing
+from epaup_tx.storage.database.base import Database
 from epaup_tx.storage.retention import Collected, collect
-from epaup_tx.storage.schema import Database
 
 PathLike = str | os.PathLike[str]
 
@@ -103,15 +103,15 @@ class Admin(Client):
         """Its open streams end too."""
         with writing(self._database()) as catalog:
             grants = {grant.hash: grant for grant in catalog.grants()}
-            grant = grants[
-                _pick("invite", id, {hash: g.label for hash, g in grants.items()}, "invites")
-            ]
+            labels = {hash: grant.label for hash, grant in grants.items()}
+            grant = grants[_pick("invite", id, labels, "invites")]
             if grant.hash == digest_of(self._locator.invite().token.encode()):
                 raise InputError(
                     "that is this home's own invite",
                     f"delete {self._home.invite} and restart the server, which makes another; then revoke it",
                 )
-            catalog.set_grant(revoked := replace(grant, revoked=True))
+            revoked = replace(grant, revoked=True)
+            catalog.set_grant(revoked)
         return _describe_grant(revoked)
 
     def keys(self) -> list[KeyInfo]:
@@ -127,49 +127,42 @@ class Admin(Client):
 
     def enrol(self, public_key: PathLike, names: str | Iterable[str], label: str = "") -> KeyInfo:
         """Let a key sign these names. Enrolling it again replaces its names."""
-        public, patterns = read_public(Path(public_key)), check_patterns(names)
-        keyid, heads = digest_of(public), self.list()
-        if lost := [h.name for h in heads if h.key == keyid and not matches(patterns, h.name)]:
+        public = read_public(Path(public_key))
+        patterns = check_patterns(names)
+        label = check_text("the label", label or Path(public_key).stem)
+        keyid = digest_of(public)
+        lost = [h.name for h in self.list() if h.key == keyid and not matches(patterns, h.name)]
+        if lost:
             raise InputError(
                 f"this would stop {', '.join(lost)}, which the key has signed",
                 "add those with --names, or first publish them with another key",
             )
-        entry = PublisherKey(key=public, label=label or Path(public_key).stem, names=patterns)
+        entry = PublisherKey(key=public, label=label, names=patterns)
         self._change_keyring(lambda publishers: publishers | {keyid: entry})
         return KeyInfo(keyid, "publisher", entry.label, patterns)
 
     def signed_by(self, key: str) -> list[str]:
         """The names in service with a head or a release that a key signed. `key` is an id or label."""
-        keyid = self._pick_key(key)
-        return [
-            h.name for h in self.list() if h.version and (h.key == keyid or self._brought(keyid, h))
-        ]
+        return [found.name for found in self._involvements(self._pick_key(key)) if found.is_serving]
 
     def revoke_key(self, key: str, *, resign: bool) -> list[str]:
         """Gives the names that it had signed. Unless they are signed anew, its releases stop."""
-        keyid, names, heads = self._pick_key(key), self.signed_by(key), self.list()
+        keyid = self._pick_key(key)
         self._root()
-        # Its own heads lapse with it. Those of other keys that carry its releases do not.
-        to_sign = [
-            h for h in heads if (h.key == keyid if resign else h.key != keyid and h.name in names)
-        ]
+        involved = self._involvements(keyid)
+        to_sign = [found.name for found in involved if found.needs_a_head(resign)]
         if to_sign and digest_of(public_bytes(self._signer.key)) == keyid:
             raise InputError(
                 "the key to revoke is the one that would sign again",
                 "make and enrol another, and give it with --key",
             )
         # Signed anew first, so that no receiver has a gap.
-        for head in to_sign:
-            with self._signer.session(head.name) as session:
-                target = session.current.target
-                if not resign:
-                    is_tainted = head.version in self._brought(keyid, head)
-                    target = Target(None if is_tainted else target.stable)
-                session.commit(session.sign(target))
+        for name in to_sign:
+            sign_anew(self._signer.unlocked_session(name), keyid, resign=resign)
         self._change_keyring(
             lambda publishers: {id: p for id, p in publishers.items() if id != keyid}
         )
-        return names
+        return [found.name for found in involved if found.is_serving]
 
     def rotate_root(self) -> KeyInfo:
         """Replace the root key, in its own file. Receivers follow, since the old one signs the new."""
@@ -200,17 +193,29 @@ class Admin(Client):
         with writing(self._database()) as catalog:
             catalog.set_tls(tls)
         invite = self._locator.invite()
-        invite.ca_certificate, invite.server_name = tls.tls_authority, tls.tls_name.decode()
+        invite.ca_certificate = tls.tls_authority
+        invite.server_name = tls.tls_name.decode()
         disk.write_file(self._home.invite, encode_invite(invite).encode())
         return format_time(certificates.expiry(tls.tls_chain).timestamp())
 
-    def gc(self, keep: int = KEEP_VERSIONS, grace: float = UPLOAD_GRACE_SECONDS) -> Collected:
-        """Delete all but the last `keep` versions of each name, its canary, and what receivers run."""
-        return collect(self._signer.locator.repository(), None, keep, grace)
+    def gc(
+        self, keep: int | None = None, grace: float = UPLOAD_GRACE_SECONDS, *, dry_run: bool = False
+    ) -> Collected:
+        """Delete the versions that no one needs. `keep` is the fleet's, unless given for this run."""
+        repository = self._signer.locator.repository()
+        return collect(
+            repository.database, repository.blobs, keep=keep, grace=grace, dry_run=dry_run
+        )
 
-    def backup(self, folder: PathLike) -> Path:
-        """Copy the home's catalog, blobs and keys, while it serves. The copy is itself a home."""
-        return back_up(self._signer.locator.repository(), self._home, Path(folder))
+    def backup(
+        self, folder: PathLike, *, allow_damage: bool = False, progress: Progress = silent
+    ) -> Path:
+        """Copy the home's catalog, blobs and keys, while it serves. The copy is itself a home.
+
+        Raises CorruptError if a blob is missing or wrong, unless `allow_damage`.
+        """
+        repository = self._signer.locator.repository()
+        return back_up(repository, self._home, Path(folder), allow_damage, progress)
 
     def move(
         self, catalog: str | None = None, blobs: str | None = None, progress: Progress = silent
@@ -221,34 +226,11 @@ class Admin(Client):
         return moved
 
     def recover(self) -> list[Recovered]:
-        """After a restore, sign each name again above the highest head that the fleet has seen."""
-        repository, store = self._signer.locator.repository(), self._signer.store()
-        status = repository.status("")
-        keyring = accept_keyring(anchor_of(self._locator.invite()), status.state.keyrings)
-        with writing(repository.database) as catalog:
-            for missed in missed_keyrings(keyring, status, store):
-                catalog.add_keyring(missed, missed.root != keyring.root)
-                keyring = missed
-        recovered = []
-        for name, ahead in sorted(evidence(keyring, status, store).items()):
-            with self._signer.session(name) as session:
-                current = current_above(keyring, repository.state([name]), name, ahead)
-                if current is None:
-                    continue
-                session.build_on(current)
-                head = session.sign(current.target)
-                session.commit(head)
-            version = head.body.stable.version or None
-            lost_version = ahead.body.stable.version or None
-            recovered.append(Recovered(name, head.body.sequence, version, lost_version))
-        return recovered
+        """After a restore, sign each name again above any head that the fleet can have seen."""
+        return recover(self._signer)
 
-    def _brought(self, keyid: str, head: HeadInfo) -> set[int | None]:
-        """Those of a head's versions that this key introduced."""
-        versions = {head.version, head.canary_version} - {None}
-        depth = max(((head.sequence or 0) - (version or 0) + 1 for version in versions), default=1)
-        earlier = self.history(head.name, max(1, min(depth, LIMITS.history)))
-        return versions & {info.sequence for info in earlier if info.key == keyid}
+    def _involvements(self, keyid: str) -> list[Involvement]:
+        return involvements(self._signer.locator.repository(), self._current_keyring(), keyid)
 
     def _database(self) -> Database:
         return self._signer.locator.repository().database
@@ -263,13 +245,15 @@ class Admin(Client):
     def _root(self) -> PrivateKey:
         """The root key. A rotation that reached the catalog is finished here."""
         hint = "give the fleet's root key with --root-key"
-        root, pending = self._current_keyring().root, self._root_path.with_suffix(".next.pem")
+        root = self._current_keyring().root
+        pending = self._root_path.with_suffix(".next.pem")
         if pending.exists() and public_bytes(load_key(pending, hint)) == root:
             with contextlib.suppress(FileNotFoundError):
                 pending.with_suffix(".pub").replace(self._root_path.with_suffix(".pub"))
             pending.replace(self._root_path)
             disk.sync(pending.parent)
-        if public_bytes(key := load_key(self._root_path, hint)) != root:
+        key = load_key(self._root_path, hint)
+        if public_bytes(key) != root:
             raise TrustError(f"{self._root_path} is not this fleet's root key", hint)
         return key
 
@@ -278,7 +262,8 @@ class Admin(Client):
         change: Callable[[dict[str, PublisherKey]], dict[str, PublisherKey]],
         successor: PrivateKey | None = None,
     ) -> None:
-        root, known = self._root(), self._current_keyring()
+        root = self._root()
+        known = self._current_keyring()
         with writing(self._database()) as catalog:
             current = accept_keyring(known, catalog.keyrings())
             body = Keyring(
@@ -300,8 +285,11 @@ class Admin(Client):
         return _pick("key", key, labels, "keys list")
 
     def _public_address(self) -> str:
-        host, port = split_address((disk.read_file(self._home.serving) or LISTEN.encode()).decode())
-        return f"{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"
+        listen = disk.read_file(self._home.serving) or LISTEN.encode()
+        host, port = split_address(listen.decode())
+        if host in ("0.0.0.0", "[::]"):
+            host = socket.gethostname()
+        return f"{host}:{port}"
 
 
 def _pick(what: str, text: str, labels: dict[str, str], verb: str) -> str:

@@ -241,6 +241,7 @@ class Version(google.protobuf.message.Message):
     RAN_FIELD_NUMBER: builtins.int
     REFUSED_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
+    RETIRED_FIELD_NUMBER: builtins.int
     version: builtins.int
     standing: builtins.bool
     """It has been the stable version, and no rollback has undone that."""
@@ -249,6 +250,8 @@ class Version(google.protobuf.message.Message):
     refused: builtins.bool
     """A receiver has refused it."""
     pinned: builtins.bool
+    retired: builtins.bool
+    """The name was retired after it, and it has not been stable since."""
     @property
     def head(self) -> epaup_proto.v1.trust_pb2.Envelope:
         """The one that introduced it, or signed it anew when its key was revoked."""
@@ -262,9 +265,10 @@ class Version(google.protobuf.message.Message):
         ran: builtins.bool = ...,
         refused: builtins.bool = ...,
         pinned: builtins.bool = ...,
+        retired: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["head", b"head"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["head", b"head", "pinned", b"pinned", "ran", b"ran", "refused", b"refused", "standing", b"standing", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["head", b"head", "pinned", b"pinned", "ran", b"ran", "refused", b"refused", "retired", b"retired", "standing", b"standing", "version", b"version"]) -> None: ...
 
 global___Version = Version
 

@@ -226,6 +226,7 @@ class Head(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     CANARY_LABELS_FIELD_NUMBER: builtins.int
+    VOUCHED_FIELD_NUMBER: builtins.int
     fleet: builtins.str
     name: builtins.str
     sequence: builtins.int
@@ -259,6 +260,10 @@ class Head(google.protobuf.message.Message):
 
     @property
     def canary_labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def vouched(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Versions that a key about to be revoked introduced, and that this head's signer answers for."""
+
     def __init__(
         self,
         *,
@@ -275,9 +280,10 @@ class Head(google.protobuf.message.Message):
         reason: builtins.str = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         canary_labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        vouched: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["canary", b"canary", "fallback", b"fallback", "stable", b"stable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "canary", b"canary", "canary_labels", b"canary_labels", "canary_share", b"canary_share", "expires_at", b"expires_at", "fallback", b"fallback", "fleet", b"fleet", "labels", b"labels", "name", b"name", "reason", b"reason", "sequence", b"sequence", "signed_at", b"signed_at", "stable", b"stable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "canary", b"canary", "canary_labels", b"canary_labels", "canary_share", b"canary_share", "expires_at", b"expires_at", "fallback", b"fallback", "fleet", b"fleet", "labels", b"labels", "name", b"name", "reason", b"reason", "sequence", b"sequence", "signed_at", b"signed_at", "stable", b"stable", "vouched", b"vouched"]) -> None: ...
 
 global___Head = Head
 

@@ -4,6 +4,7 @@ import time
 import pytest
 
 from epaup.errors import InputError, NotFoundError
+from epaup.system import disk
 from epaup_tx.storage.blobs import claim
 
 ONE, TWO = "1" * 64, "2" * 64
@@ -15,7 +16,7 @@ def blobs(home):
 
 
 def put(blobs, name, blob, data):
-    with blobs.scratch() as scratch:
+    with disk.scratch_folder(blobs.uploads()) as scratch:
         (scratch / "file").write_bytes(data)
         blobs.put(name, blob, scratch / "file")
 
@@ -30,7 +31,7 @@ def test_a_blob_reads_back_from_any_offset(blobs, size):
 def test_a_missing_blob_is_not_found(blobs):
     put(blobs, "support", ONE, b"x")
     for name, blob, offset in [("support", TWO, 0), ("support", TWO, 7), ("other", ONE, 0)]:
-        assert not blobs.has(name, blob)
+        assert blobs.sizes(name, [blob]) == {}
         with pytest.raises(NotFoundError):
             list(blobs.read(name, blob, offset))
 
@@ -43,6 +44,7 @@ def test_a_listing_has_only_that_names_blobs(blobs):
     ((blob, (size, stored_at)),) = blobs.listing("team").items()
     assert (blob, size) == (ONE, 3) and abs(stored_at - time.time()) < 600
     assert blobs.listing("tea") == {}
+    assert blobs.sizes("team", [ONE, TWO]) == {ONE: 3}
 
 
 def test_storing_again_mends_a_blob_and_deleting_twice_is_harmless(blobs):
@@ -51,7 +53,7 @@ def test_storing_again_mends_a_blob_and_deleting_twice_is_harmless(blobs):
     assert b"".join(blobs.read("support", ONE, 0)) == b"whole"
     blobs.delete("support", ONE)
     blobs.delete("support", ONE)
-    assert not blobs.has("support", ONE)
+    assert blobs.sizes("support", [ONE]) == {}
 
 
 def test_a_store_is_never_two_fleets(blobs, repository):

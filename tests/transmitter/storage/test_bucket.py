@@ -5,15 +5,19 @@ import time
 import pytest
 
 from epaup.errors import UnavailableError
+from epaup_tx import s3
 from epaup_tx.storage import bucket
 from tests.cluster.servers import CREDENTIALS
 
 
 class SlowBucket(http.server.BaseHTTPRequestHandler):
-    """Takes a second over each request."""
+    """Takes its time over each upload."""
+
+    def do_HEAD(self):
+        self.send_error(404)
 
     def do_PUT(self):
-        time.sleep(1)
+        time.sleep(1.5)
         self.server.stored[self.path] = self.rfile.read(int(self.headers["Content-Length"]))
         self.send_response(200)
         self.send_header("ETag", '"1"')
@@ -23,8 +27,8 @@ class SlowBucket(http.server.BaseHTTPRequestHandler):
 def test_a_large_upload_may_outlast_the_limit_on_silence(tmp_path, monkeypatch):
     for variable, value in CREDENTIALS.items():
         monkeypatch.setenv(variable, value)
-    monkeypatch.setitem(bucket._CLIENT, "read_timeout", "100ms")
-    monkeypatch.setitem(bucket._RETRY, "max_retries", 0)
+    monkeypatch.setitem(s3.CLIENT, "read_timeout", "700ms")
+    monkeypatch.setitem(s3.RETRY, "max_retries", 0)
     (file := tmp_path / "blob").write_bytes(bytes(2 << 20))
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowBucket) as server:
         server.stored = {}

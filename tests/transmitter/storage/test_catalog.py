@@ -5,13 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from epaup.errors import ConflictError, NotFoundError, RefusedError
-from epaup.store import Store
-from epaup.trust.invite import anchor_of, home_invite
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_tx import Publisher
 from epaup_tx.admin import Admin
-from epaup_tx.fleet.key_files import load_key
-from epaup_tx.heads.next_head import Target, read_current
+from epaup_tx.fleet.locator import HomeLocator
+from epaup_tx.heads.next_head import Target
+from epaup_tx.heads.session import Signer
 from epaup_tx.server.feed import Feed
 from epaup_tx.server.presence_writer import PresenceWriter
 from epaup_tx.storage import presence, schema
@@ -46,12 +45,13 @@ def test_patterns_choose_names_and_are_never_sql(repository, publish):
 
 def test_of_racing_commits_exactly_one_wins(home, repository, publish, tmp_path):
     publish()
-    store, anchor = Store(tmp_path / "store").create(), anchor_of(home_invite(home.path))
-    tip, key = read_current(repository, store, anchor, "support"), load_key(home.publisher_key, "")
+    with contextlib.closing(HomeLocator(home.path, None)) as locator:
+        session = Signer(locator, None).unlocked_session("support")
+        current = session.current
 
     def commit(racer):
-        head = tip.sign(Target(tip.target.stable, lifetime=1000 * racer), key)
-        request = pb.CommitRequest(name="support", previous=tip.previous, head=head.envelope)
+        head = session.sign(Target(current.target.stable, lifetime=1000 * racer))
+        request = pb.CommitRequest(name="support", previous=current.previous, head=head.envelope)
         with contextlib.closing(home.open_repository()) as own, contextlib.suppress(ConflictError):
             own.commit(request)
             own.commit(request)  # The same head twice succeeds.
@@ -66,7 +66,8 @@ def test_of_racing_commits_exactly_one_wins(home, repository, publish, tmp_path)
 def test_a_failed_write_leaves_nothing(repository, publish):
     publish()
     with pytest.raises(ZeroDivisionError), writing(repository.database) as catalog:
-        assert catalog.keep_records("support", []) == 1
+        catalog.keep_records("support", [])
+        assert catalog.records("support") == {}
         raise ZeroDivisionError
     with reading(repository.database) as catalog:
         assert len(catalog.records("support")) == 1
@@ -75,9 +76,9 @@ def test_a_failed_write_leaves_nothing(repository, publish):
 def test_a_snapshot_neither_sees_nor_holds_up_a_publish(repository, publish):
     publish("first")
     with repository.database.snapshot() as connection:
-        assert Catalog(connection).count_names() == 1
+        assert Catalog(connection).count_names("serving") == 1
         publish("second")
-        assert Catalog(connection).count_names() == 1
+        assert Catalog(connection).count_names("serving") == 1
 
 
 def test_collection_keeps_the_newest_and_what_a_receiver_runs(repository, tmp_path):
@@ -90,7 +91,7 @@ def test_collection_keeps_the_newest_and_what_a_receiver_runs(repository, tmp_pa
         report = pb.NameReport(name="support", live={"record": record})
         (batch := presence.Batch()).report("r", pb.ReportRequest(reports=[report]))
         batch.write(repository.database)
-        collected = collect(repository, keep=2)
+        collected = collect(repository.database, repository.blobs, keep=2)
         assert (collected.releases, collected.blobs) == (2, 2)
         for version in (1, 4, 5):
             fetched = publisher.fetch(f"support@{version}")
@@ -107,9 +108,13 @@ def test_followers_are_those_of_every_live_server(repository):
     arrive(database, "2", ["sup*"], "b")
     arrive(database, "3", ["other"], "b")
     arrive(database, "4", ["*"], "never heard from")
-    assert sorted(presence.followers(database, "support")) == ["1", "2"]
-    presence.sign_off(database, "b")
     presence.forget_absent(database)
+    assert sorted(presence.followers(database, "support")) == ["1", "2"]
+    with database.writing() as connection:
+        connection.execute(schema.servers.update().values(seen_at=0).filter_by(id="b"))
+    presence.end_lapsed_sessions(database)
+    presence.forget_absent(database)
+    assert presence.followers(database, "support") == ["1"]
     found = {status.id: status.connected for status in presence.statuses(database, ["support"])}
     assert found == {"1": True, "2": False, "4": False}
 
@@ -120,7 +125,7 @@ def test_a_late_word_from_one_replica_does_not_disconnect_a_receiver_of_another(
         presence.heartbeat(database, server)
     arrive(database, "1", ["*"], "b")
     arrive(database, "1", ["*"], "a", "old")
-    (batch := presence.Batch()).depart("old")
+    (batch := presence.Batch()).end("old")
     batch.write(database)
     assert presence.followers(database, "support") == ["1"]
 
@@ -129,13 +134,13 @@ def test_a_thousand_reports_share_one_transaction(repository):
     writes = []
 
     async def report_all():
-        clerk = PresenceWriter(repository.database, lambda: writes.append(1))
-        task = asyncio.create_task(clerk.run())
+        writer = PresenceWriter(repository.database, lambda: writes.append(1))
+        task = asyncio.create_task(writer.run())
         requests = [
             pb.ReportRequest(receiver={"secret": b"%16d" % n}, reports=[{"name": "support"}])
             for n in range(1000)
         ]
-        await asyncio.gather(*map(clerk.report, requests))
+        await asyncio.gather(*map(writer.report, requests))
         task.cancel()
 
     asyncio.run(report_all())
@@ -153,7 +158,9 @@ def test_the_feed_follows_a_catalog_that_has_gone_back(repository, publish):
         await feed.refresh()
         with repository.database.writing() as connection:
             connection.execute(schema.names.delete().where(schema.names.c.name == "lost"))
-            connection.execute(schema.meta.update().values(change=schema.meta.c.change - 1))
+            connection.execute(
+                schema.meta.update().values(last_change=schema.meta.c.last_change - 1)
+            )
         await feed.refresh()
         return list(feed.heads)
 
@@ -162,7 +169,7 @@ def test_the_feed_follows_a_catalog_that_has_gone_back(repository, publish):
 
 def test_a_newer_catalog_is_refused(home, repository):
     with repository.database.writing() as connection:
-        connection.execute(schema.meta.update().values(format=2))
+        connection.execute(schema.meta.update().values(format=schema.CATALOG_FORMAT + 1))
     with pytest.raises(RefusedError, match="upgrade"):
         home.open_repository()
 

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from click import FloatRange, option
 
 from epaup.cli.command import PATH, F, invite_option, json_option, setting
-from epaup_tx.defaults import KEEP_VERSIONS
 
 if TYPE_CHECKING:
     from epaup.client import Client
+    from epaup_tx.publisher import Publisher
 
 wait_option = option(
     "--wait", is_flag=True, help="Return once every receiver that follows the name has acted on it."
@@ -23,9 +23,7 @@ key_option = setting(
 root_key_option = setting(
     "--root-key", type=PATH, metavar="FILE", help="The root key. Default: the home's."
 )
-keep_option = setting(
-    "--keep", default=KEEP_VERSIONS, metavar="N", help="Versions of each name to keep."
-)
+reason_option = option("--reason", default="", metavar="TEXT", help="Why, for the history.")
 catalog_option = setting(
     "--catalog",
     metavar="URL",
@@ -48,6 +46,12 @@ base_option = option(
 def signing_options(verb: F) -> F:
     """Those of every verb that signs a head."""
     return wait_option(timeout_option(key_option(invite_option(json_option(verb)))))
+
+
+def open_publisher(invite: Path | None, key: Path | None = None) -> "Publisher":
+    from epaup_tx.publisher import Publisher
+
+    return Publisher(invite=invite, key=key)
 
 
 def open_client(invite: Path | None) -> "Client":

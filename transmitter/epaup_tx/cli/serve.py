@@ -1,8 +1,8 @@
 from click import command
 
 from epaup.cli.command import become_daemon, log_json_option, setting
-from epaup_tx.cli.options import blobs_option, catalog_option, keep_option
-from epaup_tx.defaults import LISTEN
+from epaup_tx.cli.options import blobs_option, catalog_option
+from epaup_tx.defaults import KEEP_VERSIONS, LISTEN
 
 
 @command()
@@ -36,7 +36,12 @@ from epaup_tx.defaults import LISTEN
     metavar="HOST:PORT",
     help="With no bucket: where a mirror fills its cache, by signed links over plain HTTP.",
 )
-@keep_option
+@setting(
+    "--keep",
+    type=int,
+    metavar="N",
+    help=f"Versions of each name that the fleet keeps from now on. At first {KEEP_VERSIONS}.",
+)
 @log_json_option
 def serve(
     listen: str,
@@ -46,7 +51,7 @@ def serve(
     replica: bool,
     presign: bool | None,
     mirror_listen: str | None,
-    keep: int,
+    keep: int | None,
     log_json: bool,
 ) -> None:
     """Serve adapters to receivers. The first run makes keys and a catalog in EPAUP_HOME."""

@@ -1,3 +1,5 @@
+"""The `status` verb."""
+
 from __future__ import annotations
 
 import contextlib
@@ -40,43 +42,55 @@ def status(name: str | None, watch: bool, invite: Path | None, as_json: bool) ->
 
 def _watch(client: Client, name: str | None, as_json: bool) -> None:
     if as_json or not sys.stdout.isatty():
-        shown = None
-        for names in _statuses(client, name):
-            text = names if isinstance(names, str) else _render(names, ages=False)
-            if text != shown and as_json:
-                print_json({"error": names} if isinstance(names, str) else names)
-            elif text != shown:
-                print(text, flush=True)
-            shown = text
+        _print_changes(_statuses(client, name), as_json)
         return
     from rich.live import Live
     from rich.text import Text
 
     with Live() as live:
-        for names in _statuses(client, name):
-            live.update(Text(names if isinstance(names, str) else _render(names)))
+        for names, fault in _statuses(client, name):
+            live.update(Text(fault or _render(names)))
 
 
-def _statuses(client: Client, name: str | None) -> Iterator[list[NameStatus] | str]:
+def _print_changes(statuses: Iterator[tuple[list[NameStatus], str]], as_json: bool) -> None:
+    shown = None
+    for names, fault in statuses:
+        text = fault or _render(names, ages=False)
+        if text == shown:
+            continue
+        shown = text
+        if not as_json:
+            print(text, flush=True)
+        elif fault:
+            print_json({"error": fault})
+        else:
+            print_json(names)
+
+
+def _statuses(client: Client, name: str | None) -> Iterator[tuple[list[NameStatus], str]]:
     """Each status, or why there is none for now."""
     while True:
         try:
-            yield from client.watch_status(name)
+            for names in client.watch_status(name):
+                yield names, ""
         except UnavailableError as error:
-            yield printable(error.line)
+            yield [], printable(error.line)
         time.sleep(1)
 
 
 def _render(names: list[NameStatus], *, ages: bool = True) -> str:
     lines = []
     for name in names:
-        current = sum(receiver.current and receiver.connected for receiver in name.receivers)
+        counted = [receiver for receiver in name.receivers if receiver.follows_head]
+        current = sum(receiver.current and receiver.connected for receiver in counted)
         lines += wrapped(
-            f"{name.name}: {describe(name)}; {current} of {len(name.receivers)} receivers current",
+            f"{name.name}: {describe(name)}; {current} of {len(counted)} receivers current",
             hanging="    ",
         )
         # Those that need attention come first.
-        receivers = sorted(name.receivers, key=lambda r: r.current and r.connected)
+        receivers = sorted(
+            name.receivers, key=lambda r: (not r.follows_head, r.current and r.connected)
+        )
         rows = [
             (
                 r.label,
@@ -96,15 +110,16 @@ def _render(names: list[NameStatus], *, ages: bool = True) -> str:
 def _state(receiver: ReceiverInfo) -> str:
     if not receiver.connected:
         return "silent"
-    return (
-        "lagging"
-        if receiver.state in ("live", "retired") and not receiver.current
-        else receiver.state
-    )
+    if receiver.held_at and receiver.state == "live":
+        return "held"
+    if receiver.state in ("live", "retired") and not receiver.current:
+        return "lagging"
+    return receiver.state.replace("_", " ")
 
 
 def _age(receiver: ReceiverInfo) -> str:
-    if (age := receiver.age_seconds) is None:
+    age = receiver.age_seconds
+    if age is None:
         return "never"
     for unit, scale in (("d", 86400), ("h", 3600), ("min", 60)):
         if age >= 2 * scale:

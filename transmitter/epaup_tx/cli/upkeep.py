@@ -7,12 +7,13 @@ from click import FloatRange, argument, command, option
 from epaup.cli.command import PATH, json_option
 from epaup.cli.terminal import count, print_json, print_table, progress_bar, report
 from epaup.system.progress import format_bytes
-from epaup_tx.cli.options import blobs_option, catalog_option, keep_option, key_option
+from epaup_tx.cli.options import blobs_option, catalog_option, key_option
 from epaup_tx.defaults import UPLOAD_GRACE_SECONDS
 
 
 @command()
-@keep_option
+@option("--keep", type=int, metavar="N", help="Versions to keep this time. Default: the fleet's.")
+@option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @option(
     "--grace",
     type=FloatRange(0),
@@ -21,31 +22,39 @@ from epaup_tx.defaults import UPLOAD_GRACE_SECONDS
     help="How long a blob may wait for its head.",
 )
 @json_option
-def gc(keep: int, grace: float, as_json: bool) -> None:
+def gc(keep: int | None, dry_run: bool, grace: float, as_json: bool) -> None:
     """Delete old versions now. A running server does this by itself."""
     from epaup_tx.admin import Admin
 
     with Admin() as admin:
-        done = admin.gc(keep, grace)
-    report(
-        done,
-        f"deleted {count(done.releases, 'release')}, and freed {format_bytes(done.freed_bytes)}",
-        as_json,
-    )
+        done = admin.gc(keep, grace, dry_run=dry_run)
+    releases = count(done.releases, "release")
+    freed = format_bytes(done.freed_bytes)
+    if dry_run:
+        text = (
+            f"keeping {done.keep} versions of each name would delete {releases}, and free {freed}"
+        )
+    else:
+        text = f"deleted {releases}, and freed {freed}"
+    report(done, text, as_json)
+    if dry_run and not as_json:
+        for version in done.versions:
+            print(f"  {version}")
 
 
 @command()
 @argument("folder", type=PATH, metavar="DIR")
+@option("--allow-damage", is_flag=True, help="Copy the rest, even if a blob is missing or wrong.")
 @json_option
-def backup(folder: Path, as_json: bool) -> None:
-    """Copy the catalog, blobs and keys, while serving. To restore, use the copy as EPAUP_HOME.
+def backup(folder: Path, allow_damage: bool, as_json: bool) -> None:
+    """Copy the catalog, blobs and keys, checking each blob, while serving.
 
-    DIR is a new folder.
+    DIR is a new folder. To restore, use it as EPAUP_HOME, and run `recover`.
     """
     from epaup_tx.admin import Admin
 
-    with Admin() as admin:
-        path = admin.backup(folder)
+    with Admin() as admin, progress_bar() as progress:
+        path = admin.backup(folder, allow_damage=allow_damage, progress=progress)
     report(
         {"path": path}, f"backed up to {path}; it holds the home's keys, so keep it secret", as_json
     )
@@ -66,11 +75,11 @@ def move(catalog: str | None, blobs: str | None, as_json: bool) -> None:
     report(moved, f"{text}; this home uses them from now on", as_json)
 
 
-@command(short_help="After a restore, sign above what receivers have seen.")
+@command(short_help="After a restore, sign every name above what the fleet has seen.")
 @key_option
 @json_option
 def recover(key: Path | None, as_json: bool) -> None:
-    """After a restore, once receivers have reconnected: sign above what they have seen."""
+    """After a restore, once receivers have reconnected: sign each name above all that was lost."""
     from epaup_tx.admin import Admin
 
     with Admin(key=key) as admin:
@@ -82,6 +91,6 @@ def recover(key: Path | None, as_json: bool) -> None:
             (r.name, r.sequence, r.version or "retired", r.lost_version or "retired")
             for r in recovered
         ]
-        print_table(["NAME", "NEW HEAD", "NOW RUNS", "HAD REACHED"], rows)
+        print_table(["NAME", "NEW HEAD", "NOW RUNS", "KNOWN TO HAVE REACHED"], rows)
     else:
-        print("no receiver that has reported is ahead of the catalog")
+        print("no name needed a new head")

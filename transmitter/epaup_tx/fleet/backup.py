@@ -1,27 +1,34 @@
 """Copies of a home's catalog and blobs: a backup, taken while it serves, and a move."""
 
 import contextlib
+import logging
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from epaup.errors import ConflictError, InputError
+from epaup.errors import ConflictError, CorruptError, InputError
 from epaup.system import disk
 from epaup.system.progress import Progress, silent
 from epaup.trust.invite import home_invite
-from epaup_tx.fleet.home import Home
-from epaup_tx.storage.backends import Backends
-from epaup_tx.storage.blobs import claim
-from epaup_tx.storage.catalog import Catalog, reading, writing
-from epaup_tx.storage.copying import (
+from epaup_proto.v1.trust_pb2 import Head
+from epaup_tx.fleet.copying import (
     PRESENCE_TABLES,
     TABLES,
+    Blob,
     all_blobs,
     copy_blobs,
     copy_repository,
     copy_tables,
 )
+from epaup_tx.fleet.home import Home
+from epaup_tx.storage.backends import Backends
+from epaup_tx.storage.blobs import claim
+from epaup_tx.storage.catalog import Catalog, reading, writing
+from epaup_tx.storage.damage import note_damage
 from epaup_tx.storage.repository import Repository
+from epaup_tx.storage.retention import blobs_of
+
+log = logging.getLogger("epaup.admin")
 
 
 @dataclass(frozen=True)
@@ -32,15 +39,22 @@ class Moved:
     """Those that the home had already lost."""
 
 
-def back_up(source: Repository, home: Home, folder: Path) -> Path:
-    """The folder appears whole or not at all."""
+def back_up(
+    source: Repository, home: Home, folder: Path, allow_damage: bool, progress: Progress
+) -> Path:
+    """Every blob is checked as it is copied. The folder appears whole or not at all."""
     folder = folder.absolute()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is not empty", "give a new folder")
     with disk.scratch_folder(disk.make_folder(folder.parent)) as scratch:
         copy = Home(disk.make_folder(scratch / "home", 0o700), Backends())
         with contextlib.closing(copy.open_repository()) as target:
-            copy_repository(source, target)
+            lost = copy_repository(source, target, progress)
+            _report_damage(source, lost, allow_damage)
+            with writing(target.database) as catalog:
+                for name, blob in lost:
+                    catalog.mark_damaged(name, [blob])
+                catalog.mark_as_backup()
         if home.root_key.parent.exists():
             shutil.copytree(home.root_key.parent, copy.root_key.parent)
         shutil.copy(home.invite, copy.invite)
@@ -53,7 +67,8 @@ def back_up(source: Repository, home: Home, folder: Path) -> Path:
 
 def move(home: Home, catalog: str | None, blobs: str | None, progress: Progress = silent) -> Moved:
     """Take a home's fleet to other back ends. Until the last step, the home is as it was."""
-    old, new = home.as_remembered(), home.using(catalog, blobs)
+    old = home.as_remembered()
+    new = home.using(catalog, blobs)
     fleet = home_invite(home.path).fleet
     if new.backends == old.backends:
         raise InputError("the home already uses those back ends", "give new --catalog and --blobs")
@@ -77,14 +92,59 @@ def move(home: Home, catalog: str | None, blobs: str | None, progress: Progress 
         with writing(source.database) as ours:
             # A publish needs no server, so there may have been one meanwhile.
             needed = all_blobs(ours)
-            missing |= copy_blobs(source, target, needed - copied, progress)
+            added = {blob: record for blob, record in needed.items() if blob not in copied}
+            missing |= copy_blobs(source, target, added, progress)
             if moves_catalog:
                 with writing(target.database) as theirs:
                     _check_vacant(theirs, ours)
                     copy_tables(ours.connection, theirs.connection, TABLES + PRESENCE_TABLES)
                 ours.close_for_good()
             home.remember(new.backends)
-            return Moved(ours.count_names(), len(needed - missing), len(needed & missing))
+            lost = len(missing & needed.keys())
+            return Moved(ours.count_names("serving", "retired"), len(needed) - lost, lost)
+
+
+def _report_damage(source: Repository, lost: set[Blob], allow_damage: bool) -> None:
+    """Damage fails a backup, unless it was known already and a later publish has replaced it."""
+    failures: list[str] = []
+    replaced: list[str] = []
+    for name in sorted({name for name, _ in lost}):
+        blobs = {blob for of, blob in lost if of == name}
+        with reading(source.database) as catalog:
+            known = catalog.damaged(name)
+            heads = [Head.FromString(named.head.payload) for named in catalog.current([name])]
+            current = {version for h in heads for version in (h.stable.version, h.canary.version)}
+            damage = _damage_by_version(catalog, name, blobs)
+        for version, its_blobs in damage.items():
+            is_replaced = version not in current and its_blobs <= known
+            listed_in = replaced if is_replaced else failures
+            listed_in.append(f"{name}@{version}")
+            if version in current:  # So that the next publish does not build on it.
+                note_damage(source.database, name, its_blobs)
+    if failures and not allow_damage:
+        raise CorruptError(
+            f"no backup was made: blobs of {_some(failures)} are missing or wrong",
+            "publish a name's current version again to mend it, "
+            "or back up the rest with --allow-damage",
+        )
+    if failures or replaced:
+        log.warning("the backup lacks %s, whose blobs are damaged", _some(failures + replaced))
+
+
+def _damage_by_version(catalog: Catalog, name: str, lost: set[str]) -> dict[int, set[str]]:
+    records = catalog.records(name)
+    found = {}
+    for version, record in catalog.versions.records(name):
+        needed = blobs_of([records.get(record, b"")])
+        needed.update(entry.blob for entry in catalog.route(name, record).values())
+        if needed & lost:
+            found[version] = needed & lost
+    return found
+
+
+def _some(versions: list[str]) -> str:
+    more = f" and {len(versions) - 10} more" if len(versions) > 10 else ""
+    return ", ".join(versions[:10]) + more
 
 
 def _check_vacant(theirs: Catalog, ours: Catalog) -> None:

@@ -93,15 +93,18 @@ class Home:
 
     def _check_fleet(self, repository: Repository) -> None:
         """The home, the catalog and the blobs must all be one fleet's."""
-        fleet, label = repository.fleet(), repository.database.label
+        fleet = repository.fleet()
+        label = repository.database.label
         move = "to take this home's fleet there, run `epaup-tx move`"
+        if self.invite.exists() and fleet is None:
+            raise InputError(
+                f"the catalog {label} holds no fleet, and {self.path} has one of its own",
+                f"{move}; for a new one, use another EPAUP_HOME",
+            )
         if self.invite.exists() and fleet != home_invite(self.path).fleet:
             raise InputError(
-                f"the catalog {label} holds {'another' if fleet else 'no'} fleet, "
-                f"and {self.path} has one of its own",
-                "use another EPAUP_HOME"
-                if fleet
-                else f"{move}; for a new one, use another EPAUP_HOME",
+                f"the catalog {label} holds another fleet, and {self.path} has one of its own",
+                "use another EPAUP_HOME",
             )
         if fleet and repository.blobs.owner() != fleet:
             raise InputError(

@@ -12,7 +12,8 @@ from epaup.trust.dsse import PrivateKey, load_public, new_key, public_pem
 
 
 def load_key(path: Path, hint: str) -> PrivateKey:
-    if (pem := disk.read_file(path)) is None:
+    pem = disk.read_file(path)
+    if pem is None:
         raise InputError(f"there is no key at {path}", hint)
     try:
         key = serialization.load_pem_private_key(pem, None)

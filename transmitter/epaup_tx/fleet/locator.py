@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from epaup.formats.release import blob_id
 from epaup.transport.connection import Connection
 from epaup.transport.locator import Locator
-from epaup_proto.v1.release_pb2 import Recipe
 from epaup_proto.v1.trust_pb2 import Invite
 from epaup_tx.fleet.home import Home
 
 if TYPE_CHECKING:
+    from epaup_tx.storage.blobs import Blobs
     from epaup_tx.storage.repository import Repository
+
+log = logging.getLogger("epaup.publisher")
 
 
 class HomeLocator(Locator):
@@ -24,6 +25,7 @@ class HomeLocator(Locator):
         super().__init__(home, given)
         self.files = Home(self.home)
         self._repository: Repository | None = None
+        self._blobs: Blobs | None = None
 
     def set_up(self, *, may_found: bool = True) -> None:
         """Make the home a transmitter's, unless it is one or an invite names another."""
@@ -31,7 +33,13 @@ class HomeLocator(Locator):
             return
         from epaup_tx.fleet.setup import ensure_set_up  # It imports SQLAlchemy, which is slow.
 
-        ensure_set_up(self.files, may_found=may_found)
+        if ensure_set_up(self.files, may_found=may_found):
+            log.warning(
+                "founded a new fleet in %s, since no invite was given. To publish to a fleet that "
+                "exists, set EPAUP_INVITE to the string from `epaup-tx invite --role publish` on "
+                "its transmitter, or EPAUP_HOME to its home",
+                self.home,
+            )
 
     def invite(self) -> Invite:
         if not self.given and self.files.backends.catalog:
@@ -49,13 +57,14 @@ class HomeLocator(Locator):
             self._repository = self.files.open_repository()
         return self._repository
 
-    def upload(self, name: str, recipe: Recipe, blob: Path) -> None:
-        if self.given:
-            self.connection.upload(name, recipe, blob)
-        else:
-            self.files.open_blobs().put(name, blob_id(recipe), blob)
+    def blobs(self) -> Blobs:
+        """The home's own programs store blobs there themselves, even while its server runs."""
+        if self._blobs is None:
+            self._blobs = self.files.open_blobs()
+        return self._blobs
 
     def close_repository(self) -> None:
+        self._blobs = None
         if self._repository:
             self._repository.close()
             self._repository = None

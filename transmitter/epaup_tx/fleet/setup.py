@@ -18,18 +18,23 @@ from epaup_tx.storage.blobs import claim
 from epaup_tx.storage.catalog import Catalog, writing
 
 
-def ensure_set_up(home: Home, *, may_found: bool = True) -> None:
-    """The invite is written last, so a run that is cut short is finished by the next."""
+def ensure_set_up(home: Home, *, may_found: bool = True) -> bool:
+    """Make the home a transmitter's. True if that founded a fleet.
+
+    The invite is written last, so a run that is cut short is finished by the next.
+    """
+    make_home(home.path)
     if home.invite.exists():
-        return
-    with disk.lock(make_home(home.path)):
+        return False
+    with disk.lock(home.path):
         if home.invite.exists():
-            return
+            return False
         with (
             contextlib.closing(home.open_repository()) as repository,
             writing(repository.database) as catalog,
         ):
-            if not catalog.keyrings():
+            is_new = not catalog.keyrings()
+            if is_new:
                 if not may_found:
                     raise no_fleet(repository)
                 _found_fleet(home, catalog)
@@ -40,10 +45,12 @@ def ensure_set_up(home: Home, *, may_found: bool = True) -> None:
             invite = make_invite(catalog, token, "")
         home.remember(home.backends)
         disk.write_file(home.invite, encode_invite(invite).encode())
+    return is_new
 
 
 def make_invite(catalog: Catalog, token: str, address: str) -> Invite:
-    keyring, tls = catalog.keyring(), catalog.tls()
+    keyring = catalog.keyring()
+    tls = catalog.tls()
     return Invite(
         address=address,
         ca_certificate=tls.tls_authority,

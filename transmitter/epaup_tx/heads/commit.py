@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from epaup.errors import ConflictError
+from epaup.errors import ConflictError, InputError
 from epaup.formats.release import Release, open_release
 from epaup.names import digest_of
 from epaup.system.progress import Progress
 from epaup.system.retry import retry
 from epaup.trust.rules import TrustedHead
-from epaup_proto.v1.release_pb2 import Pointer
-from epaup_tx.heads.next_head import Target, target_of_publish
+from epaup_proto.v1.release_pb2 import Pointer, Record
+from epaup_proto.v1.trust_pb2 import Action
+from epaup_tx.heads.next_head import CurrentHead, Target
 from epaup_tx.heads.session import Session
 
 if TYPE_CHECKING:
@@ -25,13 +26,32 @@ _RACE_SECONDS = 30
 
 @dataclass(frozen=True)
 class Rollout:
-    """Which receivers get a release, and for how long they may accept its head."""
+    """Which receivers get a release, for how long they may accept it, and what is said of it."""
 
     canary_share: float | None = None
     lifetime: float | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    reason: str = ""
 
-    def target(self, session: Session, pointer: Pointer) -> Target:
-        return target_of_publish(session.current, pointer, self.canary_share, self.lifetime)
+    def target(self, current: CurrentHead, pointer: Pointer, labels: Mapping[str, str]) -> Target:
+        whole_fleet = Target(pointer, lifetime=self.lifetime, labels=labels, reason=self.reason)
+        now = current.target
+        if self.canary_share is None or now.stable == pointer:
+            return whole_fleet
+        if now.stable is None:
+            raise InputError(
+                f"{current.name!r} has no stable version for the rest of the fleet to run",
+                "publish the first version without --canary",
+            )
+        return replace(
+            whole_fleet,
+            stable=now.stable,
+            labels=now.labels,
+            canary=pointer,
+            canary_labels=labels,
+            canary_share=self.canary_share,
+            action=Action.ACTION_CANARY,
+        )
 
 
 @dataclass(frozen=True)
@@ -46,18 +66,20 @@ class Committed:
 def commit_release(
     session: Session, packed: Packed, known: Sequence[Release], rollout: Rollout, progress: Progress
 ) -> Committed:
-    """`known` are the releases that the current head names. One of them keeps its version."""
-    same = next((release for release in known if release.digest == packed.digest), None)
-    rollout.target(session, Pointer(release=packed.digest))  # If it is to fail, before the upload.
-    record = b""
-    if same is None:
-        record = packed.record.SerializeToString()
+    """`known` are the releases that the current head names.
+
+    Content that is one of those keeps its version, unless it has new labels. Then it becomes a new
+    version over the same blobs. Raises NotFoundError if a blob that it builds on is damaged.
+    """
+    rollout.target(session.current, Pointer(), {})  # If it is to fail, before the upload.
+    commit = functools.partial(_commit_once, session, packed, list(known), rollout)
+    if _same_content(known, packed, rollout) is None:
         for place, blob in enumerate(packed.blobs):
             progress("uploading", place, len(packed.blobs))
             session.upload(packed.record.recipes[place], blob)
     # Losing a race to another publisher costs only a new signature, since the deltas still hold.
     return retry(
-        functools.partial(_commit_once, session, packed.digest, record, same, rollout),
+        commit,
         _RACE_SECONDS,
         on=ConflictError,
         longest_pause=0.05,
@@ -66,16 +88,47 @@ def commit_release(
 
 
 def _commit_once(
-    session: Session, digest: str, record: bytes, same: Release | None, rollout: Rollout
+    session: Session, packed: Packed, known: Sequence[Release], rollout: Rollout
 ) -> Committed:
     current = session.current
-    fresh = Pointer(release=digest, record=digest_of(record), version=current.next_sequence)
-    release = same or open_release(session.name, fresh, record)
-    target = rollout.target(session, release.pointer)
-    if current.head and target == current.target and not target.lifetime:
-        return Committed(current.head, release, session.commit(current.head), unchanged=True)
-    head = session.sign(target)
+    same = _same_content(known, packed, rollout)
+    if same and _keeps_its_version(same, current, rollout):
+        release = same
+        record = b""
+    else:
+        record = _labelled(same.record if same else packed.record, rollout.labels)
+        pointer = Pointer(
+            release=packed.digest, record=digest_of(record), version=current.next_sequence
+        )
+        release = open_release(session.name, pointer, record)
+    target = rollout.target(current, release.pointer, dict(release.record.labels))
     if same and current.head:
-        session.commit(current.head)  # Fails if its bytes have been damaged.
-    sent = record if release.pointer in head.pointers else b""
-    return Committed(head, release, session.commit(head, sent), unchanged=False)
+        # Publishing the same again is how a user asks for a repair, so its blobs are read.
+        followers = session.commit(current.head, verify=True)
+        if target == current.target and not target.lifetime and not current.may_be_behind:
+            return Committed(current.head, release, followers, unchanged=True)
+    head = session.sign(target)
+    return Committed(head, release, session.commit(head, record), unchanged=False)
+
+
+def _same_content(known: Sequence[Release], packed: Packed, rollout: Rollout) -> Release | None:
+    """The stable release and the canary may differ only in their labels."""
+    same = [release for release in known if release.digest == packed.digest]
+    same_labels = [release for release in same if dict(release.record.labels) == rollout.labels]
+    return next(iter(same_labels or same), None)
+
+
+def _keeps_its_version(same: Release, current: CurrentHead, rollout: Rollout) -> bool:
+    # After a lost race the head may no longer name it: it may even have been deleted or revoked.
+    if current.head is None or same.pointer not in current.head.pointers:
+        return False
+    return not rollout.labels or dict(same.record.labels) == rollout.labels
+
+
+def _labelled(record: Record, labels: Mapping[str, str]) -> bytes:
+    copy = Record()
+    copy.CopyFrom(record)
+    if labels:
+        copy.labels.clear()
+        copy.labels.update(labels)
+    return copy.SerializeToString(deterministic=True)

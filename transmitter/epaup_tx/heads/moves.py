@@ -1,41 +1,70 @@
-"""Heads that name releases which already exist: rollback, promotion and retirement."""
+"""Heads that bring no new release: rollback, promotion, retirement and deletion. And pins."""
 
-from collections.abc import Callable
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from epaup.client import HISTORY_DEPTH, find_version, verified_heads
-from epaup.errors import InputError, NotFoundError
-from epaup.names import check_name
+from epaup.errors import ConflictError, InputError, NotFoundError
+from epaup.names import check_name, split_version
 from epaup.status import NameStatus, ReceiverInfo, describe_head
 from epaup.system.progress import silent
-from epaup_tx.heads.next_head import Target, rollback_target
-from epaup_tx.heads.session import Session, Signer
+from epaup.system.retry import retry
+from epaup.trust.labels import check_text
+from epaup_proto.v1.transmitter_pb2 import PinRequest
+from epaup_proto.v1.trust_pb2 import Action
+from epaup_tx.heads.next_head import CurrentHead, Target
+from epaup_tx.heads.session import RETRY_SECONDS, Session, Signer
+from epaup_tx.heads.versions import (
+    KeptVersion,
+    VersionInfo,
+    best_before,
+    describe_version,
+    find_version,
+)
 from epaup_tx.heads.waiting import wait_for_fleet
 
 
 def move_head(
-    signer: Signer, name: str, choose: Callable[[Session], Target], wait: bool, timeout: float
+    signer: Signer,
+    name: str,
+    choose: Callable[[Session], Target],
+    wait: bool,
+    timeout: float,
+    reason: str = "",
 ) -> NameStatus:
     """Sign one head. If another got there first, the choice may no longer hold, so this fails."""
-    with signer.session(check_name(name)) as session:
-        if not session.current.previous:
-            raise NotFoundError(f"nothing is published as {name!r}", "see `epaup-tx list`")
-        head = session.sign(choose(session))
-        followers = session.commit(head)
+    check_text("the reason", reason)
+    session = signer.unlocked_session(check_name(name))
+    current = session.current
+    if not current.previous or (current.head and current.head.is_deletion):
+        raise NotFoundError(f"nothing is published as {name!r}", "see `epaup-tx list`")
+    head = session.sign(replace(choose(session), reason=reason))
+    followers = session.commit(head)
+    # If a publish has this account's copy of the releases, it tidies them itself.
+    with contextlib.suppress(ConflictError), signer.session(name, timeout=0):
         session.store.collect(name, head.pointers)
     receivers: tuple[ReceiverInfo, ...] = ()
     if wait:
         receivers = wait_for_fleet(signer.locator.origin(), head, followers, timeout, silent)
-    return NameStatus(**vars(describe_head(session.current.keyring, head)), receivers=receivers)
+    return NameStatus(**vars(describe_head(current.keyring, head)), receivers=receivers)
 
 
 def rolled_back(session: Session, to: int | None) -> Target:
-    name, current = session.name, session.current
-    history = session.locator.origin().history(name, HISTORY_DEPTH)
-    if to is None:
-        pointer = rollback_target(current, verified_heads(current.keyring, history, name))
-    else:
-        _, pointer = find_version(current.keyring, history, name, to)
-    return Target(pointer, lifetime=current.target.lifetime)
+    current = session.current
+    _, kept = session.versions()
+    chosen = _version_before(current, kept) if to is None else find_version(kept, current.name, to)
+    # The version that is being left is no fallback, unless nothing else is known to run.
+    fallbacks = [v for v in best_before(kept, chosen.number) if not v.hearsay.retired]
+    if not chosen.hearsay.ran and not any(version.hearsay.ran for version in fallbacks):
+        fallbacks[:0] = [version for version in current.fallbacks if version.hearsay.ran]
+    session.build_on(replace(current, fallbacks=fallbacks))
+    return Target(
+        chosen.pointer,
+        lifetime=current.target.lifetime,
+        labels=chosen.labels,
+        action=Action.ACTION_ROLLBACK,
+    )
 
 
 def promoted(session: Session) -> Target:
@@ -44,8 +73,49 @@ def promoted(session: Session) -> Target:
         raise InputError(
             f"{session.name!r} has no canary to promote", "publish one with --canary 10%"
         )
-    return Target(now.canary, lifetime=now.lifetime)
+    return Target(
+        now.canary, lifetime=now.lifetime, labels=now.canary_labels, action=Action.ACTION_PROMOTE
+    )
 
 
 def retired(session: Session) -> Target:
-    return Target(None)
+    return Target(None, action=Action.ACTION_RETIRE)
+
+
+def deleted(session: Session) -> Target:
+    return Target(None, action=Action.ACTION_DELETE)
+
+
+def list_versions(signer: Signer, name: str) -> list[VersionInfo]:
+    keyring, kept = signer.unlocked_session(check_name(name)).versions()
+    return [describe_version(keyring, version) for version in kept]
+
+
+def set_pin(signer: Signer, name_at_version: str, pinned: bool) -> None:
+    name, version = split_version(name_at_version)
+    if version is None:
+        raise InputError(f"{name!r} names no version", f"write it as {name}@3")
+    request = PinRequest(name=name, version=version, pinned=pinned)
+    retry(lambda: signer.locator.origin().pin(request), RETRY_SECONDS)
+
+
+def _version_before(current: CurrentHead, kept: Sequence[KeptVersion]) -> KeptVersion:
+    """The stable version under a canary, or else the last one that really ran."""
+    by_number = {version.number: version for version in kept}
+    number = math.inf
+    if current.head and current.head.stable:
+        number = current.head.stable.version
+        stable = by_number.get(current.head.stable.version)
+        fallback = by_number.get(current.head.body.fallback.version)
+        if stable and current.head.canary:
+            return stable
+        # After `rollback --to` a version that is refused, the fleet runs a later one.
+        if stable and not stable.hearsay.ran and fallback and fallback.number > number:
+            return fallback
+    earlier = best_before(kept, number)
+    if not earlier:
+        raise NotFoundError(
+            f"{current.name!r} has no earlier version to roll back to",
+            "name one with --to, or retire it",
+        )
+    return earlier[0]

@@ -2,19 +2,16 @@
 
 import math
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from epaup.client import HISTORY_DEPTH, verified_heads
-from epaup.errors import InputError, NotFoundError, TrustError
+from epaup.errors import TrustError
 from epaup.limits import LIMITS
 from epaup.names import digest_of
-from epaup.store import Store
-from epaup.transport.origin import Origin
+from epaup.store import judge_head
 from epaup.trust.dsse import HEAD_TYPE, PrivateKey, sign
 from epaup.trust.rules import (
     RECOVER,
-    Anchor,
     TrustedHead,
     TrustedKeyring,
     claimed_sequence,
@@ -23,17 +20,24 @@ from epaup.trust.rules import (
     verify_head,
 )
 from epaup_proto.v1.release_pb2 import Pointer
-from epaup_proto.v1.trust_pb2 import Head
+from epaup_proto.v1.transmitter_pb2 import Prepared
+from epaup_proto.v1.trust_pb2 import Action, Head, Ledger
+from epaup_tx.heads.versions import KeptVersion, trusted_versions
 
 
 @dataclass(frozen=True)
 class Target:
-    """What a head is to say."""
+    """What a head is to say. Two are equal if they have the fleet run the same."""
 
     stable: Pointer | None
     canary: Pointer | None = None
     canary_share: float = 0.0
     lifetime: float | None = None
+    labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+    canary_labels: Mapping[str, str] = field(default_factory=dict, compare=False)
+    action: Action.ValueType = field(default=Action.ACTION_PUBLISH, compare=False)
+    reason: str = field(default="", compare=False)
+    vouched: Sequence[int] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,27 @@ class CurrentHead:
     head: TrustedHead | None
     """That head, unless its key has been revoked."""
     next_sequence: int
+    fallbacks: Sequence[KeptVersion] = ()
+    """The best first."""
+    may_be_behind: bool = False
+    """The fleet may have gone further than this head, and then does not accept it."""
 
     @property
     def target(self) -> Target:
-        return target_of(self.head) if self.head else Target(None)
+        if self.head is None:
+            return Target(None)
+        body = self.head.body
+        lifetime = None
+        if body.expires_at:
+            lifetime = max(1, body.expires_at - body.signed_at - 1)
+        return Target(
+            stable=self.head.stable,
+            canary=self.head.canary,
+            canary_share=body.canary_share,
+            lifetime=lifetime,
+            labels=dict(body.labels),
+            canary_labels=dict(body.canary_labels),
+        )
 
     def sign(self, target: Target, key: PrivateKey) -> TrustedHead:
         """The next head. It is checked as a receiver would, so a wrong key fails here."""
@@ -62,73 +83,64 @@ class CurrentHead:
             canary_share=target.canary_share,
             signed_at=int(now),
             expires_at=math.ceil(now + target.lifetime) if target.lifetime else 0,
+            fallback=self._fallback_for(target),
+            action=target.action,
+            reason=target.reason,
+            labels=target.labels,
+            canary_labels=target.canary_labels,
+            vouched=target.vouched,
         )
-        return verify_head(self.keyring, self.name, sign(HEAD_TYPE, body.SerializeToString(), key))
+        envelope = sign(HEAD_TYPE, body.SerializeToString(deterministic=True), key)
+        return verify_head(self.keyring, self.name, envelope)
+
+    def _fallback_for(self, target: Target) -> Pointer | None:
+        if target.stable is None:
+            return None
+        for version in self.fallbacks:
+            if target.canary or version.pointer != target.stable:
+                return version.pointer
+        return None
 
 
-def read_current(origin: Origin, store: Store, anchor: Anchor, name: str) -> CurrentHead:
-    """The signer's own store remembers, so a transmitter cannot have it sign over an old head."""
-    state = origin.state([name])
-    keyring = store.accept_keyring(anchor, state.keyrings)
-    floor = highest(keyring, name, store.ledger(name).floors)
-    if not state.heads:
-        if floor:
-            raise TrustError(
-                f"the transmitter has forgotten {name!r}, which was published from here", RECOVER
-            )
-        return CurrentHead(name, keyring, "", None, 1)
-    envelope = state.heads[0].head
-    if keyring.allows(signer(envelope), name):
-        head = store.accept_head(keyring, name, envelope, None)
-        return CurrentHead(name, keyring, head.digest, head, head.body.sequence + 1)
-    known = [
-        *verified_heads(keyring, origin.history(name, HISTORY_DEPTH), name),
-        *filter(None, [floor]),
-    ]
-    # Numbering goes on from a revoked key's head, unless that key set out to exhaust it.
-    claimed = claimed_sequence(envelope)
-    sequences = [
-        claimed if claimed < LIMITS.sequence // 2 else 0,
-        *(head.body.sequence for head in known),
-    ]
-    return CurrentHead(name, keyring, digest_of(envelope.payload), None, max(sequences) + 1)
+def sequence_above(sequence: int) -> int:
+    """A sequence that is also above any which the catalog has lost: the time in milliseconds.
+
+    Heads are numbered one by one and take longer than that to commit, so they never catch up.
+    """
+    return max(sequence + 1, time.time_ns() // 1_000_000)
 
 
-def target_of(head: TrustedHead) -> Target:
-    body = head.body
-    lifetime = max(1, body.expires_at - body.signed_at - 1) if body.expires_at else None
-    return Target(head.stable, head.canary, body.canary_share, lifetime)
-
-
-def target_of_publish(
-    current: CurrentHead, pointer: Pointer, canary_share: float | None, lifetime: float | None
-) -> Target:
-    """The target of a publish. Content that the head already names keeps its version."""
-    stable = current.target.stable
-    if canary_share is None or (stable and stable.release == pointer.release):
-        return Target(pointer, lifetime=lifetime)
-    if stable is None:
-        raise InputError(
-            f"{current.name!r} has no stable version for the rest of the fleet to run",
-            "publish the first version without --canary",
+def current_head(
+    keyring: TrustedKeyring, name: str, prepared: Prepared, memory: Ledger
+) -> CurrentHead:
+    """Check what the transmitter says against `memory`, so it cannot have an old head signed over."""
+    floor = highest(keyring, name, memory.floors)
+    reached = floor.body.sequence if floor else 0
+    may_be_behind = prepared.may_be_behind
+    head = None
+    previous = ""
+    if prepared.state.heads:
+        envelope = prepared.state.heads[0].head
+        previous = digest_of(envelope.payload)
+        if keyring.allows(signer(envelope), name):
+            head = judge_head(keyring, name, envelope, memory, None)
+        # Numbering goes on from a revoked key's head too, unless that key set out to exhaust it.
+        if head or claimed_sequence(envelope) < LIMITS.sequence // 2:
+            reached = max(reached, claimed_sequence(envelope))
+        else:
+            may_be_behind = True
+    elif floor and prepared.recovered:
+        may_be_behind = True
+    elif floor:
+        raise TrustError(
+            f"the transmitter has forgotten {name!r}, which was published from here", RECOVER
         )
-    return Target(stable, pointer, canary_share, lifetime)
-
-
-def rollback_target(current: CurrentHead, history: Iterable[TrustedHead]) -> Pointer:
-    """The stable release under a canary, or else what was stable before this one first was."""
-    now = current.target
-    if now.canary is not None and now.stable is not None:
-        return now.stable
-    earlier = None
-    for head in history:  # Newest first.
-        if head.stable is not None:
-            earlier = None if head.stable == now.stable else earlier or head.stable
-        if earlier and (now.stable is None or head.body.sequence <= now.stable.version):
-            break  # No older head can name the current release.
-    if earlier is None:
-        raise NotFoundError(
-            f"{current.name!r} has no earlier version to roll back to",
-            "name one with --to, or retire it",
-        )
-    return earlier
+    return CurrentHead(
+        name=name,
+        keyring=keyring,
+        previous=previous,
+        head=head,
+        next_sequence=sequence_above(reached) if may_be_behind else reached + 1,
+        fallbacks=trusted_versions(keyring, name, prepared.fallbacks),
+        may_be_behind=may_be_behind,
+    )

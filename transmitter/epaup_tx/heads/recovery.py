@@ -1,17 +1,38 @@
-"""Finding out how far a fleet got, after its catalog has gone back in time.
+"""Signing every name again, after a fleet's catalog has gone back in time.
 
-Receivers are not believed: they show the signed heads and keyrings that they accepted.
+Trainers and `pull` users report nothing, so no one knows how far each name got. The new heads are
+numbered by the clock, which is above them all. Receivers are not believed either: they show the
+signed heads and keyrings that they accepted.
 """
 
+from __future__ import annotations
+
 import contextlib
-from dataclasses import dataclass
+import logging
+import time
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from epaup.errors import TrustError
 from epaup.names import digest_of
 from epaup.store import Store
+from epaup.trust.dsse import public_bytes
+from epaup.trust.invite import anchor_of
 from epaup.trust.rules import TrustedHead, TrustedKeyring, accept_keyring, open_keyring, verify_head
-from epaup_proto.v1.transmitter_pb2 import FleetStatus, State
-from epaup_tx.heads.next_head import CurrentHead
+from epaup_proto.v1.transmitter_pb2 import FleetStatus
+from epaup_proto.v1.trust_pb2 import Action, Ledger
+from epaup_tx.heads.next_head import CurrentHead, Target, current_head, sequence_above
+from epaup_tx.heads.revocation import without
+from epaup_tx.heads.session import Session, Signer
+from epaup_tx.heads.versions import trusted_versions
+from epaup_tx.storage.catalog import writing
+
+if TYPE_CHECKING:
+    from epaup_tx.storage.repository import Repository
+
+log = logging.getLogger("epaup.admin")
+
+_FRESH_SECONDS = 600  # A name that was recovered this lately is left alone by a second run.
 
 
 @dataclass(frozen=True)
@@ -22,25 +43,101 @@ class Recovered:
     version: int | None
     """What the fleet runs from now on: the catalog's."""
     lost_version: int | None
-    """What it had reached."""
+    """What it is known to have reached."""
 
 
-def missed_keyrings(
+def recover(signer: Signer) -> list[Recovered]:
+    repository = signer.locator.repository()
+    store = signer.store()
+    status = repository.status("")
+    keyring = accept_keyring(anchor_of(signer.locator.invite()), status.state.keyrings)
+    with writing(repository.database) as catalog:
+        for missed in _missed_keyrings(keyring, status, store):
+            catalog.add_keyring(missed, missed.root != keyring.root)
+            keyring = missed
+        names = {named.name for named in catalog.current(["*"], with_deleted=True)}
+    shown = _highest_heads(keyring, status, store)
+    keyid = digest_of(public_bytes(signer.key))
+    recovered = []
+    for name in sorted(names | shown.keys()):
+        if not keyring.allows(keyid, name):
+            log.warning("this key may not sign %r: run recover again with a --key that may", name)
+            continue
+        # With no memory, since this account too may be ahead of the catalog.
+        current = current_head(keyring, name, repository.prepare(name), Ledger())
+        if _needs_recovery(current, shown.get(name)):
+            session = signer.unlocked_session(name)
+            recovered.append(_sign_above(session, repository, current, shown.get(name)))
+    with writing(repository.database) as catalog:
+        catalog.mark_recovered()
+    return recovered
+
+
+def _needs_recovery(current: CurrentHead, shown: TrustedHead | None) -> bool:
+    head = current.head
+    if head is None or current.may_be_behind:
+        return True
+    if shown and shown.body.sequence >= head.body.sequence and shown.digest != head.digest:
+        return True
+    is_recovery = head.body.action in (Action.ACTION_RECOVER, Action.ACTION_DELETE)
+    is_fresh = head.body.sequence > 1000 * (time.time() - _FRESH_SECONDS)
+    return not (is_recovery and is_fresh)
+
+
+def _sign_above(
+    session: Session, repository: Repository, current: CurrentHead, shown: TrustedHead | None
+) -> Recovered:
+    reached = max(current.next_sequence - 1, shown.body.sequence if shown else 0)
+    session.build_on(replace(current, next_sequence=sequence_above(reached)))
+    last = current.head or shown
+    if last and last.is_deletion:
+        target = Target(None, action=Action.ACTION_DELETE)
+    else:
+        target = replace(_still_trusted(repository, current), action=Action.ACTION_RECOVER)
+    head = session.sign(target)
+    session.commit(head)
+    furthest = max(filter(None, [shown, current.head]), key=_sequence_of, default=head)
+    return Recovered(
+        name=current.name,
+        sequence=head.body.sequence,
+        version=head.body.stable.version or None,
+        lost_version=furthest.body.stable.version or None,
+    )
+
+
+def _sequence_of(head: TrustedHead) -> int:
+    return head.body.sequence
+
+
+def _still_trusted(repository: Repository, current: CurrentHead) -> Target:
+    """The catalog's target, without what a key that has been revoked since had introduced."""
+    if current.head is None or current.head.stable is None:
+        return Target(None)
+    offered = repository.versions(current.name).versions
+    trusted = {v.number for v in trusted_versions(current.keyring, current.name, offered)}
+    return without(current.target, {p.version for p in current.head.pointers} - trusted)
+
+
+def _missed_keyrings(
     known: TrustedKeyring, status: FleetStatus, store: Store
 ) -> list[TrustedKeyring]:
     """Those that the catalog has lost, oldest first, so that a revoked key stays revoked."""
     lines = [receiver.keyring for receiver in status.receivers]
-    found: list[TrustedKeyring] = []
-    for line in [*lines, *(held.line for held in [store.keyring()] if held)]:
+    own = store.keyring()
+    if own:
+        lines.append(own.line)
+    found = [known]
+    for line in lines:
         with contextlib.suppress(TrustError):
             for envelope in line.keyrings:
-                newest = found[-1] if found else known
-                if open_keyring(envelope).version > newest.version:
-                    found.append(accept_keyring(newest, [envelope]))
-    return found
+                if open_keyring(envelope).version > found[-1].version:
+                    found.append(accept_keyring(found[-1], [envelope]))
+    return found[1:]
 
 
-def evidence(keyring: TrustedKeyring, status: FleetStatus, store: Store) -> dict[str, TrustedHead]:
+def _highest_heads(
+    keyring: TrustedKeyring, status: FleetStatus, store: Store
+) -> dict[str, TrustedHead]:
     """The highest head of each name that a receiver, or this account, has accepted."""
     shown = [
         (aged.report.name, aged.report.ahead)
@@ -56,22 +153,3 @@ def evidence(keyring: TrustedKeyring, status: FleetStatus, store: Store) -> dict
             if name not in found or head.body.sequence > found[name].body.sequence:
                 found[name] = head
     return found
-
-
-def current_above(
-    keyring: TrustedKeyring, state: State, name: str, ahead: TrustedHead
-) -> CurrentHead | None:
-    """Where to sign so that the catalog's head is accepted again. None if it already is."""
-    envelope = state.heads[0].head if state.heads else None
-    current = None
-    with contextlib.suppress(TrustError):
-        current = verify_head(keyring, name, envelope) if envelope else None
-    if current and (current.body.sequence > ahead.body.sequence or current.digest == ahead.digest):
-        return None
-    return CurrentHead(
-        name,
-        keyring,
-        digest_of(envelope.payload) if envelope else "",
-        current,
-        ahead.body.sequence + 1,
-    )

@@ -1,4 +1,4 @@
-"""A signing session: one name, locked, with its current head and the key to sign the next."""
+"""A signing session: one name, with its current head and the key to sign the next."""
 
 import contextlib
 import functools
@@ -6,29 +6,36 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from epaup.errors import ConflictError, UnavailableError
+from epaup.formats.release import blob_id
 from epaup.store import Store
 from epaup.system import disk
 from epaup.system.home import make_home
 from epaup.system.retry import retry
 from epaup.trust.dsse import PrivateKey
 from epaup.trust.invite import anchor_of
-from epaup.trust.rules import TrustedHead
+from epaup.trust.rules import TrustedHead, TrustedKeyring
 from epaup_proto.v1.release_pb2 import Recipe
-from epaup_proto.v1.transmitter_pb2 import CommitRequest
+from epaup_proto.v1.transmitter_pb2 import CommitRequest, State
 from epaup_tx.fleet.key_files import load_key
 from epaup_tx.fleet.locator import HomeLocator
-from epaup_tx.heads.next_head import CurrentHead, Target, read_current
+from epaup_tx.heads.next_head import CurrentHead, Target, current_head
+from epaup_tx.heads.versions import KeptVersion, trusted_versions
 
 # Long enough for a transmitter to restart. Every call that is retried is safe to repeat.
-_RETRY_SECONDS = 4
+RETRY_SECONDS = 4
+_RECONNECT_SECONDS = 30
+_LARGE_BLOB = 64 << 20
+_MOST_STALLS = 5
 
 
 class Signer:
-    """A publisher's key, and the transmitter to which its heads go."""
+    """A publisher's key, and the transmitter to which its heads go. Any thread may use it."""
 
     def __init__(self, locator: HomeLocator, key: str | os.PathLike[str] | None) -> None:
         self.locator = locator
         self._key_path = Path(key or os.environ.get("EPAUP_KEY") or locator.files.publisher_key)
+        self._store: Store | None = None
 
     @functools.cached_property
     def key(self) -> PrivateKey:
@@ -36,20 +43,31 @@ class Signer:
 
     def store(self) -> Store:
         """This account's memory of the heads that it saw, and its copy of the last releases."""
-        fleet = self.locator.invite().fleet
-        return Store(make_home(self.locator.home) / "published" / fleet[:16]).create()
+        root = self.locator.home / "published" / self.locator.invite().fleet[:16]
+        # One object, since it remembers which folders it has hashed.
+        if self._store is None or self._store.root != root:
+            make_home(self.locator.home)
+            self._store = Store(root).create()
+        return self._store
 
     @contextlib.contextmanager
-    def session(self, name: str) -> Iterator["Session"]:
-        """Lock the name against other publishers on this account."""
-        store = self.store()
-        with disk.lock(disk.make_folder(store.state(name))):
-            disk.sweep(store.state(name))
-            yield Session(self, store, name)
+    def session(self, name: str, timeout: float = 60) -> Iterator["Session"]:
+        """Lock this account's copy of the name's releases against its other publishers."""
+        session = self.unlocked_session(name)
+        folder = disk.make_folder(session.store.state(name))
+        with contextlib.ExitStack() as stack:
+            lock = functools.partial(_lock, stack, folder)
+            retry(lock, timeout, on=ConflictError, longest_pause=0.05)
+            disk.sweep(folder)
+            yield session
+
+    def unlocked_session(self, name: str) -> "Session":
+        """For a head that brings no release. It waits for no one, and the catalog orders it."""
+        return Session(self, self.store(), name)
 
 
 class Session:
-    """Used by one thread, inside `Signer.session`."""
+    """Used by one thread."""
 
     def __init__(self, signer: Signer, store: Store, name: str) -> None:
         self.name = name
@@ -66,30 +84,80 @@ class Session:
     def current(self) -> CurrentHead:
         """The head that the next one replaces. It is read when first needed."""
         if self._current is None:
-            # An address that has never answered is more likely wrong than restarting.
-            never_answered = self.locator.given and not self.store.keyring()
-            self._current = retry(self._read_current, 0 if never_answered else _RETRY_SECONDS)
+            self._current = retry(self._read_current, self._patience())
         return self._current
 
     def build_on(self, current: CurrentHead | None) -> None:
         """Replace another head than the one that was read. With None, it is read again."""
         self._current = current
 
+    def versions(self) -> tuple[TrustedKeyring, list[KeptVersion]]:
+        """Those that the transmitter keeps, newest first, and the keyring that they verify by."""
+        listed = retry(lambda: self.locator.origin().versions(self.name), self._patience())
+        keyring = self._accept_keyring(listed.state)
+        return keyring, trusted_versions(keyring, self.name, listed.versions)
+
     def sign(self, target: Target) -> TrustedHead:
         return self.current.sign(target, self.key)
 
     def upload(self, recipe: Recipe, blob: Path) -> None:
-        retry(lambda: self.locator.upload(self.name, recipe, blob), _RETRY_SECONDS)
+        """Over a link that drops, it resumes for as long as the attempts get further."""
+        if not self.locator.given:
+            retry(lambda: self.locator.blobs().put(self.name, blob_id(recipe), blob), RETRY_SECONDS)
+            return
+        connection = self.locator.connection
+        ask_offset = functools.partial(connection.uploaded, self.name, blob_id(recipe))
+        # Asking costs a round trip, which only a large blob is worth before its first attempt.
+        offset = retry(ask_offset, RETRY_SECONDS) if blob.stat().st_size > _LARGE_BLOB else 0
+        furthest = offset
+        stalls = 0
+        while True:
+            try:
+                connection.upload(self.name, recipe, blob, offset)
+                return
+            except UnavailableError:
+                offset = retry(ask_offset, _RECONNECT_SECONDS)
+                stalls = 0 if offset > furthest else stalls + 1
+                furthest = max(furthest, offset)
+                if stalls == _MOST_STALLS:
+                    raise
 
-    def commit(self, head: TrustedHead, record: bytes = b"") -> list[str]:
+    def commit(self, head: TrustedHead, record: bytes = b"", *, verify: bool = False) -> list[str]:
         """Make a head current, and return the ids of the receivers that follow the name."""
         request = CommitRequest(
-            name=self.name, previous=self.current.previous, head=head.envelope, record=record
+            name=self.name,
+            previous=self.current.previous,
+            head=head.envelope,
+            record=record,
+            verify=verify,
         )
-        followers = retry(lambda: self.locator.origin().commit(request), _RETRY_SECONDS)
-        self.store.accept_head(self.current.keyring, self.name, head.envelope, None)
+        followers = retry(lambda: self.locator.origin().commit(request), RETRY_SECONDS)
+        self.store.save_head(head)
         return followers
 
+    def _patience(self) -> float:
+        """An address that has never answered is more likely wrong than restarting."""
+        never_answered = self.locator.given and not (self.store.root / "keyring").exists()
+        return 0 if never_answered else RETRY_SECONDS
+
+    def _accept_keyring(self, state: State) -> TrustedKeyring:
+        return self.store.accept_keyring(anchor_of(self.locator.invite()), state.keyrings)
+
     def _read_current(self) -> CurrentHead:
-        anchor = anchor_of(self.locator.invite())
-        return read_current(self.locator.origin(), self.store, anchor, self.name)
+        # Read first, since another process of this account may commit a head meanwhile.
+        memory = self.store.ledger(self.name)
+        prepared = self.locator.origin().prepare(self.name)
+        current = current_head(self._accept_keyring(prepared.state), self.name, prepared, memory)
+        if current.head and current.head.envelope not in memory.floors:
+            self.store.save_head(current.head)
+        return current
+
+
+def _lock(stack: contextlib.ExitStack, folder: Path) -> None:
+    try:
+        stack.enter_context(disk.lock(folder, wait=False))
+    except BlockingIOError:
+        raise ConflictError(
+            f"another publish of {folder.name!r} from this account has not ended",
+            "if that program is suspended, resume or stop it; or give a longer --timeout",
+        ) from None

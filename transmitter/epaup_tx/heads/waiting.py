@@ -4,13 +4,15 @@ import contextlib
 import time
 from collections.abc import Collection
 
-from epaup.errors import RefusedError, UnavailableError, WaitError
+from epaup.errors import BaseMismatchError, RefusedError, UnavailableError, WaitError
 from epaup.limits import LONGEST_WAIT
 from epaup.status import ReceiverInfo, describe_receiver
 from epaup.system.progress import Progress
+from epaup.system.retry import retry
 from epaup.transport.origin import Origin
 from epaup.trust.rules import TrustedHead, claimed_sequence
 from epaup_proto.v1.transmitter_pb2 import FleetStatus
+from epaup_proto.v1.trust_pb2 import Action
 
 
 def wait_for_fleet(
@@ -20,53 +22,120 @@ def wait_for_fleet(
     timeout: float,
     progress: Progress,
 ) -> tuple[ReceiverInfo, ...]:
-    """Fails on a refusal, a timeout or no follower. The head stands in every case."""
-    name, sequence = head.body.name, head.body.sequence
-    done = f"head {sequence} of {name!r} is published"
+    """Fails on a refusal, on a timeout, or if no receiver runs it. The head stands in every case."""
+    wait = _Wait(origin, head, followers, min(timeout, LONGEST_WAIT), progress)
     if not followers:
+        raise wait.no_follower()
+    try:
+        # The transmitter may be restarting.
+        return retry(wait.watch, min(timeout, LONGEST_WAIT), longest_pause=0.2)
+    except UnavailableError:
         raise WaitError(
-            f"{done}, but no receiver is following that name",
+            f"{wait.published}, but after {timeout:g} s {wait.delay}",
+            f"see `epaup-tx status {head.body.name}`",
+        ) from None
+
+
+class _Wait:
+    """A follower counts while it is returning, and for good once it has been seen connected."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        head: TrustedHead,
+        followers: Collection[str],
+        timeout: float,
+        progress: Progress,
+    ) -> None:
+        self.published = f"head {head.body.sequence} of {head.body.name!r} is published"
+        self.delay = "no receiver answered"
+        self._origin = origin
+        self._head = head
+        self._ids = set(followers)
+        self._deadline = time.monotonic() + timeout
+        self._progress = progress
+        self._seen_connected: set[tuple[str, str]] = set()
+
+    def watch(self) -> tuple[ReceiverInfo, ...]:
+        """Raises UnavailableError if the statuses end first."""
+        left = max(0.0, self._deadline - time.monotonic())
+        with contextlib.closing(self._origin.watch_status(self._head.body.name, left)) as statuses:
+            for status in statuses:
+                arrived = self._judge(status)
+                if arrived:
+                    return arrived
+        raise UnavailableError("the time is up")
+
+    def no_follower(self) -> WaitError:
+        return WaitError(
+            f"{self.published}, but no receiver is following that name",
             "start `epaup-tx serve` and `epaup-rx serve`, and it goes live",
         )
-    deadline, fault = time.monotonic() + min(timeout, LONGEST_WAIT), "no receiver answered"
-    while (left := deadline - time.monotonic()) > 0:
-        try:
-            with contextlib.closing(origin.watch_status(name, left)) as statuses:
-                for status in statuses:
-                    receivers, late = _sort_out(status, head, set(followers))
-                    progress("waiting for receivers", len(receivers) - len(late), len(followers))
-                    for receiver in late:
-                        if receiver.state == "refused" and receiver.sequence == sequence:
-                            raise RefusedError(
-                                f"{done}, but {receiver.label} refused it", receiver.reason
-                            )
-                    if not late and len(receivers) == len(followers):
-                        return receivers
-                    if late:
-                        fault = f"{len(late)} of {len(followers)} do not run it: {_excuse(late[0])}"
-        except UnavailableError:
-            time.sleep(min(0.2, left))  # The transmitter may be restarting.
-    raise WaitError(f"{done}, but after {timeout:g} s {fault}", f"see `epaup-tx status {name}`")
+
+    def _judge(self, status: FleetStatus) -> tuple[ReceiverInfo, ...]:
+        """The followers, once all have arrived. Until then, nothing."""
+        newest = max((claimed_sequence(named.head) for named in status.state.heads), default=0)
+        # A receiver may skip this head for a later one. One that is past them all refuses both.
+        since = range(self._head.body.sequence, newest + 1)
+        receivers = [r for r in self._followers(status) if r.held_at is None]
+        other_base = [r for r in receivers if r.state == "other_base" and r.sequence in since]
+        counted = [r for r in receivers if r.state != "other_base" or r.sequence not in since]
+        late = [r for r in counted if not self._has_arrived(r, since)]
+        self._progress("waiting for receivers", len(counted) - len(late), len(counted))
+        for receiver in late:
+            if receiver.state == "refused" and receiver.sequence in since:
+                raise RefusedError(
+                    f"{self.published}, but {receiver.label} refused it", receiver.reason
+                )
+        if late:
+            self.delay = f"{len(late)} of {len(counted)} do not run it: {_cause(late[0])}"
+            return ()
+        if other_base and not counted:
+            raise BaseMismatchError(
+                f"{self.published}, but no receiver that follows it has its base model",
+                other_base[0].reason,
+            )
+        if not counted:
+            raise self.no_follower()
+        if newest == self._head.body.sequence:
+            self._check_canary(counted)
+        return tuple(counted)
+
+    def _followers(self, status: FleetStatus) -> list[ReceiverInfo]:
+        found = []
+        for receiver in status.receivers:
+            if receiver.id not in self._ids:
+                continue
+            key = receiver.id, receiver.instance
+            if receiver.connected:
+                self._seen_connected.add(key)
+            if receiver.returning or key in self._seen_connected:
+                report = next(iter(receiver.reports), None)
+                found.append(describe_receiver(receiver, report, self._head))
+        return found
+
+    def _has_arrived(self, receiver: ReceiverInfo, since: range) -> bool:
+        if receiver.sequence not in since:
+            return False
+        if receiver.state in ("live", "retired"):
+            return True
+        # It runs what this head assigns, and is at work on a later one, or has refused that.
+        is_past = receiver.sequence > self._head.body.sequence
+        return is_past and receiver.version == receiver.assigned_version
+
+    def _check_canary(self, receivers: list[ReceiverInfo]) -> None:
+        body = self._head.body
+        if body.action != Action.ACTION_CANARY:
+            return
+        if not any(receiver.version == body.canary.version for receiver in receivers):
+            raise WaitError(
+                f"{self.published}, but its canary reached no receiver: none of the "
+                f"{len(receivers)} following is in its share of {100 * body.canary_share:g}%",
+                "publish it again with a larger --canary",
+            )
 
 
-def _sort_out(
-    status: FleetStatus, head: TrustedHead, ids: set[str]
-) -> tuple[tuple[ReceiverInfo, ...], list[ReceiverInfo]]:
-    """The followers, and those of them that run neither this head nor one that came after."""
-    newest = max((claimed_sequence(named.head) for named in status.state.heads), default=0)
-    receivers = tuple(
-        describe_receiver(receiver, next(iter(receiver.reports), None), head)
-        for receiver in status.receivers
-        if receiver.id in ids
-    )
-    return receivers, [
-        receiver
-        for receiver in receivers
-        if receiver.state not in ("live", "retired")
-        or not head.body.sequence <= receiver.sequence <= newest
-    ]
-
-
-def _excuse(receiver: ReceiverInfo) -> str:
+def _cause(receiver: ReceiverInfo) -> str:
     state = receiver.state if receiver.connected else "disconnected"
-    return f"{receiver.label} is {state}" + (f" ({receiver.reason})" if receiver.reason else "")
+    reason = f" ({receiver.reason})" if receiver.reason else ""
+    return f"{receiver.label} is {state}{reason}"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -11,10 +12,12 @@ from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Envelope, Head
 from epaup_tx.storage.access import Grant, Tls
 from epaup_tx.storage.catalog import Catalog, reading
-from epaup_tx.storage.schema import Database
+from epaup_tx.storage.database.base import Database
+from epaup_tx.storage.retention import COLLECT_AFTER_HEADS
 
 # A new head brings its record along if that costs little, even to a watcher that will not use it.
-_RECORD_BYTES, _RECORDS = 16 << 10, 8
+_RECORD_BYTES = 32 << 10
+_MOST_RECORDS = 8
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,32 @@ class Watcher:
     wake: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+@dataclass(frozen=True)
+class _Update:
+    """What one read of the catalog found."""
+
+    change: int
+    access_change: int
+    heads: list[pb.NamedHead] = field(default_factory=list)
+    access: Access | None = None
+    is_whole: bool = False
+    """It has every head, and not only those that changed."""
+
+
 class Feed:
+    """Used on the event loop. Only `_read` runs on a thread, one at a time."""
+
     def __init__(self, database: Database) -> None:
         self.access = Access([], {}, Tls(b"", b"", b""))
         self.heads: dict[str, pb.NamedHead] = {}
         self.watchers: set[Watcher] = set()
-        self.uncollected: set[str] = set()
+        self.uncollected = Counter[str]()
+        """The new heads that each name has had since it was collected."""
+        self.collection_due = asyncio.Event()
         self._database = database
         self._latest: dict[str, pb.NamedHead] = {}  # Those of the last change, with their records.
-        self._change = self._access_change = -1
+        self._change = -1
+        self._access_change = -1
         self._reads = 0
         self._fault: UnavailableError | None = None
         self._closed = False
@@ -52,7 +72,7 @@ class Feed:
         async with self._reading:
             if self._reads <= asked_during + 1:
                 try:
-                    self._apply(*await asyncio.to_thread(self._read))
+                    self._apply(await asyncio.to_thread(self._read))
                     self._fault = None
                 except UnavailableError as error:
                     self._fault = error
@@ -83,11 +103,8 @@ class Feed:
                 self.grant(grant.hash)
                 keyrings = self.access.keyrings
                 latest = self._latest if sent else {}
-                heads = [
-                    latest.get(n) or self.heads[n]
-                    for n in sorted(watcher.changed)
-                    if n in self.heads
-                ]
+                changed = sorted(name for name in watcher.changed if name in self.heads)
+                heads = [latest.get(name) or self.heads[name] for name in changed]
                 watcher.changed.clear()
                 watcher.wake.clear()
                 if heads or keyrings != sent:
@@ -98,58 +115,61 @@ class Feed:
     @contextlib.contextmanager
     def _watching(self, patterns: Sequence[str]) -> Iterator[Watcher]:
         wanted = NameFilter(patterns)
-        names = {name for name in (self.heads if wanted.prefixes else patterns) if name in wanted}
-        self.watchers.add(watcher := Watcher(wanted, names))
+        candidates = self.heads if wanted.prefixes else patterns
+        watcher = Watcher(wanted, {name for name in candidates if name in wanted})
+        self.watchers.add(watcher)
         try:
             yield watcher
         finally:
             self.watchers.discard(watcher)
 
-    def _read(self) -> tuple[int, int, bool, list[pb.NamedHead], Access | None]:
+    def _read(self) -> _Update:
         with reading(self._database) as catalog:
             change, _ = catalog.counters()
             # After an outage this may be a standby or a restored copy, with other changes than ours.
-            whole = bool(self._fault) or change < self._change or self._change < 0
-            if change == self._change and not whole:
-                return change, self._access_change, False, [], None
-            heads = catalog.current(["*"], since=-1 if whole else self._change)
-            for named in heads if len(heads) <= _RECORDS and not whole else ():
-                named.record = _introduced_by(named, catalog)
+            is_whole = bool(self._fault) or change < self._change or self._change < 0
+            if change == self._change and not is_whole:
+                return _Update(change, self._access_change)
+            heads = catalog.current(["*"], -1 if is_whole else self._change, with_deleted=True)
+            if len(heads) <= _MOST_RECORDS and not is_whole:
+                for named in heads:
+                    named.record = _introduced_by(named, catalog)
             # Asked after the heads, so that the keyring is no older than any of them.
             _, access_change = catalog.counters()
-            if access_change == self._access_change and not whole:
-                return change, access_change, False, heads, None
-            catalog.keyring()  # Fails if the catalog is empty.
+            if access_change == self._access_change and not is_whole:
+                return _Update(change, access_change, heads)
+            keyrings = list(catalog.keyring().line.keyrings)
             grants = {grant.hash: grant for grant in catalog.grants()}
-            access = Access(catalog.keyrings(), grants, catalog.tls())
-            return change, access_change, whole, heads, access
+            access = Access(keyrings, grants, catalog.tls())
+            return _Update(change, access_change, heads, access, is_whole)
 
-    def _apply(
-        self,
-        change: int,
-        access_change: int,
-        whole: bool,
-        heads: list[pb.NamedHead],
-        access: Access | None,
-    ) -> None:
-        if heads or whole:
-            self._latest = {named.name: named for named in heads if named.record}
-        heads = [pb.NamedHead(name=named.name, head=named.head) for named in heads]
-        names = [named.name for named in heads if self.heads.get(named.name) != named]
-        self.uncollected.update(names if self._reads else ())
-        self._change, self._access_change = change, access_change
-        self.access = access or self.access
-        if whole:
+    def _apply(self, update: _Update) -> None:
+        if update.heads or update.is_whole:
+            self._latest = {named.name: named for named in update.heads if named.record}
+        heads = {n.name: pb.NamedHead(name=n.name, head=n.head) for n in update.heads}
+        changed = [name for name, named in heads.items() if self.heads.get(name) != named]
+        if self._reads:
+            self.uncollected.update(changed)
+        if any(self.uncollected[name] >= COLLECT_AFTER_HEADS for name in changed):
+            self.collection_due.set()
+        self._change = update.change
+        self._access_change = update.access_change
+        self.access = update.access or self.access
+        if update.is_whole:
             self.heads.clear()
-        self.heads.update((named.name, named) for named in heads)
-        for watcher in self.watchers if names or access else ():
-            watcher.changed.update([name for name in names if name in watcher.patterns])
-            if watcher.changed or access:
+        self.heads.update(heads)
+        if not changed and not update.access:
+            return
+        for watcher in self.watchers:
+            watcher.changed.update([name for name in changed if name in watcher.patterns])
+            if watcher.changed or update.access:
                 watcher.wake.set()
 
 
 def _introduced_by(named: pb.NamedHead, catalog: Catalog) -> bytes:
     head = Head.FromString(named.head.payload)
-    new = [pointer for pointer in (head.stable, head.canary) if pointer.version == head.sequence]
-    record = catalog.record(named.name, new[0].record) if new else None
-    return record if record and len(record) <= _RECORD_BYTES else b""
+    for pointer in (head.stable, head.canary):
+        if pointer.version == head.sequence:
+            record = catalog.record(named.name, pointer.record) or b""
+            return record if len(record) <= _RECORD_BYTES else b""
+    return b""

@@ -3,7 +3,7 @@
 import contextlib
 import hmac
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from epaup.names import is_digest, is_name, split_address
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -13,7 +13,8 @@ from epaup_tx.storage.blobs import LINK_SECONDS, Blobs, FolderBlobs
 class Links:
     def __init__(self, blobs: Blobs, presign: bool | None, secret: Callable[[], bytes]) -> None:
         """By default, receivers are sent to a bucket only if that keeps the bytes under TLS."""
-        self._blobs, self._secret = blobs, secret
+        self._blobs = blobs
+        self._secret = secret
         self._presign = blobs.is_encrypted if presign is None else presign
 
     def offered(self, way: pb.Way.ValueType) -> bool:
@@ -23,7 +24,8 @@ class Links:
         url = self._blobs.presign(name, blob)
         if url or way != pb.WAY_MIRROR:
             return url
-        path, until = f"/{name}/{blob}", str(int(time.time()) + LINK_SECONDS)
+        path = f"/{name}/{blob}"
+        until = str(int(time.time()) + LINK_SECONDS)
         return f"{path}?until={until}&signature={self._sign(path, until)}"
 
     @contextlib.contextmanager
@@ -38,13 +40,11 @@ class Links:
         from epaup.transport.http import bind, serve_http
 
         def get(request: Request) -> Response:
-            name, blob = request.path_params["name"], request.path_params["blob"]
-            until, signature = (request.query_params.get(key, "") for key in ("until", "signature"))
-            if not (
-                is_name(name) and is_digest(blob) and self._holds(name, blob, until, signature)
-            ):
+            name = request.path_params["name"]
+            blob = request.path_params["blob"]
+            if not self._is_ours(name, blob, request.query_params):
                 return Response("this link is wrong or has expired\n", 403)
-            if not blobs.has(name, blob):
+            if not blobs.sizes(name, [blob]):
                 return Response("no such blob\n", 404)
             response = FileResponse(blobs.path(name, blob), headers={"etag": f'"{blob}"'})
             response.chunk_size = CHUNK_BYTES
@@ -54,11 +54,13 @@ class Links:
         with bind(listen) as listener, serve_http(app, listener) as port:
             yield f"{split_address(listen)[0]}:{port}"
 
-    def _holds(self, name: str, blob: str, until: str, signature: str) -> bool:
+    def _is_ours(self, name: str, blob: str, query: Mapping[str, str]) -> bool:
+        if not is_name(name) or not is_digest(blob):
+            return False
+        until = query.get("until", "")
         expected = self._sign(f"/{name}/{blob}", until)
-        return (
-            hmac.compare_digest(signature.encode(), expected.encode()) and int(until) > time.time()
-        )
+        is_signed = hmac.compare_digest(query.get("signature", "").encode(), expected.encode())
+        return is_signed and int(until) > time.time()
 
     def _sign(self, path: str, until: str) -> str:
         return hmac.new(self._secret(), f"link {path} {until}".encode(), "sha256").hexdigest()

@@ -1,18 +1,27 @@
-"""Writes the roll for a server: whatever arrives during one write goes into the next."""
+"""Writes a server's receivers to the catalog. Whatever arrives during one write goes in the next."""
 
 import asyncio
 import contextlib
+import functools
 import logging
+import math
+import re
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from epaup.errors import EpaupError, InputError
+from epaup.names import digest_of
 from epaup.store import receiver_id
 from epaup_proto.v1 import transmitter_pb2 as pb
+from epaup_tx.storage import presence
+from epaup_tx.storage.database.base import Database
 from epaup_tx.storage.presence import Batch
-from epaup_tx.storage.schema import Database
 
 log = logging.getLogger("epaup.transmitter")
+
+Entry = Callable[[Batch], None]
+"""Adds one open call, a session or a hold, to a batch."""
 
 
 class PresenceWriter:
@@ -20,16 +29,24 @@ class PresenceWriter:
         self.server = secrets.token_hex(8)
         self.written = asyncio.Event()
         """Set, and replaced, after each write by any replica."""
-        self._database, self._count_write = database, count_write
+        self._database = database
+        self._count_write = count_write
         self._batch = Batch()
-        self._attending = 0
+        self._open: dict[str, Entry] = {}
         self._due = asyncio.Event()
         self._outcome: asyncio.Future[EpaupError | None] = asyncio.Future()
+        self._up_since = math.inf
+        self._is_stopping = False
+
+    @property
+    def is_up(self) -> bool:
+        """Whether the last heartbeat reached the catalog."""
+        return self._up_since < math.inf
 
     @property
     def linger(self) -> float:
         """Seconds over which like calls share their work: none to speak of in a small fleet."""
-        return min(0.05, self._attending * 50e-6)
+        return min(0.05, len(self._open) * 50e-6)
 
     async def run(self) -> None:
         while True:
@@ -51,37 +68,82 @@ class PresenceWriter:
                 self.note_written()
                 await asyncio.sleep(self.linger)
 
+    async def heartbeat(self) -> None:
+        try:
+            was_listed = await asyncio.to_thread(presence.heartbeat, self._database, self.server)
+        except EpaupError:
+            self._up_since = math.inf
+            raise
+        self._up_since = min(self._up_since, time.monotonic())
+        if not was_listed and self._open:  # Another replica took this one for dead.
+            for add in self._open.values():
+                add(self._batch)
+            self._due.set()
+        if time.monotonic() - self._up_since >= presence.RETURN_SECONDS:
+            await asyncio.to_thread(presence.end_lapsed_sessions, self._database)
+
     def note_written(self) -> None:
         written, self.written = self.written, asyncio.Event()
         written.set()
 
+    def keep_sessions(self) -> None:
+        """The server is stopping. The receivers that it cuts off have not left, and will be back."""
+        self._is_stopping = True
+
+    async def sign_off(self) -> None:
+        with contextlib.suppress(EpaupError):
+            await asyncio.to_thread(self._batch.write, self._database)
+            await asyncio.to_thread(presence.sign_off, self._database, self.server)
+
     async def report(self, request: pb.ReportRequest) -> None:
-        self._batch.report(_identify(request.receiver), request)
-        if error := await self._flush():
+        self._batch.report(_key_of(request.receiver), request)
+        error = await self._flush()
+        if error:
             raise type(error)(error.message, error.hint)
 
-    @contextlib.asynccontextmanager
-    async def attending(
+    def session(
         self, receiver: pb.ReceiverIdentity, patterns: Sequence[str]
-    ) -> AsyncIterator[None]:
+    ) -> contextlib.AbstractAsyncContextManager[None]:
         """Count a receiver as connected. It is served even if that cannot be written down."""
-        id, session = _identify(receiver), secrets.token_hex(8)
-        self._batch.arrive(id, receiver.label, patterns, self.server, session)
-        self._attending += 1
+        id = secrets.token_hex(8)
+        arrive = functools.partial(
+            Batch.arrive,
+            key=_key_of(receiver),
+            label=receiver.label,
+            patterns=patterns,
+            server=self.server,
+            session=id,
+        )
+        return self._while_open(id, arrive)
+
+    def hold(self, name: str, record: str) -> contextlib.AbstractAsyncContextManager[None]:
+        """Keep a record from collection."""
+        id = secrets.token_hex(8)
+        hold = functools.partial(Batch.hold, name=name, record=record, server=self.server, hold=id)
+        return self._while_open(id, hold)
+
+    @contextlib.asynccontextmanager
+    async def _while_open(self, id: str, add: Entry) -> AsyncIterator[None]:
+        add(self._batch)
+        self._open[id] = add
         try:
             await self._flush()
             yield
         finally:
-            self._attending -= 1
-            self._batch.depart(session)
-            self._due.set()
+            del self._open[id]
+            if not self._is_stopping:
+                self._batch.end(id)
+                self._due.set()
 
     async def _flush(self) -> EpaupError | None:
         self._due.set()
         return await asyncio.shield(self._outcome)
 
 
-def _identify(receiver: pb.ReceiverIdentity) -> str:
+def _key_of(receiver: pb.ReceiverIdentity) -> str:
     if len(receiver.secret) < 16:
         raise InputError("a receiver's secret must have at least 16 bytes")
-    return receiver_id(receiver.secret)
+    instance = receiver.instance
+    if not re.fullmatch(r"[0-9a-f]{0,32}", instance):
+        instance = digest_of(instance.encode())[:16]
+    return presence.receiver_key(receiver_id(receiver.secret), instance)

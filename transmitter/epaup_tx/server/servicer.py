@@ -4,33 +4,29 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator
+from typing import Any
 
 from epaup.errors import EpaupError, InputError, NotFoundError, ScopeError, explain
-from epaup.formats.release import check_frames
 from epaup.limits import LIMITS, check_limit
 from epaup.names import check_digest, check_name, digest_of, matches
-from epaup.transport.channel import CHUNK_BYTES, HINT_KEY, grpc
+from epaup.transport.channel import HINT_KEY, grpc
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.transmitter_pb2_grpc import TransmitterServicer
 from epaup_tx.server.feed import Feed
 from epaup_tx.server.links import Links
 from epaup_tx.server.metrics import Metrics
 from epaup_tx.server.presence_writer import PresenceWriter
+from epaup_tx.server.transfers import Upload, on_blob_thread, outgoing, uploaded_bytes
+from epaup_tx.server.upkeep import Upkeep
 from epaup_tx.storage import presence
 from epaup_tx.storage.access import Grant
-from epaup_tx.storage.repository import BlobCheck, Repository
+from epaup_tx.storage.repository import Repository
 
 log = logging.getLogger("epaup.transmitter")
 
 Context = grpc.aio.ServicerContext[Any, Any]
-T = TypeVar("T")
-_FIRST_CHUNK_BYTES = 96 << 10  # Under a second at 1 Mbit/s.
 _STATUS_POLL_SECONDS = 0.25  # For what no write announces, such as a replica that has died.
-# Threads of their own, so that a slow blob store holds up no head and no report.
-_blob_threads = ThreadPoolExecutor(32, "epaup-blobs")
 
 
 class Servicer(TransmitterServicer):
@@ -38,15 +34,18 @@ class Servicer(TransmitterServicer):
         self,
         repository: Repository,
         feed: Feed,
-        clerk: PresenceWriter,
+        presence_writer: PresenceWriter,
         metrics: Metrics,
         links: Links,
+        upkeep: Upkeep,
     ) -> None:
+        self._repository = repository
+        self._feed = feed
+        self._presence = presence_writer
+        self._metrics = metrics
         self._links = links
+        self._upkeep = upkeep
         self._lookups: dict[tuple[str, str], asyncio.Task[bytes]] = {}
-        self.complaints: set[tuple[str, str]] = set()
-        """Records that receivers say are damaged, until they have been examined."""
-        self._repository, self._feed, self._clerk, self._metrics = repository, feed, clerk, metrics
 
     async def List(self, request: pb.ListRequest, context: Context) -> pb.State:
         async with self._call(context, "List") as grant:
@@ -56,7 +55,7 @@ class Servicer(TransmitterServicer):
         async with self._call(context, "Watch") as grant, contextlib.AsyncExitStack() as stack:
             patterns = grant.narrow(request.patterns)
             if request.HasField("receiver"):
-                await stack.enter_async_context(self._clerk.attending(request.receiver, patterns))
+                await stack.enter_async_context(self._presence.session(request.receiver, patterns))
             await self._feed.refresh()
             states = self._feed.states(grant, patterns)
             async for state in await stack.enter_async_context(contextlib.aclosing(states)):
@@ -66,84 +65,84 @@ class Servicer(TransmitterServicer):
         self, request: pb.GetRecordRequest, context: Context
     ) -> pb.GetRecordResponse:
         async with self._call(context, "GetRecord") as grant:
-            # A fleet asks for a new record all at once, and shares the answer.
-            key = grant.check(request.name), request.record
-            if (lookup := self._lookups.get(key)) is None:
-                lookup = asyncio.create_task(asyncio.to_thread(self._repository.record, *key))
-                later = asyncio.get_running_loop().call_later
-                lookup.add_done_callback(
-                    lambda _: later(self._clerk.linger, self._lookups.pop, key)
-                )
-                self._lookups[key] = lookup
+            lookup = self._shared_lookup(grant.check(request.name), request.record)
             return pb.GetRecordResponse(record=await asyncio.shield(lookup))
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> AsyncIterator[pb.Chunk]:
         async with self._call(context, "Fetch") as grant:
-            name, blob = grant.check(request.name), check_digest(request.blob)
-            if self._links.offered(request.way) and (
-                link := await _on_blob_thread(self._links.link, name, blob, request.way)
-            ):
-                yield pb.Chunk(link=link)
-                return
-            chunks = _read_ahead(self._repository.read(name, blob, request.offset))
-            async for chunk in _small_at_first(chunks):
+            name = grant.check(request.name)
+            blob = check_digest(request.blob)
+            if self._links.offered(request.way):
+                link = await on_blob_thread(self._links.link, name, blob, request.way)
+                if link:
+                    yield pb.Chunk(link=link)
+                    return
+            async for chunk in outgoing(self._repository.read(name, blob, request.offset)):
                 self._feed.grant(grant.hash)
                 self._metrics.sent_bytes.inc(len(chunk))
                 yield pb.Chunk(data=chunk)
 
+    async def Hold(
+        self, request: pb.HoldRequest, context: Context
+    ) -> AsyncIterator[pb.HoldResponse]:
+        async with self._call(context, "Hold") as grant:
+            name = grant.check(request.name)
+            states = self._feed.states(grant, [name])
+            async with (
+                self._presence.hold(name, check_digest(request.record)),
+                contextlib.aclosing(states),
+            ):
+                yield pb.HoldResponse()
+                async for _ in states:  # They end when the token is revoked or the server stops.
+                    pass
+
     async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
         async with self._call(context, "Report") as grant:
-            check_limit("reports in a call", len(request.reports), LIMITS.names)
-            check_limit("bytes in a keyring", request.keyring.ByteSize(), LIMITS.config_bytes)
-            # A store can hold names that a later, narrower invite does not cover.
-            covered = [r for r in request.reports if matches(grant.names, check_name(r.name))]
-            for report in covered:
-                check_limit("bytes in a report", report.ByteSize(), LIMITS.report_bytes)
-                check_digest(report.live.record or "0" * 64)
-                self.complaints.update(
-                    (report.name, check_digest(d)) for d in report.damaged_records
-                )
-            keyring = request.keyring if request.HasField("keyring") else None
-            await self._clerk.report(
-                pb.ReportRequest(receiver=request.receiver, reports=covered, keyring=keyring)
-            )
+            covered = _covered_reports(request, grant)
+            for report in covered.reports:
+                self._upkeep.complaints.update((report.name, d) for d in report.damaged_records)
+            await self._presence.report(covered)
             return pb.ReportResponse()
+
+    async def Prepare(self, request: pb.PrepareRequest, context: Context) -> pb.Prepared:
+        async with self._call(context, "Prepare", "publish") as grant:
+            return await asyncio.to_thread(self._repository.prepare, grant.check(request.name))
 
     async def Upload(
         self, requests: AsyncIterator[pb.UploadRequest], context: Context
     ) -> pb.UploadResponse:
         async with self._call(context, "Upload", "publish") as grant:
-            if (first := await anext(requests, None)) is None:
+            first = await anext(requests, None)
+            if first is None:
                 raise InputError("an upload has no first message")
             name = grant.check(first.name)
-            check_frames(first.recipe)
-            check = BlobCheck(first.recipe)
-            with self._repository.blobs.scratch() as scratch:
-                with (scratch / "blob").open("wb") as file:
-
-                    def take(data: bytes) -> None:
-                        check.feed(data)
-                        file.write(data)
-
-                    async for request in requests:
-                        self._feed.grant(grant.hash)
-                        await _on_blob_thread(take, request.data)
-                check.finish()
-                await _on_blob_thread(self._repository.upload, name, first.recipe, scratch / "blob")
+            blobs = self._repository.blobs
+            upload = await on_blob_thread(Upload, blobs, name, first.recipe, first.offset)
+            async for request in requests:
+                self._feed.grant(grant.hash)
+                await on_blob_thread(upload.write, request.data)
+            await on_blob_thread(upload.finish)
             return pb.UploadResponse()
+
+    async def Uploaded(self, request: pb.UploadedRequest, context: Context) -> pb.UploadedResponse:
+        async with self._call(context, "Uploaded", "publish") as grant:
+            name = grant.check(request.name)
+            blob = check_digest(request.blob)
+            size = await on_blob_thread(uploaded_bytes, self._repository.blobs, name, blob)
+            return pb.UploadedResponse(size=size)
 
     async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
         async with self._call(context, "Commit", "publish") as grant:
             name = grant.check(request.name)
-            if head := await asyncio.to_thread(self._repository.write_head, request):
-                log.info(
-                    "committed head %d of %s, signed by %s, sent with invite %s",
-                    head.sequence,
-                    name,
-                    head.signed_by,
-                    grant.id,
-                )
+            # A commit that asks the blob store must not take a thread from one that does not.
+            run = on_blob_thread if request.record or request.verify else asyncio.to_thread
+            head = await run(self._repository.write_head, request)
             await self._feed.refresh()
+            if head:
+                text = "committed head %d of %s, signed by %s, sent with invite %s"
+                log.info(text, head.sequence, name, head.signed_by, grant.id)
+            if head and head.action == "delete":
+                await on_blob_thread(self._repository.erase, name)
             followers = await asyncio.to_thread(presence.followers, self._repository.database, name)
             return pb.CommitResponse(followers=followers)
 
@@ -156,7 +155,8 @@ class Servicer(TransmitterServicer):
     ) -> AsyncIterator[pb.FleetStatus]:
         async with self._call(context, "WatchStatus", "publish") as grant:
             while True:
-                written, began = self._clerk.written, time.monotonic()
+                written = self._presence.written
+                began = time.monotonic()
                 status = await self._status(self._feed.grant(grant.hash), request)
                 took = time.monotonic() - began
                 yield status
@@ -167,7 +167,29 @@ class Servicer(TransmitterServicer):
     async def History(self, request: pb.HistoryRequest, context: Context) -> pb.State:
         async with self._call(context, "History") as grant:
             name = grant.check(request.name)
-            return await asyncio.to_thread(self._repository.history, name, request.limit)
+            return await asyncio.to_thread(
+                self._repository.history, name, request.limit, request.version
+            )
+
+    async def Versions(self, request: pb.VersionsRequest, context: Context) -> pb.VersionList:
+        async with self._call(context, "Versions") as grant:
+            return await asyncio.to_thread(self._repository.versions, grant.check(request.name))
+
+    async def Pin(self, request: pb.PinRequest, context: Context) -> pb.PinResponse:
+        async with self._call(context, "Pin", "publish") as grant:
+            grant.check(request.name)
+            await asyncio.to_thread(self._repository.pin, request)
+            return pb.PinResponse()
+
+    def _shared_lookup(self, name: str, record: str) -> asyncio.Task[bytes]:
+        """A fleet asks for a new record all at once, and shares the answer."""
+        key = name, record
+        if key not in self._lookups:
+            lookup = asyncio.create_task(asyncio.to_thread(self._repository.record, name, record))
+            later = asyncio.get_running_loop().call_later
+            lookup.add_done_callback(lambda _: later(self._presence.linger, self._lookups.pop, key))
+            self._lookups[key] = lookup
+        return self._lookups[key]
 
     async def _status(self, grant: Grant, request: pb.StatusRequest) -> pb.FleetStatus:
         name = request.name and grant.check(request.name)
@@ -181,9 +203,8 @@ class Servicer(TransmitterServicer):
         self._metrics.calls.labels(method).inc()
         try:
             metadata: Any = context.invocation_metadata() or ()
-            token = digest_of(
-                dict(metadata).get("authorization", "").removeprefix("Bearer ").encode()
-            )
+            authorization = dict(metadata).get("authorization", "")
+            token = digest_of(authorization.removeprefix("Bearer ").encode())
             if token not in self._feed.access.grants:
                 await self._feed.refresh()  # It may have been made a moment ago.
             grant = self._feed.grant(token)
@@ -201,25 +222,16 @@ class Servicer(TransmitterServicer):
             await context.abort(grpc.StatusCode[error.status], error.message[:1000], hint)
 
 
-def _on_blob_thread(work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(_blob_threads, work, *arguments)
-
-
-async def _small_at_first(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """A message that is cut off is lost whole, so none is much larger than what went before it."""
-    size = _FIRST_CHUNK_BYTES
-    async for chunk in chunks:
-        while chunk:
-            yield chunk[:size]
-            chunk, size = chunk[size:], min(2 * size, CHUNK_BYTES)
-
-
-async def _read_ahead(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
-    """Read on a thread, the next chunk while this one is sent."""
-    upcoming: asyncio.Future[bytes] = _on_blob_thread(next, chunks, b"")
-    try:
-        while chunk := await upcoming:
-            upcoming = _on_blob_thread(next, chunks, b"")
-            yield chunk
-    finally:
-        upcoming.cancel()
+def _covered_reports(request: pb.ReportRequest, grant: Grant) -> pb.ReportRequest:
+    """A store can hold names that a later, narrower invite does not cover. Those are dropped."""
+    check_limit("reports in a call", len(request.reports), LIMITS.names)
+    check_limit("bytes in a keyring", request.keyring.ByteSize(), LIMITS.config_bytes)
+    covered = [r for r in request.reports if matches(grant.names, check_name(r.name))]
+    for report in covered:
+        check_limit("bytes in a report", report.ByteSize(), LIMITS.report_bytes)
+        for digest in filter(None, [report.live.record, report.fetching.record]):
+            check_digest(digest)
+        for digest in report.damaged_records:
+            check_digest(digest)
+    keyring = request.keyring if request.HasField("keyring") else None
+    return pb.ReportRequest(receiver=request.receiver, reports=covered, keyring=keyring)

@@ -13,7 +13,7 @@ from epaup.system import disk
 
 if TYPE_CHECKING:
     from epaup_tx.storage.blobs import Blobs
-    from epaup_tx.storage.schema import Database
+    from epaup_tx.storage.database.base import Database
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,23 @@ class Backends:
             )
 
     def open_database(self, data: Path) -> Database:
+        from epaup_tx.storage.migration import prepare_tables
+
+        database = self._connect(data)
+        try:
+            prepare_tables(database)
+        except BaseException:
+            database.close()
+            raise
+        return database
+
+    def _connect(self, data: Path) -> Database:
         if self.catalog:
             require_extra("postgres", "a PostgreSQL catalog")
-            from epaup_tx.storage.postgres import Postgres
+            from epaup_tx.storage.database.postgres import Postgres
 
             return Postgres(self.catalog)
-        from epaup_tx.storage.schema import Sqlite
+        from epaup_tx.storage.database.sqlite import Sqlite
 
         return Sqlite(disk.make_folder(data, 0o700) / "catalog.db")
 
@@ -52,7 +63,9 @@ class Backends:
             return BucketBlobs(self.blobs, data.parent)
         from epaup_tx.storage.blobs import FolderBlobs
 
-        return FolderBlobs(Path(self.blobs or data / "blobs"))
+        if self.blobs:
+            return FolderBlobs(Path(self.blobs), is_shared=True)
+        return FolderBlobs(data / "blobs")
 
 
 def recorded(file: Path) -> Backends:

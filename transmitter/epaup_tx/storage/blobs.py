@@ -2,7 +2,8 @@
 
 import contextlib
 import shutil
-from collections.abc import Generator
+import time
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -13,14 +14,17 @@ from epaup.transport.channel import chunks_of
 
 LINK_SECONDS = 300
 OWNER = ".fleet"
+UPLOADS = ".uploads"
+ABANDONED_SECONDS = 3600
+"""After this long with no write, no one is taken to be at work on an upload."""
 
 
 class Blobs(Protocol):
     is_encrypted: bool
     """Whether `presign` gives URLs that use TLS."""
 
-    def scratch(self) -> contextlib.AbstractContextManager[Path]:
-        """A folder for a blob that is still arriving."""
+    def uploads(self) -> Path:
+        """The folder for blobs that are still arriving."""
 
     def put(self, name: str, blob: str, file: Path) -> None:
         """Store a file, whole and durably. The file must not change afterwards."""
@@ -31,7 +35,8 @@ class Blobs(Protocol):
     def presign(self, name: str, blob: str) -> str | None:
         """A URL at which anyone can read the blob for a short time, if the store has such."""
 
-    def has(self, name: str, blob: str) -> bool: ...
+    def sizes(self, name: str, blobs: Sequence[str]) -> dict[str, int]:
+        """The sizes of those that are stored."""
 
     def names(self) -> list[str]: ...
 
@@ -41,7 +46,7 @@ class Blobs(Protocol):
     def delete(self, name: str, blob: str) -> None: ...
 
     def sweep(self) -> None:
-        """Clear away uploads whose process died."""
+        """Clear away uploads that have been abandoned."""
 
     def owner(self) -> str | None:
         """The fleet whose blobs these are. Another's collection would delete them all."""
@@ -52,18 +57,20 @@ class Blobs(Protocol):
 class FolderBlobs:
     is_encrypted = False
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, is_shared: bool = False) -> None:
+        """`is_shared`: other machines may mount it, and they do not see this one's locks."""
         self._root = root
+        self._is_shared = is_shared
 
     def path(self, name: str, blob: str) -> Path:
         return self._root / name / blob
 
-    def scratch(self) -> contextlib.AbstractContextManager[Path]:
-        return disk.scratch_folder(self._made())
+    def uploads(self) -> Path:
+        return disk.make_folder(self._made() / UPLOADS)
 
     def put(self, name: str, blob: str, file: Path) -> None:
         folder = disk.make_folder(self._made() / name)
-        with self.scratch() as scratch:
+        with disk.scratch_folder(self.uploads()) as scratch:
             try:
                 (scratch / blob).hardlink_to(file)
             except OSError:  # On another file system, or one without links.
@@ -81,8 +88,13 @@ class FolderBlobs:
     def presign(self, name: str, blob: str) -> str | None:
         return None
 
-    def has(self, name: str, blob: str) -> bool:
-        return self.path(name, blob).is_file()
+    def sizes(self, name: str, blobs: Sequence[str]) -> dict[str, int]:
+        folder = self._root / name
+        found = {}
+        for blob in blobs:
+            with contextlib.suppress(FileNotFoundError):
+                found[blob] = (folder / blob).stat().st_size
+        return found
 
     def names(self) -> list[str]:
         return [folder.name for folder in disk.listing(self._root) if is_name(folder.name)]
@@ -100,7 +112,14 @@ class FolderBlobs:
         self.path(name, blob).unlink(missing_ok=True)
 
     def sweep(self) -> None:
-        disk.sweep(self._root)
+        if not self._is_shared:
+            disk.sweep(self._root)
+            disk.sweep(self._root / UPLOADS)
+        sweep_abandoned(self._root / UPLOADS)
+        for name in self.names():
+            with contextlib.suppress(OSError):  # It is not empty.
+                if _idle_seconds(self._root / name) > ABANDONED_SECONDS:
+                    (self._root / name).rmdir()
 
     def owner(self) -> str | None:
         return (disk.read_file(self._root / OWNER) or b"").decode(errors="replace") or None
@@ -110,6 +129,22 @@ class FolderBlobs:
 
     def _made(self) -> Path:
         return disk.make_folder(self._root, 0o700)
+
+
+def sweep_abandoned(uploads: Path) -> None:
+    """By age, not by lock: on NFS, a lock on a folder holds only on the machine that took it."""
+    for path in uploads.glob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            if min(map(_idle_seconds, [path, *path.glob("*")])) < ABANDONED_SECONDS:
+                continue
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
+def _idle_seconds(path: Path) -> float:
+    return time.time() - path.stat().st_mtime
 
 
 def claim(blobs: Blobs, fleet: str) -> None:

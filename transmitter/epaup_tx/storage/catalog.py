@@ -1,60 +1,71 @@
 """Queries on heads, records, keyrings and tokens. The rules that use them are in repository.py."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import sqlalchemy as sql
 
 from epaup.errors import InputError, UnavailableError
-from epaup.formats.release import Release, route_recipe
+from epaup.formats.release import Release, blob_id, blob_size, route_recipe
+from epaup.limits import LIMITS
 from epaup.names import NameFilter
 from epaup.trust.rules import TrustedHead, TrustedKeyring, open_keyring
 from epaup_proto.v1.transmitter_pb2 import NamedHead
 from epaup_proto.v1.trust_pb2 import Envelope, Ledger
+from epaup_tx.defaults import KEEP_VERSIONS
 from epaup_tx.storage.access import Grant, Tls
+from epaup_tx.storage.database.base import Database, upsert
 from epaup_tx.storage.schema import (
-    Database,
+    damaged_blobs,
     heads,
     keyrings,
     meta,
     names,
     records,
-    reports,
     settings,
     tokens,
-    upsert,
+    versions,
 )
+from epaup_tx.storage.versions import Versions
 
 CHANGED = "catalog"
 """The topic that each write announces."""
 
 # What each publish runs is built once: that takes SQLAlchemy longer than running it does.
-_NAME, _DIGEST = sql.bindparam("name", type_=sql.Text), sql.bindparam("digest", type_=sql.Text)
-_COUNTERS = sql.select(meta.c.change, meta.c.access_change)
-_RAISE_CHANGE = meta.update().values(change=meta.c.change + 1).returning(meta.c.change)
+_NAME = sql.bindparam("name", type_=sql.Text)
+_DIGEST = sql.bindparam("digest", type_=sql.Text)
+_COUNTERS = sql.select(meta.c.last_change, meta.c.access_change)
+_RAISE_CHANGE = (
+    meta.update().values(last_change=meta.c.last_change + 1).returning(meta.c.last_change)
+)
+_NUMBERS = settings.select().where(~settings.c.key.startswith("tls_"))
 _NEWEST = sql.select(sql.func.max(keyrings.c.version)).scalar_subquery()
 _KEYRINGS = (
     sql.select(keyrings.c.envelope)
     .where(keyrings.c.new_root | (keyrings.c.version == _NEWEST))
     .order_by(keyrings.c.version)
 )
-_CHANGED = sql.select(names.c.name, names.c.head).where(names.c.change > sql.bindparam("since"))
+_CHANGED = (
+    sql.select(names.c.name, names.c.head, names.c.state)
+    .where(names.c.change > sql.bindparam("since"))
+    .order_by(names.c.change.desc())
+)
 _NAMED = _CHANGED.where(names.c.name.in_(sql.bindparam("names", expanding=True)))
 _FLOORS = sql.select(names.c.floors).where(names.c.name == _NAME)
-_HISTORY = (
-    sql.select(heads.c.head)
-    .where(heads.c.name == _NAME)
-    .order_by(heads.c.change.desc())
-    .limit(sql.bindparam("limit"))
-)
+_HISTORY = sql.select(heads.c.head).where(heads.c.name == _NAME).order_by(heads.c.change.desc())
 _ADD_HEAD = heads.insert()
 _RECORD = sql.select(records.c.data).where(records.c.name == _NAME, records.c.digest == _DIGEST)
-_LINKS = sql.select(records.c.digest, records.c.source, records.c.damaged).where(
-    records.c.name == _NAME
+_ENTRIES = sql.select(
+    records.c.digest, records.c.source, records.c.blob, records.c.blob_bytes
+).where(records.c.name == _NAME)
+_LAST_ENTRY = _ENTRIES.where(records.c.digest == _DIGEST).cte(recursive=True)
+_WALKED = _LAST_ENTRY.union(_ENTRIES.where(records.c.digest == _LAST_ENTRY.c.source))
+_DAMAGED = sql.select(damaged_blobs.c.blob).where(damaged_blobs.c.name == _NAME)
+_ROUTE = sql.select(_WALKED, _WALKED.c.blob.in_(_DAMAGED).label("damaged"))
+_MARK_WHOLE = damaged_blobs.delete().where(
+    damaged_blobs.c.name == _NAME, damaged_blobs.c.blob == sql.bindparam("blob")
 )
-_LAST_LINK = _LINKS.where(records.c.digest == _DIGEST).cte(recursive=True)
-_ROUTE = _LAST_LINK.union(_LINKS.where(records.c.digest == _LAST_LINK.c.source)).select()
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,16 @@ class RouteEntry:
     """A record's place on the route from nothing."""
 
     source: str
+    blob: str
+    blob_bytes: int
     damaged: bool
+
+
+@dataclass(frozen=True)
+class Restore:
+    change: int | None
+    """The last write of the backup that this catalog came from, if it came from one."""
+    is_recovered: bool
 
 
 class Catalog:
@@ -70,12 +90,41 @@ class Catalog:
 
     def __init__(self, connection: sql.Connection, change: int = 0) -> None:
         self.connection = connection
-        self._change = change
+        self.versions = Versions(connection)
+        self.change = change
+        """The number of this write."""
 
     def counters(self) -> tuple[int, int]:
         """The number of the last write, and of the last to keyrings, tokens or settings."""
         row = self.connection.execute(_COUNTERS).one()
-        return row.change, row.access_change
+        return row.last_change, row.access_change
+
+    def keep(self) -> int:
+        """How many stable versions of each name the fleet keeps."""
+        return self._numbers().get("keep", KEEP_VERSIONS)
+
+    def set_keep(self, keep: int) -> None:
+        self._set_numbers(keep=keep)
+
+    def last_restore(self) -> Restore:
+        numbers = self._numbers()
+        return Restore(numbers.get("backed_up_at"), bool(numbers.get("recovered")))
+
+    def mark_as_backup(self) -> None:
+        """If this copy is ever served, the fleet may have gone further than its heads."""
+        self._set_numbers(backed_up_at=self.change, recovered=0)
+
+    def mark_recovered(self) -> None:
+        self._set_numbers(recovered=1)
+
+    def is_as_restored(self, name: str, restore: Restore) -> bool:
+        """Whether this is a backup in which the name has had no new head."""
+        if restore.change is None:
+            return False
+        change = self.connection.scalar(sql.select(names.c.change).where(names.c.name == name))
+        if change is None:
+            return not restore.is_recovered
+        return bool(change <= restore.change)
 
     def tls(self) -> Tls:
         query = settings.select().where(settings.c.key.startswith("tls_"))
@@ -90,12 +139,13 @@ class Catalog:
         return [Envelope.FromString(data) for data in self.connection.scalars(_KEYRINGS)]
 
     def keyring(self) -> TrustedKeyring:
-        if not (stored := self.keyrings()):
+        stored = self.keyrings()
+        if not stored:
             raise UnavailableError(
                 "the catalog is empty, though its home has been set up",
                 "restore the home from a backup, or use a new EPAUP_HOME for a new fleet",
             )
-        return open_keyring(stored[-1])
+        return open_keyring(*stored)
 
     def fleet(self) -> str | None:
         return self.keyring().fleet if self.keyrings() else None
@@ -114,60 +164,78 @@ class Catalog:
         upsert(self.connection, tokens, [{**vars(grant), "names": " ".join(grant.names)}])
         self._access_changed()
 
-    def current(self, patterns: Sequence[str], since: int = -1) -> list[NamedHead]:
-        """The heads of the names that match, of those written after `since`."""
-        wanted = NameFilter(patterns)
-        query, values = _CHANGED if wanted.prefixes else _NAMED, {"since": since, "names": patterns}
-        return [
-            NamedHead(name=name, head=Envelope.FromString(head))
-            for name, head in sorted(self.connection.execute(query, values).all())
-            if name in wanted
-        ]
+    def current(
+        self, patterns: Sequence[str], since: int = -1, *, with_deleted: bool = False
+    ) -> list[NamedHead]:
+        """The heads of the names that match, of those written after `since`.
 
-    def count_names(self) -> int:
-        return self.connection.scalar(sql.select(sql.func.count()).select_from(names)) or 0
+        Deleted names are never dropped from the catalog, so only the latest of them are given.
+        """
+        wanted = NameFilter(patterns)
+        query = _CHANGED if wanted.prefixes else _NAMED
+        rows = self.connection.execute(query, {"since": since, "names": patterns})
+        matching = [row for row in rows if row.name in wanted]
+        chosen = [row for row in matching if row.state != "deleted"]
+        if with_deleted:
+            chosen += [row for row in matching if row.state == "deleted"][: LIMITS.names]
+        return [NamedHead(name=name, head=Envelope.FromString(h)) for name, h, _ in sorted(chosen)]
+
+    def count_names(self, *states: str) -> int:
+        query = sql.select(sql.func.count()).where(names.c.state.in_(states))
+        return self.connection.scalar(query) or 0
 
     def floors(self, name: str) -> Sequence[Envelope]:
         stored = self.connection.scalar(_FLOORS, {"name": name})
         return Ledger.FromString(stored or b"").floors
 
-    def history(self, name: str, limit: int) -> list[NamedHead]:
-        found = self.connection.scalars(_HISTORY, {"name": name, "limit": limit})
+    def history(self, name: str, limit: int | None) -> list[NamedHead]:
+        found = self.connection.scalars(_HISTORY.limit(limit), {"name": name})
         return [NamedHead(name=name, head=Envelope.FromString(head)) for head in found]
 
     def set_head(self, head: TrustedHead, floors: Sequence[Envelope]) -> None:
-        row = {
-            "name": head.body.name,
-            "head": head.envelope.SerializeToString(),
-            "change": self._change,
-        }
-        upsert(
-            self.connection, names, [{**row, "floors": Ledger(floors=floors).SerializeToString()}]
-        )
-        self.connection.execute(_ADD_HEAD, {**row, "stable": head.body.stable.record})
+        name = head.body.name
+        if head.is_deletion:
+            for table in (heads, records, versions, damaged_blobs):
+                self.connection.execute(table.delete().where(table.c.name == name))
+        row = {"name": name, "head": head.envelope.SerializeToString(), "change": self.change}
+        stored_floors = Ledger(floors=floors).SerializeToString()
+        upsert(self.connection, names, [row | {"floors": stored_floors, "state": state_of(head)}])
+        self.connection.execute(_ADD_HEAD, row | {"stable": head.body.stable.record})
+        for pointer in head.pointers:
+            if pointer.version == head.body.sequence:
+                self.versions.add(head, pointer)
+            elif pointer.version in head.body.vouched:
+                self.versions.vouch(head, pointer.version)
+        self.versions.follow(head)
 
-    def trim_history(self, name: str, keep: int) -> None:
-        newest = (
-            sql.select(heads.c.change).where(heads.c.name == name).order_by(heads.c.change.desc())
+    def change_before(self, name: str, count: int) -> int | None:
+        """The write of the newest head that is older than the name's last `count`."""
+        query = sql.select(heads.c.change).where(heads.c.name == name)
+        query = query.order_by(heads.c.change.desc()).offset(count).limit(1)
+        change: int | None = self.connection.scalar(query)
+        return change
+
+    def trim_history(self, name: str, change: int) -> None:
+        """Delete the head of this write, and those before it."""
+        self.connection.execute(
+            heads.delete().where(heads.c.name == name, heads.c.change <= change)
         )
-        if (cut := self.connection.scalar(newest.offset(keep).limit(1))) is not None:
-            self.connection.execute(
-                heads.delete().where(heads.c.name == name, heads.c.change <= cut)
-            )
 
     def recent_stables(self, name: str, count: int) -> list[str]:
         """The records of the last releases to have been stable."""
-        query = (
-            sql.select(heads.c.stable)
-            .where(heads.c.name == name, heads.c.stable != "")
-            .group_by(heads.c.stable)
-            .order_by(sql.func.max(heads.c.change).desc())
-        )
-        return list(self.connection.scalars(query.limit(count)))
-
-    def reported_live(self, name: str) -> list[str]:
-        query = sql.select(reports.c.live).where(reports.c.name == name).distinct()
-        return list(self.connection.scalars(query))
+        query = sql.select(heads.c.stable).where(heads.c.name == name, heads.c.stable != "")
+        query = query.order_by(heads.c.change.desc())
+        found: dict[str, None] = {}
+        start = 0
+        # Most heads bring a new version, so the first page of a long history is usually enough.
+        while len(found) < count:
+            size = max(start, 4 * count)
+            page = self.connection.scalars(query.offset(start).limit(size)).all()
+            found.update(dict.fromkeys(page))
+            if len(page) < size:
+                break
+            start += size
+        return list(found)[:count]
 
     def record(self, name: str, digest: str) -> bytes | None:
         data: bytes | None = self.connection.scalar(_RECORD, {"name": name, "digest": digest})
@@ -184,33 +252,63 @@ class Catalog:
     def route(self, name: str, digest: str) -> dict[str, RouteEntry]:
         """A record, and those that its route from nothing passes, as far as they are stored."""
         rows = self.connection.execute(_ROUTE, {"name": name, "digest": digest})
-        return {row.digest: RouteEntry(row.source, row.damaged) for row in rows}
+        return {digest: RouteEntry(*entry) for digest, *entry in rows}
 
     def add_record(self, release: Release) -> None:
+        """Its blobs have just been stored, which mends any that were damaged."""
+        recipe = route_recipe(release.record)
         row = {
             "name": release.name,
             "digest": release.pointer.record,
-            "source": route_recipe(release.record).source.record,
-            "damaged": False,
+            "source": recipe.source.record,
+            "blob": blob_id(recipe),
+            "blob_bytes": blob_size(recipe),
             "data": release.encoded,
         }
         upsert(self.connection, records, [row])
+        self.mark_whole(release.name, map(blob_id, release.record.recipes))
 
-    def mark_damaged(self, name: str, digest: str) -> None:
-        chosen = records.update().where(records.c.name == name, records.c.digest == digest)
-        self.connection.execute(chosen.values(damaged=True))
+    def damaged(self, name: str) -> set[str]:
+        return set(self.connection.scalars(_DAMAGED, {"name": name}))
 
-    def keep_records(self, name: str, kept: Collection[str]) -> int:
-        """Delete the name's other records, and count them."""
-        others = records.delete().where(records.c.name == name, records.c.digest.not_in(kept))
-        return self.connection.execute(others).rowcount
+    def mark_damaged(self, name: str, blobs: Iterable[str]) -> None:
+        upsert(self.connection, damaged_blobs, [{"name": name, "blob": blob} for blob in blobs])
+
+    def mark_whole(self, name: str, blobs: Iterable[str]) -> None:
+        rows = [{"name": name, "blob": blob} for blob in blobs]
+        if rows:
+            self.connection.execute(_MARK_WHOLE, rows)
+
+    def keep_records(self, name: str, kept: Collection[str]) -> None:
+        """Delete the name's other records, and their versions."""
+        others = [
+            {"name": name, "digest": digest} for digest in self.record_digests(name) - {*kept}
+        ]
+        if not others:
+            return
+        for table, column in ((records, records.c.digest), (versions, versions.c.record)):
+            delete = table.delete().where(table.c.name == _NAME, column == _DIGEST)
+            self.connection.execute(delete, others)
 
     def close_for_good(self) -> None:
         """Refuse every later write, such as from a process that has yet to learn of a move."""
-        self.connection.execute(meta.update().values(change=-1 - meta.c.change))
+        self.connection.execute(meta.update().values(last_change=-1 - meta.c.last_change))
 
     def _access_changed(self) -> None:
-        self.connection.execute(meta.update().values(access_change=self._change))
+        self.connection.execute(meta.update().values(access_change=self.change))
+
+    def _numbers(self) -> dict[str, int]:
+        return {row.key: int(row.value) for row in self.connection.execute(_NUMBERS)}
+
+    def _set_numbers(self, **numbers: int) -> None:
+        rows = [{"key": key, "value": b"%d" % value} for key, value in numbers.items()]
+        upsert(self.connection, settings, rows)
+
+
+def state_of(head: TrustedHead) -> str:
+    if head.is_deletion:
+        return "deleted"
+    return "serving" if head.stable else "retired"
 
 
 @contextlib.contextmanager
@@ -220,10 +318,11 @@ def reading(database: Database) -> Iterator[Catalog]:
 
 
 @contextlib.contextmanager
-def writing(database: Database) -> Iterator[Catalog]:
+def writing(database: Database, *, durable: bool = True) -> Iterator[Catalog]:
     """A transaction during which no other writer, in any process, can change the catalog."""
-    with database.writing() as connection:
-        if (change := connection.execute(_RAISE_CHANGE).scalar_one()) < 0:
+    with database.writing(durable=durable) as connection:
+        change = connection.execute(_RAISE_CHANGE).scalar_one()
+        if change < 0:
             raise InputError(
                 f"the catalog {database.label} has been moved",
                 "start this again; from another home, give the new --catalog and --blobs",

@@ -1,27 +1,45 @@
-"""The catalog and the blobs together, and the one `commit` behind local and remote publishing."""
+"""The catalog and the blobs together, and the one `commit` behind local and remote publishing.
 
-import hashlib
+A signer asks `prepare` for the current head, uploads its blobs, and commits the next head. The
+commit first checks that every blob on the new version's route is stored. Then, in one transaction,
+it checks that the head replaces the one expected and obeys the trust rules, and stores it with its
+record. Blobs are durable before that, so a head never names bytes that a crash could lose.
+
+Threads: any thread of any process may call. There is no state here but the database's, whose
+writers take turns. A commit takes its turn only after the blob store has answered, so a slow store
+does not hold up a rollback.
+"""
+
+import contextlib
 import math
 import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
-from epaup.errors import ConflictError, CorruptError, InputError, NotFoundError
-from epaup.formats.release import blob_id, open_release, route_recipe
+from epaup.errors import ConflictError, InputError, NotFoundError, TrustError
+from epaup.formats.release import Release, blob_id, blob_size, open_release, route_recipe
 from epaup.limits import LIMITS, check_limit
 from epaup.names import check_digest, digest_of
 from epaup.status import HeadInfo, describe_head
-from epaup.transport.origin import FrameCutter
-from epaup.trust.rules import TrustedHead, accept_head, raise_floor
+from epaup.system.cancellation import Cancellation
+from epaup.trust.rules import (
+    TrustedHead,
+    TrustedKeyring,
+    accept_head,
+    claimed_sequence,
+    raise_floor,
+    verify_head,
+)
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer, Recipe, Record
-from epaup_proto.v1.trust_pb2 import Head
-from epaup_tx.storage import presence
+from epaup_proto.v1.trust_pb2 import Envelope, Head
+from epaup_tx.storage import damage, presence, retention
 from epaup_tx.storage.blobs import Blobs, missing_blob
 from epaup_tx.storage.catalog import Catalog, reading, writing
-from epaup_tx.storage.schema import Database
+from epaup_tx.storage.database.base import Database
 
 _STATUS_POLL_SECONDS = 0.05
+_VERIFY_BYTES = 4 << 30  # More could not be read within a call's deadline.
 
 
 class Repository:
@@ -32,141 +50,249 @@ class Repository:
     def close(self) -> None:
         self.database.close()
 
-    def state(self, patterns: Sequence[str]) -> pb.State:
+    def fleet(self) -> str | None:
+        with reading(self.database) as catalog:
+            return catalog.fleet()
+
+    def state(self, patterns: Sequence[str], *, with_deleted: bool = False) -> pb.State:
         with reading(self.database) as catalog:
             # Heads first, so that the keyring is no older than any of them.
-            return pb.State(heads=catalog.current(patterns), keyrings=catalog.keyrings())
-
-    def history(self, name: str, limit: int) -> pb.State:
-        with reading(self.database) as catalog:
-            heads = catalog.history(name, min(limit or LIMITS.history, LIMITS.history))
-            if not heads:
-                raise _no_such_name(name)
+            heads = catalog.current(patterns, with_deleted=with_deleted)
             return pb.State(heads=heads, keyrings=catalog.keyrings())
+
+    def history(self, name: str, limit: int, version: int = 0) -> pb.State:
+        limit = min(limit or LIMITS.history, LIMITS.history)
+        with reading(self.database) as catalog:
+            heads = catalog.history(name, 1 if version else limit)
+            if not heads:
+                raise no_such_name(name)
+            found = None
+            if 0 < version <= LIMITS.sequence:
+                found = catalog.versions.find(name, version)
+            if found:
+                heads.append(pb.NamedHead(name=name, head=found.head))
+            return pb.State(heads=heads, keyrings=catalog.keyrings())
+
+    def versions(self, name: str) -> pb.VersionList:
+        with reading(self.database) as catalog:
+            heads = catalog.current([name])
+            if not heads:
+                raise no_such_name(name)
+            versions = catalog.versions.all(name)
+            state = pb.State(heads=heads, keyrings=catalog.keyrings())
+            return pb.VersionList(state=state, versions=versions)
 
     def status(self, name: str, within: Sequence[str] = ("*",)) -> pb.FleetStatus:
         patterns = [name] if name else within
-        state = self.state(patterns)
+        state = self.state(patterns, with_deleted=bool(name))
         if name and not state.heads:
-            raise _no_such_name(name)
+            raise no_such_name(name)
         return pb.FleetStatus(state=state, receivers=presence.statuses(self.database, patterns))
 
     def watch_status(
         self, name: str, seconds: float | None
     ) -> Generator[pb.FleetStatus, None, None]:
         """For a process with the catalog and no server of its own, beside replicas that have one."""
-        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
-        while (began := time.monotonic()) < deadline:
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            began = time.monotonic()
             status = self.status(name)
             pause = max(_STATUS_POLL_SECONDS, time.monotonic() - began)
             yield status
             time.sleep(pause)
 
-    def fleet(self) -> str | None:
+    def record(self, name: str, digest: str, cancellation: Cancellation | None = None) -> bytes:
         with reading(self.database) as catalog:
-            return catalog.fleet()
+            record = catalog.record(name, check_digest(digest))
+        if record is None:
+            raise NotFoundError(f"that version of {name!r} has been collected", "publish it again")
+        return record
 
-    def record(self, name: str, digest: str) -> bytes:
-        with reading(self.database) as catalog:
-            if (record := catalog.record(name, check_digest(digest))) is None:
-                raise NotFoundError(
-                    f"that version of {name!r} has been collected", "publish it again"
-                )
-            return record
-
-    def read(self, name: str, blob: str, offset: int) -> Generator[bytes, None, None]:
+    def read(
+        self, name: str, blob: str, offset: int, cancellation: Cancellation | None = None
+    ) -> Generator[bytes, None, None]:
         check_limit("an offset", offset, 2 * LIMITS.release_bytes)
         return self.blobs.read(name, check_digest(blob), offset)
+
+    def hold(self, name: str, record: str) -> contextlib.AbstractContextManager[None]:
+        """A hold lasts as long as a server's call, so without a server there is none."""
+        return contextlib.nullcontext()
+
+    def prepare(self, name: str) -> pb.Prepared:
+        with reading(self.database) as catalog:
+            heads = catalog.current([name], with_deleted=True)
+            current = heads[0].head if heads else Envelope()
+            keyring = catalog.keyring()
+            fallback = Head.FromString(current.payload).fallback.version
+            restore = catalog.last_restore()
+            return pb.Prepared(
+                state=pb.State(heads=heads, keyrings=keyring.line.keyrings),
+                fallbacks=catalog.versions.fallbacks(name, keyring.signers(name), fallback),
+                may_be_behind=catalog.is_as_restored(name, restore)
+                or _is_overtaken(catalog, keyring, name, current),
+                recovered=restore.is_recovered,
+            )
 
     def upload(self, name: str, recipe: Recipe, blob: Path) -> None:
         self.blobs.put(name, blob_id(recipe), blob)
 
     def commit(self, request: pb.CommitRequest) -> list[str]:
-        """Make a head current, and return the receivers that follow its name."""
-        self.write_head(request)
+        """Make a head current, and return its followers. For a process that has no server."""
+        head = self.write_head(request)
+        if head and head.action == "delete":
+            self.erase(request.name)
+        elif head and (head.sequence or 0) % retention.COLLECT_AFTER_HEADS == 0:
+            retention.collect(self.database, self.blobs, [request.name])
         return presence.followers(self.database, request.name)
 
     def write_head(self, request: pb.CommitRequest) -> HeadInfo | None:
         """Gives the head, unless it was current already."""
         name = request.name
-        with writing(self.database) as catalog:
-            current = next((named.head.payload for named in catalog.current([name])), None)
-            repeated = current == request.head.payload
-            if not repeated and request.previous != (digest_of(current) if current else ""):
-                raise ConflictError(
-                    f"{name!r} changed while this was being signed",
-                    f"see `epaup-tx history {name}`, and try again if it is still wanted",
-                )
-            keyring, floors = catalog.keyring(), catalog.floors(name)
-            now = None if repeated else time.time()
-            head = accept_head(keyring, name, request.head, floors, now)
-            if request.record:
-                self._add_record(catalog, head, request.record)
-            # What a head only carries over may be damaged, and must not block its replacement.
-            before = Head.FromString(current) if current and not repeated else Head()
+        with reading(self.database) as catalog:
+            checked_at, _ = catalog.counters()
+            head = verify_head(catalog.keyring(), name, request.head)
+        release = _release_sent(head, request.record)
+        if release:
+            self._check_stored(release)
+        if request.verify:
             for pointer in head.pointers:
-                if pointer not in (before.stable, before.canary):
-                    _check_route(catalog, name, pointer)
-            if current is None:
-                check_limit("names", catalog.count_names() + 1, LIMITS.names)
-            if repeated:
-                return None
-            catalog.set_head(head, raise_floor(floors, head))
-            return describe_head(keyring, head)
+                self._verify_route(name, pointer)
+        with writing(self.database) as catalog:
+            # Collection deletes blobs only while it is the one writer.
+            if release and catalog.change != checked_at + 1:
+                self._check_uploaded(release)
+            return _replace_head(catalog, request, release)
+
+    def pin(self, request: pb.PinRequest) -> None:
+        name = request.name
+        version = min(request.version, LIMITS.sequence)
+        with writing(self.database) as catalog:
+            if not catalog.versions.pin(name, version, request.pinned):
+                raise NotFoundError(
+                    f"{name}@{request.version} was never published, or has been collected",
+                    f"see `epaup-tx versions {name}`",
+                )
+
+    def erase(self, name: str) -> None:
+        """Delete the blobs of a name that has just been deleted."""
+        retention.collect(self.database, self.blobs, [name], grace=-math.inf)
 
     def examine(self, name: str, digest: str) -> bool:
-        """Check a record's route after a complaint. If it is damaged, no publish builds on it."""
+        """Check a record's blob after a complaint. If it is damaged, no publish builds on it."""
         recipe = route_recipe(Record.FromString(self.record(name, digest)))
-        try:
-            check = BlobCheck(recipe)
-            for chunk in self.read(name, blob_id(recipe), 0):
-                check.feed(chunk)
-            check.finish()
-        except (CorruptError, NotFoundError):
-            with writing(self.database) as catalog:
-                catalog.mark_damaged(name, digest)
-            return False
-        return True
+        if damage.is_whole(self.blobs, name, recipe):
+            return True
+        damage.note_damage(self.database, name, [blob_id(recipe)])
+        return False
 
-    def _add_record(self, catalog: Catalog, head: TrustedHead, encoded: bytes) -> None:
-        name, digest = head.body.name, digest_of(encoded)
-        pointer = next((pointer for pointer in head.pointers if pointer.record == digest), None)
-        if pointer is None:
-            raise InputError("the record sent is not one that the head names")
-        release = open_release(name, pointer, encoded)
-        # Collection deletes blobs only while it is the one writer, so this cannot go stale.
-        for blob in map(blob_id, release.record.recipes):
-            if not self.blobs.has(name, blob):
-                raise missing_blob(name, blob)
+    def _check_uploaded(self, release: Release) -> None:
+        expected = {blob_id(recipe): blob_size(recipe) for recipe in release.record.recipes}
+        missing = damage.missing_or_cut(self.blobs, release.name, expected)
+        if missing:
+            raise missing_blob(release.name, min(missing))
+
+    def _check_stored(self, release: Release) -> None:
+        """Its own blobs are there, and those of the versions that it is a delta from."""
+        self._check_uploaded(release)
+        source = route_recipe(release.record).source
+        if not source.record:
+            return
+        with reading(self.database) as catalog:
+            route = catalog.route(release.name, source.record)
+        expected = {entry.blob: entry.blob_bytes for entry in route.values()}
+        lost = damage.missing_or_cut(self.blobs, release.name, expected)
+        if lost:
+            damage.note_damage(self.database, release.name, lost)
+            raise _unusable(release.name, source)
+
+    def _verify_route(self, name: str, pointer: Pointer) -> None:
+        with reading(self.database) as catalog:
+            route = catalog.route(name, pointer.record)
+            records = [Record.FromString(catalog.record(name, digest) or b"") for digest in route]
+        recipes = {blob_id(recipe): recipe for record in records for recipe in record.recipes}
+        sizes = {blob: blob_size(recipe) for blob, recipe in recipes.items()}
+        whole = set()
+        if sum(sizes.values()) > _VERIFY_BYTES:
+            lost = damage.missing_or_cut(self.blobs, name, sizes)
+        else:
+            whole = {blob for blob in recipes if damage.is_whole(self.blobs, name, recipes[blob])}
+            lost = recipes.keys() - whole
+        if lost or any(entry.damaged for entry in route.values()):
+            damage.note_damage(self.database, name, lost, mended=whole)
+        if lost:
+            raise _unusable(name, pointer)
+
+
+def no_such_name(name: str) -> NotFoundError:
+    return NotFoundError(f"nothing is published as {name!r}", "see `epaup-tx list`")
+
+
+def _release_sent(head: TrustedHead, encoded: bytes) -> Release | None:
+    if not encoded:
+        return None
+    digest = digest_of(encoded)
+    for pointer in head.pointers:
+        if pointer.record == digest:
+            return open_release(head.body.name, pointer, encoded)
+    raise InputError("the record sent is not one that the head names")
+
+
+def _replace_head(
+    catalog: Catalog, request: pb.CommitRequest, release: Release | None
+) -> HeadInfo | None:
+    name = request.name
+    heads = catalog.current([name], with_deleted=True)
+    current = heads[0].head.payload if heads else b""
+    is_repeat = current == request.head.payload
+    if not is_repeat and request.previous != (digest_of(current) if current else ""):
+        raise ConflictError(
+            f"{name!r} changed while this was being signed",
+            f"see `epaup-tx history {name}`, and try again if it is still wanted",
+        )
+    keyring = catalog.keyring()
+    floors = catalog.floors(name)
+    head = accept_head(keyring, name, request.head, floors, None if is_repeat else time.time())
+    if release:
         catalog.add_record(release)
+    # What a head only carries over may be damaged, and must not block its replacement.
+    before = Head() if is_repeat else Head.FromString(current)
+    for pointer in head.pointers:
+        if pointer not in (before.stable, before.canary):
+            _check_route(catalog, name, pointer)
+    if is_repeat:
+        return None
+    if head.stable and not before.HasField("stable"):
+        _check_room(catalog, is_new=not heads)
+    catalog.set_head(head, raise_floor(floors, head))
+    return describe_head(keyring, head)
 
 
-class BlobCheck:
-    """Checks a blob against its recipe's frames as its chunks pass."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        self._cutter = FrameCutter(recipe.frames)
-        self._digests = iter([frame.sha256 for frame in recipe.frames])
-        self.feed(b"")
-
-    def feed(self, chunk: bytes) -> None:
-        for payload in self._cutter.feed(chunk):
-            if hashlib.sha256(payload).digest() != next(self._digests):
-                raise CorruptError("a frame differs from its digest in the recipe", "publish again")
-
-    def finish(self) -> None:
-        if not self._cutter.done:
-            raise CorruptError("a blob is shorter than its recipe says", "publish again")
+def _check_room(catalog: Catalog, is_new: bool) -> None:
+    hint = "free a place with `epaup-tx delete NAME`"
+    if catalog.count_names("serving") >= LIMITS.names:
+        raise InputError(f"the limit of {LIMITS.names:,} names in service is reached", hint)
+    if is_new and catalog.count_names("retired") > LIMITS.names:
+        raise InputError(f"retired names are past the limit of {LIMITS.names:,}", hint)
 
 
 def _check_route(catalog: Catalog, name: str, pointer: Pointer) -> None:
-    links = catalog.route(name, pointer.record).values()
-    if all(link.source for link in links) or any(link.damaged for link in links):
-        raise NotFoundError(
-            f"the bytes of {name}@{pointer.version} have been collected or are damaged",
-            "publish that adapter again",
-        )
+    route = catalog.route(name, pointer.record).values()
+    starts_from_nothing = any(not entry.source for entry in route)
+    if not starts_from_nothing or any(entry.damaged for entry in route):
+        raise _unusable(name, pointer)
 
 
-def _no_such_name(name: str) -> NotFoundError:
-    return NotFoundError(f"nothing is published as {name!r}", "see `epaup-tx list`")
+def _is_overtaken(catalog: Catalog, keyring: TrustedKeyring, name: str, current: Envelope) -> bool:
+    """Whether a receiver shows a signed head that this catalog has lost."""
+    for shown in presence.heads_ahead(catalog.connection, name, claimed_sequence(current)):
+        with contextlib.suppress(TrustError):
+            if verify_head(keyring, name, shown).envelope.payload != current.payload:
+                return True
+    return False
+
+
+def _unusable(name: str, pointer: Pointer) -> NotFoundError:
+    return NotFoundError(
+        f"the bytes of {name}@{pointer.version} have been collected or are damaged",
+        "publish that adapter again",
+    )

@@ -1,77 +1,156 @@
-"""Collection: deleting what no retained release needs."""
+"""Collection: deleting what no retained release needs.
+
+A name keeps its last stable versions, as many as the fleet's retention says. It also keeps what
+its head names, what is pinned, what a rollback would go to, and what readers run or are fetching.
+Each of those keeps the records on its route from nothing.
+"""
 
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from epaup.errors import InputError
 from epaup.formats.release import blob_id
 from epaup.limits import LIMITS
 from epaup_proto.v1.release_pb2 import Record
 from epaup_proto.v1.trust_pb2 import Head
-from epaup_tx.defaults import KEEP_VERSIONS, UPLOAD_GRACE_SECONDS
+from epaup_tx.defaults import UPLOAD_GRACE_SECONDS
+from epaup_tx.storage import presence
+from epaup_tx.storage.blobs import Blobs
 from epaup_tx.storage.catalog import Catalog, reading, writing
-from epaup_tx.storage.repository import Repository
+from epaup_tx.storage.database.base import Database
 
-_DELETES_PER_TURN = 20  # Publishers wait meanwhile.
+COLLECT_AFTER_HEADS = 16
+"""A name is collected once it has had this many new heads, however quickly they came."""
+_TURN_SECONDS = 0.02  # Publishers wait while blobs are deleted.
 
 
 @dataclass
 class Collected:
+    """What was deleted, or in a dry run what would be."""
+
     releases: int = 0
     blobs: int = 0
     freed_bytes: int = 0
+    keep: int = 0
+    versions: list[str] = field(default_factory=list)
+    """Each as NAME@VERSION."""
+
+
+def check_keep(keep: int) -> int:
+    if keep < 2:
+        raise InputError(f"keeping {keep} would leave nothing to roll back to", "keep 2 or more")
+    return min(keep, LIMITS.history)
 
 
 def collect(
-    repository: Repository,
+    database: Database,
+    blobs: Blobs,
     names: Iterable[str] | None = None,
-    keep: int = KEEP_VERSIONS,
+    *,
+    keep: int | None = None,
     grace: float = UPLOAD_GRACE_SECONDS,
+    dry_run: bool = False,
 ) -> Collected:
-    """Keep the last `keep` stable releases, the canary, what any receiver runs, and their routes.
+    """Collect these names, or all. `keep` is by default the fleet's.
 
     A blob that no record has named yet may be an upload under way, and stays for `grace` seconds.
     """
-    if keep < 2:
-        raise InputError(f"keeping {keep} would leave nothing to roll back to", "keep 2 or more")
-    collected = Collected()
-    repository.blobs.sweep()
-    for name in repository.blobs.names() if names is None else names:
-        stored = repository.blobs.listing(name)
-        with reading(repository.database) as catalog:
-            needed = named = blobs_named(catalog, name)
-            is_due = catalog.record_digests(name) - _retained(catalog, name, keep)
+    if keep is None:
+        with reading(database) as catalog:
+            keep = catalog.keep()
+    collection = _Collection(database, blobs, check_keep(keep), grace, dry_run)
+    if names is None:
+        names = blobs.names()
+        if not dry_run:
+            blobs.sweep()
+    for name in names:
+        collection.collect(name)
+    return collection.collected
+
+
+class _Collection:
+    def __init__(
+        self, database: Database, blobs: Blobs, keep: int, grace: float, dry_run: bool
+    ) -> None:
+        self.collected = Collected(keep=keep)
+        self._database = database
+        self._blobs = blobs
+        self._grace = grace
+        self._dry_run = dry_run
+
+    def collect(self, name: str) -> None:
+        stored = self._blobs.listing(name)
+        with reading(self._database) as catalog:
+            records = catalog.records(name)
+            retained = self._retained(catalog, name)
+            if self._dry_run:
+                self._count(catalog, name, retained)
         # Records go first and blobs after, so that a crash between leaves only spare blobs.
-        if is_due:
-            with writing(repository.database) as catalog:
-                collected.releases += catalog.keep_records(name, _retained(catalog, name, keep))
-                catalog.trim_history(name, LIMITS.history)
-                needed = blobs_named(catalog, name)
-        spare = [
-            blob
-            for blob in stored.keys() - needed
-            if blob in named or stored[blob][1] <= time.time() - grace
-        ]
-        for start in range(0, len(spare), _DELETES_PER_TURN):
-            with writing(repository.database) as catalog:
-                for blob in set(spare[start:][:_DELETES_PER_TURN]) - blobs_named(catalog, name):
-                    catalog.counters()  # Fails if the connection, and so our turn, has been lost.
-                    repository.blobs.delete(name, blob)
-                    collected.blobs += 1
-                    collected.freed_bytes += stored[blob][0]
-    return collected
+        if records.keys() - retained and not self._dry_run:
+            with writing(self._database) as catalog:
+                retained = self._retained(catalog, name)
+                self._count(catalog, name, retained)
+                catalog.keep_records(name, retained)
+        if not self._dry_run:
+            self._trim_history(name)
+        named = blobs_of(records.values())
+        needed = blobs_of(records[digest] for digest in retained & records.keys())
+        settled = time.time() - self._grace
+        spare = {
+            blob: size
+            for blob, (size, stored_at) in stored.items()
+            if blob not in needed and (blob in named or stored_at <= settled)
+        }
+        if self._dry_run:
+            self.collected.blobs += len(spare)
+            self.collected.freed_bytes += sum(spare.values())
+        else:
+            self._delete(name, spare)
+
+    def _retained(self, catalog: Catalog, name: str) -> set[str]:
+        wanted = catalog.recent_stables(name, self.collected.keep)
+        for named in catalog.current([name]):
+            head = Head.FromString(named.head.payload)
+            wanted += [head.stable.record, head.canary.record, head.fallback.record]
+        wanted += catalog.versions.needed_records(name, catalog.keyring().signers(name))
+        wanted += presence.records_in_use(catalog.connection, name)
+        retained: set[str] = set()
+        for record in wanted:
+            if record and record not in retained:
+                retained.update(catalog.route(name, record))
+        return retained
+
+    def _count(self, catalog: Catalog, name: str, retained: set[str]) -> None:
+        self.collected.releases += len(catalog.record_digests(name) - retained)
+        for version, record in catalog.versions.records(name):
+            if record not in retained:
+                self.collected.versions.append(f"{name}@{version}")
+
+    def _trim_history(self, name: str) -> None:
+        with reading(self._database) as catalog:
+            cut = catalog.change_before(name, LIMITS.history)
+        if cut is not None:
+            with writing(self._database) as catalog:
+                catalog.trim_history(name, cut)
+
+    def _delete(self, name: str, spare: Mapping[str, int]) -> None:
+        """As the catalog's one writer, so that no commit can name a blob as it goes."""
+        left = list(spare)
+        while left:
+            with writing(self._database, durable=False) as catalog:
+                named = blobs_of(catalog.records(name).values())
+                left = [blob for blob in left if blob not in named]
+                turn_ends = time.monotonic() + _TURN_SECONDS
+                while left:
+                    blob = left.pop()
+                    catalog.mark_whole(name, [blob])  # Also fails if our turn has been lost.
+                    self._blobs.delete(name, blob)
+                    self.collected.blobs += 1
+                    self.collected.freed_bytes += spare[blob]
+                    if time.monotonic() > turn_ends:
+                        break
 
 
-def _retained(catalog: Catalog, name: str, keep: int) -> set[str]:
-    canaries = [Head.FromString(n.head.payload).canary.record for n in catalog.current([name])]
-    retained: set[str] = set()
-    for record in [*catalog.recent_stables(name, keep), *canaries, *catalog.reported_live(name)]:
-        if record not in retained:
-            retained.update(catalog.route(name, record))
-    return retained
-
-
-def blobs_named(catalog: Catalog, name: str) -> set[str]:
-    records = map(Record.FromString, catalog.records(name).values())
-    return {blob_id(recipe) for record in records for recipe in record.recipes}
+def blobs_of(records: Iterable[bytes]) -> set[str]:
+    return {blob_id(recipe) for data in records for recipe in Record.FromString(data).recipes}

@@ -1,0 +1,109 @@
+"""Making a new catalog's tables, and bringing an older catalog's up to date."""
+
+import sqlalchemy as sql
+
+from epaup.formats.release import blob_id, blob_size, check_format, route_recipe
+from epaup.trust.rules import TrustedHead, signer
+from epaup_proto.v1.release_pb2 import Record
+from epaup_proto.v1.trust_pb2 import Envelope, Head
+from epaup_tx.storage import schema
+from epaup_tx.storage.catalog import Catalog, state_of
+from epaup_tx.storage.database.base import Database
+from epaup_tx.storage.schema import CATALOG_FORMAT
+
+# The first makes a format 1 server that is still running fail, so it cannot write half of a change.
+_FROM_FORMAT_1 = [
+    ("meta", "RENAME COLUMN change TO last_change"),
+    ("names", "ADD COLUMN state TEXT NOT NULL DEFAULT ''"),
+    ("records", "ADD COLUMN blob TEXT NOT NULL DEFAULT ''"),
+    ("records", "ADD COLUMN blob_bytes BIGINT NOT NULL DEFAULT 0"),
+    ("reports", "ADD COLUMN wanted TEXT NOT NULL DEFAULT ''"),
+    ("reports", "ADD COLUMN ahead BIGINT NOT NULL DEFAULT 0"),
+]
+
+
+def prepare_tables(database: Database) -> None:
+    """One transaction, so a run that is cut short leaves the catalog as it was."""
+    with database.reading() as connection:
+        if _stored_format(database, connection) == CATALOG_FORMAT:
+            return
+    with database.altering() as connection:
+        found = _stored_format(database, connection)
+        if found is None:
+            schema.metadata.create_all(connection)
+            connection.execute(schema.meta.insert().values((CATALOG_FORMAT, 0, 0)))
+        elif found == 1:
+            _upgrade_from_format_1(database, connection)
+
+
+def _stored_format(database: Database, connection: sql.Connection) -> int | None:
+    if not sql.inspect(connection).has_table(schema.meta.name, database.schema):
+        return None
+    found: int | None = connection.scalar(sql.select(schema.meta.c.format))
+    check_format("the catalog", found or 0, CATALOG_FORMAT)
+    return found
+
+
+def _upgrade_from_format_1(database: Database, connection: sql.Connection) -> None:
+    prefix = f"{database.schema}." if database.schema else ""
+    for table, change in _FROM_FORMAT_1:
+        connection.exec_driver_sql(f"ALTER TABLE {prefix}{table} {change}")
+    schema.metadata.create_all(connection)
+    for index in [*schema.reports.indexes, *schema.sessions.indexes]:
+        index.create(connection, checkfirst=True)
+    catalog = Catalog(connection)
+    for name in connection.scalars(sql.select(schema.names.c.name)).all():
+        _describe_records(catalog, name)
+        _list_versions(catalog, name)
+    connection.exec_driver_sql(
+        f"INSERT INTO {prefix}damaged_blobs"
+        f" SELECT DISTINCT name, blob FROM {prefix}records WHERE damaged"
+    )
+    connection.exec_driver_sql(f"ALTER TABLE {prefix}records DROP COLUMN damaged")
+    connection.execute(schema.meta.update().values(format=CATALOG_FORMAT))
+
+
+def _describe_records(catalog: Catalog, name: str) -> None:
+    records = schema.records
+    for digest, data in catalog.records(name).items():
+        recipe = route_recipe(Record.FromString(data))
+        row = records.update().where(records.c.name == name, records.c.digest == digest)
+        catalog.connection.execute(row.values(blob=blob_id(recipe), blob_bytes=blob_size(recipe)))
+
+
+def _list_versions(catalog: Catalog, name: str) -> None:
+    """Go through the history, as if each head were committed now."""
+    keyring = catalog.keyring()
+    kept = catalog.record_digests(name)
+    history = [_as_stored(named.head) for named in catalog.history(name, None)]
+    listed = set()
+    for head in reversed(history):
+        for pointer in head.pointers:
+            if pointer.record in kept and pointer.version not in listed:
+                catalog.versions.add(head, pointer)
+                listed.add(pointer.version)
+        if listed:
+            catalog.versions.follow(head)
+    # Format 1 did not mark a head that signed a revoked key's release anew.
+    current = history[0]
+    for pointer in current.pointers:
+        version = catalog.versions.find(name, pointer.version)
+        if version and not keyring.allows(signer(version.head), name):
+            catalog.versions.vouch(current, pointer.version)
+    reported = sql.select(schema.reports.c.live).where(schema.reports.c.name == name)
+    running = set(catalog.connection.scalars(reported))
+    # Nor did it remember what ran. What was stable before a version that runs is taken to have.
+    catalog.versions.mark_ran({(name, record) for record in running})
+    newest_run = max((v.version for v in catalog.versions.all(name) if v.ran), default=0)
+    versions = schema.versions
+    earlier = versions.update().where(
+        versions.c.name == name, versions.c.standing, versions.c.version < newest_run
+    )
+    catalog.connection.execute(earlier.values(ran=True))
+    row = schema.names.update().where(schema.names.c.name == name)
+    catalog.connection.execute(row.values(state=state_of(current)))
+
+
+def _as_stored(envelope: Envelope) -> TrustedHead:
+    """A head that was verified when it was committed."""
+    return TrustedHead(Head.FromString(envelope.payload), envelope, signer(envelope))

@@ -1,0 +1,125 @@
+"""Queries on a name's versions: who vouches for each, which ran, and which are pinned."""
+
+from collections.abc import Collection
+from typing import Any
+
+import sqlalchemy as sql
+
+from epaup.trust.rules import TrustedHead
+from epaup_proto.v1.release_pb2 import Pointer
+from epaup_proto.v1.transmitter_pb2 import Version
+from epaup_proto.v1.trust_pb2 import Envelope
+from epaup_tx.storage.database.base import upsert
+from epaup_tx.storage.schema import versions
+
+_FLAGS = ("standing", "retired", "ran", "refused", "pinned")
+
+# An update's parameters may not have the names of its columns.
+_NUMBER = sql.bindparam("number", type_=sql.BigInteger)
+_OF_NAME = versions.c.name == sql.bindparam("of", type_=sql.Text)
+_IS_NUMBER = versions.c.version == _NUMBER
+_ALL = versions.select().where(_OF_NAME)
+_ONE = _ALL.where(_IS_NUMBER)
+_UPDATE = versions.update().where(_OF_NAME)
+_MAKE_STABLE = _UPDATE.where(versions.c.version >= _NUMBER).values(
+    standing=_IS_NUMBER, retired=versions.c.retired & ~_IS_NUMBER
+)
+_MARK_RAN = _UPDATE.where(versions.c.record == sql.bindparam("digest"), ~versions.c.ran).values(
+    ran=True
+)
+_MARK_REFUSED = _UPDATE.where(_IS_NUMBER, ~versions.c.refused).values(refused=True)
+_USABLE = (
+    _ALL.where(versions.c.signer.in_(sql.bindparam("signers", expanding=True)))
+    .where(versions.c.ran | ~versions.c.refused)
+    .order_by(versions.c.ran.desc(), versions.c.version.desc())
+    .limit(2)
+)
+_FALLBACKS = _USABLE.where(versions.c.standing | _IS_NUMBER, ~versions.c.retired)
+_ROLLBACKS = _USABLE.where(versions.c.standing)
+
+
+class Versions:
+    def __init__(self, connection: sql.Connection) -> None:
+        self._connection = connection
+
+    def all(self, name: str) -> list[Version]:
+        """Newest first."""
+        rows = self._connection.execute(_ALL.order_by(versions.c.version.desc()), {"of": name})
+        return [_message(row) for row in rows]
+
+    def find(self, name: str, version: int) -> Version | None:
+        row = self._connection.execute(_ONE, {"of": name, "number": version}).first()
+        return _message(row) if row else None
+
+    def fallbacks(self, name: str, signers: list[str], current_fallback: int) -> list[Version]:
+        """The best two: those that ran come first, and then the newest that no one has refused."""
+        values = {"of": name, "signers": signers, "number": current_fallback}
+        return [_message(row) for row in self._connection.execute(_FALLBACKS, values)]
+
+    def needed_records(self, name: str, signers: list[str]) -> list[str]:
+        """Those of pinned versions, and of the versions that a rollback may go to."""
+        values = {"of": name, "signers": signers}
+        rows = [
+            *self._connection.execute(_ALL.where(versions.c.pinned), values),
+            *self._connection.execute(_ROLLBACKS, values),
+        ]
+        return [row.record for row in rows]
+
+    def records(self, name: str) -> list[tuple[int, str]]:
+        """Each version and its record, oldest first."""
+        query = sql.select(versions.c.version, versions.c.record).where(_OF_NAME)
+        rows = self._connection.execute(query.order_by(versions.c.version), {"of": name})
+        return [(row.version, row.record) for row in rows]
+
+    def signed_by(self, keyid: str) -> set[tuple[str, int]]:
+        """The names and versions that a key answers for."""
+        query = sql.select(versions.c.name, versions.c.version).where(versions.c.signer == keyid)
+        return {(row.name, row.version) for row in self._connection.execute(query)}
+
+    def add(self, head: TrustedHead, pointer: Pointer) -> None:
+        row = {
+            "name": head.body.name,
+            "version": pointer.version,
+            "record": pointer.record,
+            "head": head.envelope.SerializeToString(),
+            "signer": head.keyid,
+        }
+        upsert(self._connection, versions, [row | dict.fromkeys(_FLAGS, False)])
+
+    def follow(self, head: TrustedHead) -> None:
+        """Note what a new head makes stable. Any newer version is undone by it."""
+        name = head.body.name
+        if head.stable is None:
+            self._connection.execute(_UPDATE.values(retired=True), {"of": name})
+        else:
+            self._connection.execute(_MAKE_STABLE, {"of": name, "number": head.stable.version})
+
+    def vouch(self, head: TrustedHead, version: int) -> None:
+        self._set(
+            head.body.name, version, head=head.envelope.SerializeToString(), signer=head.keyid
+        )
+
+    def pin(self, name: str, version: int, pinned: bool) -> bool:
+        """False if there is no such version."""
+        return self._set(name, version, pinned=pinned)
+
+    def mark_ran(self, records: Collection[tuple[str, str]]) -> None:
+        """Each is a name and a record."""
+        if records:
+            rows = [{"of": name, "digest": record} for name, record in sorted(records)]
+            self._connection.execute(_MARK_RAN, rows)
+
+    def mark_refused(self, refused: Collection[tuple[str, int]]) -> None:
+        """Each is a name and a version."""
+        if refused:
+            rows = [{"of": name, "number": version} for name, version in sorted(refused)]
+            self._connection.execute(_MARK_REFUSED, rows)
+
+    def _set(self, name: str, version: int, **columns: Any) -> bool:
+        update = _UPDATE.where(_IS_NUMBER).values(**columns)
+        return bool(self._connection.execute(update, {"of": name, "number": version}).rowcount)
+
+
+def _message(row: sql.Row[Any]) -> Version:
+    flags = {flag: getattr(row, flag) for flag in _FLAGS}
+    return Version(version=row.version, head=Envelope.FromString(row.head), **flags)
