@@ -14,7 +14,7 @@ from typing import NamedTuple
 from epaup.codec.buffers import MOST_CODERS, Buffers
 from epaup.errors import CorruptError
 from epaup.formats.file_digests import file_matches, signed_digest
-from epaup.formats.fingerprint import FINGERPRINT_FILE, identify_saved
+from epaup.formats.fingerprint import FINGERPRINT_FILE, BaseIdentity, identify_saved
 from epaup.formats.release import FORMAT, Release, blob_size, source_of
 from epaup.limits import LIMITS, check_limit
 from epaup.names import digest_of
@@ -89,14 +89,14 @@ def pack(
 
     With `quick_signature`, model.sig holds the BLAKE3 digests, which saves a pass of SHA-256.
     """
-    identity = adapter.live_base or identify_saved(adapter.base, _own_fingerprint(adapter))
-    kept_manifest = _same_in_format_1(adapter, identity.base, earlier)
+    base = _identity_of(adapter).base
+    kept_manifest = _same_in_format_1(adapter, base, earlier)
     if not kept_manifest:
-        adapter = replace(adapter, files={**adapter.files, **identity.files})
+        adapter = as_shipped(adapter)
     writer = BlobWriter(adapter, scratch, progress, with_sha256=not quick_signature)
     chain = _write_blobs(adapter, earlier, writer)
     record = Record(
-        manifest=kept_manifest or _manifest(writer, identity.base),
+        manifest=kept_manifest or _manifest(writer, base),
         error=adapter.error,
         changes=adapter.changes,
         labels=labels,
@@ -134,8 +134,14 @@ def repack(
     return _complete(record, chain, writer, name, key)
 
 
+def as_shipped(adapter: Adapter) -> Adapter:
+    """With all the files of its release: its own, and its base's fingerprint."""
+    return replace(adapter, files={**adapter.files, **_identity_of(adapter).files})
+
+
 def full_size(adapter: Adapter) -> int:
     """The bytes of the adapter's `full` blob."""
+    adapter = as_shipped(adapter)
     pieces = cut(adapter, read_structures(adapter.files), {})
     buffers = Buffers()
 
@@ -203,11 +209,14 @@ def _model_signature(name: str, writer: BlobWriter, key: PrivateKey) -> bytes:
     return sign_model(name, digests, algorithm, key)
 
 
-def _own_fingerprint(adapter: Adapter) -> bytes:
-    """A folder that was pulled from a fleet has one, which says what it was trained on."""
+def _identity_of(adapter: Adapter) -> BaseIdentity:
+    if adapter.live_base:
+        return adapter.live_base
+    # A folder that was pulled from a fleet has a fingerprint, which says what it was trained on.
     data = adapter.files.get(FINGERPRINT_FILE, b"")
     check_limit(f"bytes in {FINGERPRINT_FILE}", size_of(data), LIMITS.config_bytes)
-    return data.read_bytes() if isinstance(data, Path) else bytes(data)
+    fingerprint = data.read_bytes() if isinstance(data, Path) else bytes(data)
+    return identify_saved(adapter.base, fingerprint)
 
 
 def _same_in_format_1(adapter: Adapter, base: Base, earlier: Sequence[Earlier]) -> bytes | None:
