@@ -10,6 +10,6 @@ test-cluster: .venv/.test $(TYPESCRIPT)/dist/fetch.js
 $(TYPESCRIPT)/dist/fetch.js: $(TYPESCRIPT)/package-lock.json $(wildcard $(TYPESCRIPT)/src/*.ts)
 	cd $(TYPESCRIPT) && npm ci --silent --ignore-scripts && npm run --silent build
 
-# The committed vectors are what old releases look like. Remake them only to add to them.
+# Makes the newest format's set. Those of released formats are what users hold: never remake them.
 vectors: .venv/.test
-	$(BIN)/python -m tests.vectors proto/vectors
+	$(BIN)/python -m tests.vectors proto/vectors/format-2

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from epaup.codec import expand, grid, planes
+from epaup.codec import expand, grid, narrow, planes
 from epaup.codec.entropy import pack_streams
 from epaup.formats.dtypes import DTYPES
 from epaup.formats.safetensors import TensorEntry
 from epaup.names import digest_of
 from epaup.trust.dsse import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
-from epaup_proto.v1.release_pb2 import Manifest, Pointer, Record
-from epaup_proto.v1.trust_pb2 import Head, Keyring, PublisherKey
+from epaup_proto.v1.release_pb2 import Pointer
+from epaup_proto.v1.trust_pb2 import Action, Head, Keyring, PublisherKey
 from epaup_tx import Publisher
 from epaup_tx.fleet.home import Home
 from epaup_tx.fleet.key_files import load_key
@@ -102,15 +102,14 @@ def make_releases(home, model, out):
     ]
     repository = home.open_repository()
     with Publisher(home.path) as publisher:
-        for about, source, budget in steps:
-            publisher.publish(source(), NAME, budget=budget)
+        for number, (about, source, budget) in enumerate(steps):
+            publisher.publish(source(), NAME, budget=budget, labels={"step": number})
             envelope = repository.state([NAME]).heads[0].head
             digest = Head.FromString(envelope.payload).stable.record
-            (out / "records" / digest).write_bytes(encoded := repository.record(NAME, digest))
-            files = Manifest.FromString(Record.FromString(encoded).manifest).files
-            told.append(
-                {"about": about, "head": text(envelope), "files": {f.name: f.sha256 for f in files}}
-            )
+            (out / "records" / digest).write_bytes(repository.record(NAME, digest))
+            paths = sorted(publisher.fetch(NAME).iterdir())
+            files = {p.name: digest_of(p.read_bytes()) for p in paths if p.name != "model.sig"}
+            told.append({"about": about, "head": text(envelope), "files": files})
     shutil.copytree(home.data / "blobs" / NAME, out / "blobs")
     return told
 
@@ -153,6 +152,15 @@ def make_trust(home):
         ("retired", head(stable=None), dict.fromkeys(ids[:1])),
         ("a canary", head(canary=canary, canary_share=0.3), {id: 1 + draws(id) for id in ids}),
         ("about to expire", head(expires_at=NOW + 1), dict.fromkeys(ids[:1], 1)),
+        ("a fallback", head(stable=canary, fallback=stable), dict.fromkeys(ids[:1], 2)),
+        (
+            "an action, a reason and labels",
+            head(action=Action.ACTION_ROLLBACK, reason="worse", labels={"step": "120"}),
+            dict.fromkeys(ids[:1], 1),
+        ),
+        ("deleted", head(stable=None, action=Action.ACTION_DELETE), dict.fromkeys(ids[:1])),
+        ("deleted, with a release", head(action=Action.ACTION_DELETE), {}),
+        ("a fallback with no stable", head(stable=None, fallback=stable), {}),
         ("expired", head(expires_at=NOW), {}),
         ("altered", altered, {}),
         ("an unknown key", head(stranger), {}),
@@ -200,6 +208,26 @@ def plane_frames(random):
     yield frame("a byte too many", coding, payload + b"\0", old, valid=False)
     yield frame("cut short", coding, payload[:-1], old, valid=False)
     yield frame("streams of the wrong size", coding, payload, old[1:], valid=False)
+
+
+def row_frames(random):
+    """Rows of every width of code, out of order, with a last one that is not full."""
+    spreads = np.repeat([20, 0.15, 1.8, 0.5, 0.15], narrow.ROW)[:-1001]
+    steps = np.rint(random.laplace(0, spreads)).astype(np.int64)
+    steps[random.integers(0, len(steps), 12)] = [127, 128, -127, -128, 300, -32768] * 2
+    for bits in (8, 16, 32):
+        old = (np.arange(len(steps)) * 0x01030507).astype(f"<u{bits // 8}")
+        moves = steps if bits < 32 else (steps << 16) + random.integers(-2, 2, len(steps)) * 129
+        new = old + moves.astype(old.dtype)
+        payload = planes.encode(new, old)
+        yield frame(f"{bits}-bit delta, in rows", f"PLANES_{bits}", payload, new, old)
+    one = np.zeros(1, "u1")
+    for about, streams in [
+        ("an unknown kind of differences", [[3], [0]]),
+        ("an unknown width of codes", [[2], [4]]),
+    ]:
+        payload = pack_streams([np.array(stream, "u1") for stream in streams])
+        yield frame(about, "PLANES_8", payload, one, one, valid=False)
 
 
 def paired_frames():
@@ -269,6 +297,7 @@ def main(out):
             "trust": make_trust(home),
             "frames": [
                 *plane_frames(random),
+                *row_frames(random),
                 *paired_frames(),
                 *grid_frames(random),
                 *expand_frames(random, method["E"]),

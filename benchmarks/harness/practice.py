@@ -80,6 +80,11 @@ def curl_command(folder, address, version, names, destination):
     ]
 
 
+def _warm_zipnn():
+    with contextlib.suppress(ImportError):  # Not every benchmark compares with it.
+        import zipnn  # noqa: F401
+
+
 def _zipnn(dtype):
     from zipnn import ZipNN
 
@@ -102,8 +107,8 @@ def _decompress(source, target, dtype):
 class Sender:
     def __init__(self, folder):
         import model_signing
-        import zipnn  # noqa: F401
 
+        _warm_zipnn()
         self._folder = Path(folder)
         self._signing = model_signing.signing.Config().use_elliptic_key_signer(
             private_key=self._folder / "signing.pem"
@@ -129,8 +134,8 @@ class Fetcher:
     def __init__(self, folder, address):
         import model_signing
         import safetensors.torch
-        import zipnn  # noqa: F401
 
+        _warm_zipnn()
         self._folder, self._address, self._load = Path(folder), address, safetensors.torch.load_file
         self._verifying = model_signing.verifying.Config().use_elliptic_key_verifier(
             public_key=self._folder / "signing.pub"

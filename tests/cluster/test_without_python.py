@@ -9,8 +9,10 @@ from epaup_proto.v1.trust_pb2 import Head
 from epaup_tx import Publisher
 from epaup_tx.admin import Admin
 from tests.cluster.servers import ROOT, program
+from tests.fleet import Fleet
 from tests.synthetic import Training, square, weights_of
-from tests.system.test_vectors import FOLDER, build_all
+from tests.system.test_formats import ARCHIVES, unpack
+from tests.system.test_vectors import SETS, each_set
 
 
 def run(*command, **variables):
@@ -23,17 +25,31 @@ def node(script, *arguments, **variables):
     return run(program("node"), ROOT / "examples/typescript/dist" / script, *arguments, **variables)
 
 
-def test_the_typescript_client_passes_the_vectors():
-    done = node("conformance.js", FOLDER)
+@each_set
+def test_the_typescript_client_passes_the_vectors(vectors):
+    done = node("conformance.js", vectors.folder)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def test_the_typescript_client_follows_a_format_2_delta_from_a_format_1_release(tmp_path):
+    unpack(ARCHIVES[0], tmp_path)
+    fleet, adapter = Fleet(tmp_path), Training(square(2, 128), rank=4).save(tmp_path / "adapter")
+    fleet.json("epaup-tx", "keys", "renew-tls")
+    with fleet:
+        published = fleet.json("epaup-tx", "publish", adapter, "--name", "support")
+        invite = fleet.json("epaup-tx", "invite")["invite"]
+        done = node("fetch.js", "support", tmp_path / "fetched", EPAUP_INVITE=invite)
+    assert list(published["recipes"]) == ["delta"]
+    assert done.returncode == 0, done.stderr
+    assert weights_of(tmp_path / "fetched") == weights_of(adapter)
+
+
 def test_the_typescript_client_fetches_verifies_and_checks_the_method(fleet, tmp_path):
-    training, method = Training(square(3, 4096), rank=32), FOLDER / "method.json"
+    training, method = Training(square(3, 4096), rank=32), SETS[-1].folder / "method.json"
     with Publisher() as publisher, Admin() as admin:
         invite = admin.invite().invite
         admin.rotate_root()
-        publisher.publish(build_all(tmp_path / "vectors")[0][0], "method")
+        publisher.publish(SETS[-1].build_all(tmp_path / "vectors")[0][0], "method")
         for _ in range(2):
             publisher.publish(training.step().save(tmp_path / "a"), "lora")
 

@@ -19,12 +19,16 @@ from tests.synthetic import Training, square, weights_of
 ARCHIVES = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*.tar.gz"))
 
 
+def unpack(archive, folder):
+    """A home and a store, whose keys were made for these tests alone. Gives what they hold."""
+    with tarfile.open(archive) as opened:
+        opened.extractall(folder, filter="tar")
+    return json.loads((folder / "expected.json").read_text())
+
+
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name)
 def stored(request, tmp_path):
-    """A home and a store, whose keys were made for this test alone."""
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="tar")
-    return json.loads((tmp_path / "expected.json").read_text())
+    return unpack(request.param, tmp_path)
 
 
 def test_a_store_serves_with_no_transmitter(stored, tmp_path):

@@ -1,4 +1,4 @@
-"""The committed vectors still mean what they did, so old releases can still be read."""
+"""The committed vectors of each format still mean what they did, so old releases can still be read."""
 
 import base64
 import contextlib
@@ -14,7 +14,7 @@ from epaup.errors import CorruptError, TrustError
 from epaup.fetch.assemble import Assembly
 from epaup.fetch.download import Download
 from epaup.fetch.route import Hop
-from epaup.formats.release import open_release
+from epaup.formats.release import FORMAT, open_release
 from epaup.formats.safetensors import read_tensors
 from epaup.names import digest_of
 from epaup.system.cancellation import Cancellation
@@ -24,16 +24,65 @@ from epaup_proto.v1.release_pb2 import Coding, Frame
 from epaup_proto.v1.trust_pb2 import Envelope
 from tests.vectors import Rows
 
+
+class Vectors:
+    """One format's set."""
+
+    def __init__(self, format, folder):
+        self.format, self.folder = format, folder
+        self.trust, self.frames, self.releases, self.method = (
+            json.loads((folder / f"{name}.json").read_text())
+            for name in ("trust", "frames", "releases", "method")
+        )
+        self.embedding = Embedding(Rows(self.method["E"]))
+
+    def open_keyrings(self, case):
+        root = base64.b64decode(self.trust["root"])
+        anchor = Anchor(self.trust["fleet"], root, self.trust["keyring_version"])
+        return accept_keyring(anchor, [envelope(text) for text in case["envelopes"]])
+
+    def open_head(self, text):
+        keyring = self.open_keyrings(self.trust["keyrings"][0])
+        return accept_head(keyring, self.trust["name"], envelope(text), [], self.trust["now"])
+
+    def read_blob(self, blob, offset):
+        return chunks_of(self.folder / "blobs" / blob, offset)
+
+    def build_all(self, staging):
+        """Each release by each of its recipes. Gives their folders, and the kinds of frame."""
+        folders, kinds = {}, set()
+        for case in self.releases:
+            pointer = self.open_head(case["head"]).stable
+            record = (self.folder / "records" / pointer.record).read_bytes()
+            release = open_release(self.trust["name"], pointer, record)
+            assert release.record.format == release.manifest.format == self.format
+            for recipe in release.record.recipes:
+                download = Download(staging, Hop(release, recipe))
+                source, folder = folders.get(recipe.source.release), staging / download.blob
+                assembly = Assembly([download], source, self.embedding, Cancellation())
+                assembly.run(self.read_blob, folder)
+                built = {path.name: digest_of(path.read_bytes()) for path in folder.iterdir()}
+                assert built == case["files"]
+                folders[release.digest] = folder
+                kinds |= {(Coding.Name(f.coding), bool(f.reference)) for f in recipe.frames}
+        return list(folders.values()), kinds
+
+
 FOLDER = Path(__file__).parents[2] / "proto/vectors"
-TRUST, FRAMES, RELEASES, METHOD = (
-    json.loads((FOLDER / f"{name}.json").read_text())
-    for name in ("trust", "frames", "releases", "method")
-)
-EMBEDDING = Embedding(Rows(METHOD["E"]))
+SETS = [Vectors(1, FOLDER)]
+SETS += [Vectors(format, FOLDER / f"format-{format}") for format in range(2, FORMAT + 1)]
+each_set = pytest.mark.parametrize("vectors", SETS, ids=lambda vectors: vectors.format)
 
 
-def each(cases):
-    return pytest.mark.parametrize("case", cases, ids=[case["about"] for case in cases])
+def each(cases_of):
+    return pytest.mark.parametrize(
+        ("vectors", "case"),
+        [
+            pytest.param(vectors, case, id=f"{vectors.format}: {case['about']}")
+            for vectors in SETS
+            for case in cases_of(vectors)
+        ],
+    )
 
 
 def expecting(valid, error):
@@ -44,74 +93,48 @@ def envelope(text):
     return Envelope.FromString(base64.b64decode(text))
 
 
-def open_keyrings(case):
-    anchor = Anchor(TRUST["fleet"], base64.b64decode(TRUST["root"]), TRUST["keyring_version"])
-    return accept_keyring(anchor, [envelope(text) for text in case["envelopes"]])
-
-
-def open_head(text):
-    keyring = open_keyrings(TRUST["keyrings"][0])
-    return accept_head(keyring, TRUST["name"], envelope(text), [], TRUST["now"])
-
-
-def build_all(staging):
-    """Each release by each of its recipes. Gives the folders by digest, and the kinds of frame."""
-    folders, kinds = {}, set()
-    for case in RELEASES:
-        pointer = open_head(case["head"]).stable
-        record = (FOLDER / "records" / pointer.record).read_bytes()
-        release = open_release(TRUST["name"], pointer, record)
-        for recipe in release.record.recipes:
-            download = Download(staging, Hop(release, recipe))
-            source = folders.get(recipe.source.release)
-            folder = staging / download.blob
-            assembly = Assembly([download], source, EMBEDDING, Cancellation())
-            assembly.run(lambda blob, at: chunks_of(FOLDER / "blobs" / blob, at), folder)
-            built = {path.name: digest_of(path.read_bytes()) for path in folder.iterdir()}
-            assert built == case["files"]
-            folders[release.digest] = folder
-            kinds |= {(Coding.Name(f.coding), bool(f.reference)) for f in recipe.frames}
-    return list(folders.values()), kinds
-
-
-@each(TRUST["keyrings"])
-def test_keyrings(case):
+@each(lambda vectors: vectors.trust["keyrings"])
+def test_keyrings(vectors, case):
     with expecting(case["valid"], TrustError):
-        open_keyrings(case)
+        vectors.open_keyrings(case)
 
 
-@each(TRUST["heads"])
-def test_heads(case):
+@each(lambda vectors: vectors.trust["heads"])
+def test_heads(vectors, case):
     with expecting(case["valid"], TrustError):
-        head = open_head(case["envelope"])
+        head = vectors.open_head(case["envelope"])
     for id, version in case["assigned"].items():
         assert getattr(head.assigned(id), "version", None) == version
 
 
-@each(FRAMES)
-def test_frames(case):
+@each(lambda vectors: vectors.frames)
+def test_frames(vectors, case):
     reference = case["reference"] and np.frombuffer(base64.b64decode(case["reference"]), np.uint8)
     frame = Frame(size=case["size"], coding=case["coding"])
     with expecting(case["sha256"], CorruptError):
-        data = decode_frame(frame, base64.b64decode(case["payload"]), reference, EMBEDDING)
+        data = decode_frame(frame, base64.b64decode(case["payload"]), reference, vectors.embedding)
         assert digest_of(data.tobytes()) == case["sha256"]
 
 
-def test_every_recipe_gives_its_files_and_every_coding_has_a_vector(tmp_path):
-    _, kinds = build_all(tmp_path)
+@each_set
+def test_every_recipe_gives_its_files_and_every_coding_has_a_vector(vectors, tmp_path):
+    _, kinds = vectors.build_all(tmp_path)
     codings = set(Coding.keys()) - {"CODING_UNSPECIFIED"}
-    assert {coding for coding, _ in kinds} == {case["coding"] for case in FRAMES} == codings
+    assert {coding for coding, _ in kinds} == {case["coding"] for case in vectors.frames} == codings
     assert {("CODING_GRID", True), ("CODING_GRID", False), ("CODING_PLANES_16", True)} <= kinds
 
 
-def test_u_and_v_give_the_update_that_e_and_p_define(tmp_path):
-    folder = build_all(tmp_path)[0][METHOD["version"] - 1]
+@each_set
+def test_u_and_v_give_the_update_that_e_and_p_define(vectors, tmp_path):
+    folder = vectors.build_all(tmp_path)[0][vectors.method["version"] - 1]
     tensors = read_tensors(folder / "adapter_model.safetensors")
-    e, h = np.array(METHOD["E"]), np.array(METHOD["H"])
-    assert EMBEDDING.digest == METHOD["embedding"]
-    for case in METHOD["modules"]:
+    e, h = np.array(vectors.method["E"]), np.array(vectors.method["H"])
+    assert vectors.embedding.digest == vectors.method["embedding"]
+    for case in vectors.method["modules"]:
         p = np.array(case["P"])
         wanted = e @ p @ e.T @ h if case["form"] == "vocab" else e.T @ p @ e
         u, vt = (tensors[f"base_model.model.{case['module']}.lora_{f}.weight"] for f in "BA")
         for found in (u @ vt, case["update"]):
-            assert np.linalg.norm(found - wanted) <= METHOD["tolerance"] * np.linalg.norm(wanted)
+            assert np.linalg.norm(found - wanted) <= vectors.method["tolerance"] * np.linalg.norm(
+                wanted
+            )

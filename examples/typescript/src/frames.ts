@@ -7,6 +7,7 @@ export type Matrix = number[][];
 
 const range = (count: number) => Array.from({ length: count }, (_, index) => index);
 const sum = (numbers: number[]) => numbers.reduce((a, b) => a + b, 0);
+const ROW = 2048;
 const unzigzag = (z: number) => (z >>> 1) ^ -(z & 1);
 
 // Puts `values`, in order, where the flags are set, and zero elsewhere.
@@ -40,10 +41,49 @@ class Streams {
   exponents(count: number): ArrayLike<number> {
     const [paired, lowest] = this.take(2);
     if (paired === 0 || count % 2 === 1) return this.take(count);
-    const codes = this.nibbles(count);
-    const escaped = codes.map((code) => Number(code === 15));
+    return this.codes(count, 4, lowest);
+  }
+
+  codes(count: number, bits: number, lowest: number): number[] {
+    let codes = [...this.take((count * bits) / 8)];
+    for (let width = 4; width >= bits; width /= 2) {
+      codes = [...codes.map((code) => code % 2 ** width), ...codes.map((code) => code >> width)];
+    }
+    const escaped = codes.map((code) => Number(code === 2 ** bits - 1));
     const others = scatter(escaped, this.take(sum(escaped)));
-    return codes.map((code, index) => (code === 15 ? others[index] : (lowest + code) % 256));
+    return codes.map((code, index) => (escaped[index] ? others[index] : (lowest + code) % 256));
+  }
+
+  rows(count: number): number[] {
+    const kinds = this.take(Math.ceil(count / ROW));
+    check(kinds.every((kind) => kind <= 3), "unknown width of codes");
+    const rows: number[][] = [];
+    for (const kind of range(4)) {
+      const members = range(kinds.length).filter((row) => kinds[row] === kind);
+      if (members.length === 0) continue;
+      const [size, bits] = [members.length * ROW, 2 ** kind];
+      const bytes = bits === 8 ? [...this.take(size)] : this.codes(size, bits, 128 - 2 ** (bits - 1));
+      members.forEach((row, place) => (rows[row] = bytes.slice(place * ROW, (place + 1) * ROW)));
+    }
+    return rows.flat().slice(0, count);
+  }
+
+  // What to add to each word of the reference.
+  differences(count: number, width: number): number[] {
+    const [kind] = this.take(1);
+    check(kind <= 2, "unknown kind of differences");
+    if (kind < 2) {
+      const changed = kind === 1 ? unpackBits(this.take(Math.ceil(count / 8)), count) : range(count).fill(1);
+      return scatter(changed, this.planes(sum(changed), width)).map(unzigzag);
+    }
+    let centred = this.rows(count);
+    if (width > 1) {
+      const isFar = centred.map((byte) => Number(byte === 255));
+      const far = scatter(isFar, this.planes(sum(isFar), 2));
+      centred = centred.map((byte, index) => (isFar[index] ? far[index] : byte));
+    }
+    if (width < 4) return centred.map((value) => value - 127);
+    return this.planes(count, 3, centred).map((value) => value - 0x7f8080);
   }
 
   nibbles(count: number): number[] {
@@ -85,11 +125,9 @@ function decodePlanes(payload: Buffer, size: number, width: number, reference?: 
   const [count, modulus] = [size / width, 256 ** width];
   let words: number[];
   if (reference) {
-    const sparse = streams.take(1)[0] === 1;
-    const changed = sparse ? unpackBits(streams.take(Math.ceil(count / 8)), count) : range(count).fill(1);
-    words = scatter(changed, streams.planes(sum(changed), width)).map(
-      (z, index) => (reference.readUIntLE(index * width, width) + unzigzag(z) + modulus) % modulus,
-    );
+    words = streams
+      .differences(count, width)
+      .map((difference, index) => (reference.readUIntLE(index * width, width) + difference + modulus) % modulus);
   } else {
     words = streams.planes(count, width, width > 1 ? streams.exponents(count) : undefined);
     if (width > 1) words = words.map((word) => (word >>> 1) + (word & 1) * (modulus / 2));

@@ -38,9 +38,11 @@ export interface Messages {
     canary: Pointer | null;
     canaryShare: number;
     expiresAt: number;
+    fallback: Pointer | null;
+    action: string;
   };
   Record: { format: number; manifest: Buffer; modelSignature: Buffer; recipes: Recipe[] };
-  Manifest: { format: number; files: { name: string; size: number; sha256: string }[] };
+  Manifest: { format: number; files: { name: string; size: number; sha256: string; blake3: string }[] };
   State: { keyrings: Envelope[]; heads: { name: string; head: Envelope }[] };
   GetRecordResponse: { record: Buffer };
   Chunk: { data: Buffer };

@@ -1,6 +1,9 @@
 // From a pointer to verified files: steps 4 to 7 of docs/format.md.
+import { blake3 } from "@noble/hashes/blake3";
 import { decodeFrame, type Matrix } from "./frames.js";
 import { check, digest, parse, type Messages, type Pointer, type Recipe } from "./messages.js";
+
+const FORMAT = 2;
 
 export type Files = Map<string, Buffer>;
 
@@ -15,7 +18,7 @@ export async function openRecord(origin: Origin, pointer: Pointer): Promise<Mess
   check(digest(bytes) === pointer.record, "the record differs from its digest");
   const record = parse("Record", bytes);
   check(digest(record.manifest) === pointer.release, "the manifest differs from its digest");
-  check(record.format === 1 && parse("Manifest", record.manifest).format === 1, "the format is newer");
+  check(Math.max(record.format, parse("Manifest", record.manifest).format) <= FORMAT, "the format is newer");
   return record;
 }
 
@@ -25,7 +28,8 @@ export async function follow(origin: Origin, record: Messages["Record"], recipe:
   const frames = [...recipe.frames];
   const files: Files = new Map();
   let offset = 0;
-  for (const file of parse("Manifest", record.manifest).files) {
+  const manifest = parse("Manifest", record.manifest);
+  for (const file of manifest.files) {
     check(file.name.split("/").every((part) => /^[^.\\][^\\]*$/.test(part)), `unsafe name ${file.name}`);
     const parts: Buffer[] = [];
     for (let filled = 0; filled < file.size; filled += parts.at(-1)!.length) {
@@ -36,8 +40,11 @@ export async function follow(origin: Origin, record: Messages["Record"], recipe:
       const spans = frame.reference.map((at) => source!.get(file.name)!.subarray(at.offset, at.offset + at.size));
       parts.push(decodeFrame(frame.coding, payload, frame.size, spans[0] && Buffer.concat(spans), embedding));
     }
-    files.set(file.name, Buffer.concat(parts));
-    check(digest(files.get(file.name)!) === file.sha256, `${file.name} differs from its digest`);
+    const bytes = Buffer.concat(parts);
+    const isSigned =
+      manifest.format === 1 ? digest(bytes) === file.sha256 : Buffer.from(blake3(bytes)).toString("hex") === file.blake3;
+    check(isSigned, `${file.name} differs from its digest`);
+    files.set(file.name, bytes);
   }
   return files.set("model.sig", record.modelSignature);
 }

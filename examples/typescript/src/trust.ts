@@ -42,6 +42,8 @@ export function verifyHead(keyring: Keyring, name: string, envelope: Envelope, n
   check(head.fleet === keyring.fleet && head.name === name, "the head is for another fleet or name");
   check(head.sequence >= 1 && head.sequence <= 2 ** 53, "the head's sequence is out of range");
   check(!head.canary || (head.stable && head.canaryShare > 0 && head.canaryShare <= 1), "the canary is malformed");
+  check(!head.fallback || head.stable, "a retired name has a fallback");
+  check(head.action !== "ACTION_DELETE" || !head.stable, "a deleted name has a release");
   check(head.expiresAt === 0 || now < head.expiresAt, "the head has expired");
   return head;
 }
