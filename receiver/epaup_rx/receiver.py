@@ -165,7 +165,10 @@ class Receiver:
         """Whether it has caught up since it started, or has the last state with no transmitter."""
         desired = self._follower.desired
         has_state = desired.connections > 0 or bool(self._slots.live())
-        return has_state and self._slots.is_settled() and not desired.engine_fault
+        is_engine_up = self.engine is None or (
+            desired.is_engine_checked and not desired.engine_fault
+        )
+        return has_state and self._slots.is_settled() and is_engine_up
 
     def current(self, name: str) -> StoredRelease | None:
         """The release that a name means now, if it is live."""
@@ -251,7 +254,7 @@ class Receiver:
         if slot:
             return slot
         outlook = self._slots.outlook(name)
-        if version in outlook.refusals:
+        if version is not None and version in outlook.refusals:
             raise RefusedVersionError(f"{wanted} was refused here", outlook.refusals[version])
         if version is not None and outlook.has_passed(version):
             hint = "that version has passed: ask for a newer one, or raise --keep-versions"

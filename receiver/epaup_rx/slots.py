@@ -78,9 +78,9 @@ class Slots:
         """Whether every name has been brought up to what was first heard of it."""
         return not self._unsettled
 
-    def is_loading(self) -> bool:
-        with self._lock:
-            return bool(self._places.queued or self._places.count(SlotState.LOADING))
+    def is_reloading(self) -> bool:
+        """Whether a live version is on its way back into the engine."""
+        return any(slot.must_load and not slot.failure for slot in self.live().values())
 
     # For requests.
 

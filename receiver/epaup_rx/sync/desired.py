@@ -33,6 +33,7 @@ class DesiredState:
     link: Link = Link.UNTRIED
     connections: int = 0
     """How often the transmitter has been reached since the start."""
+    is_engine_checked: bool = False
     engine_fault: str = ""
     engine_restarts: int = 0
     """How often the engine has come back, or been found empty."""

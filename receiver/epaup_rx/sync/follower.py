@@ -262,6 +262,8 @@ class Follower:
     def _note_engine(self, fault: str, is_emptied: bool) -> None:
         before = self.desired
         has_restarted = is_emptied or bool(before.engine_fault and not fault)
+        if not before.is_engine_checked:
+            self._replace(is_engine_checked=True, engine_fault=fault)
         if has_restarted or fault != before.engine_fault:
             self._replace(
                 engine_fault=fault, engine_restarts=before.engine_restarts + has_restarted
@@ -269,7 +271,7 @@ class Follower:
             self._revisit(self._updaters)
 
     def _has_restored(self) -> bool:
-        return not self._unrestored
+        return not self._unrestored and not self._slots.is_reloading()
 
     def _wake(self, name: str) -> None:
         if self._slots.current(name):

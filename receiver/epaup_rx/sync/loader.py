@@ -15,7 +15,7 @@ from epaup_rx.sync.work_queue import join_threads, start_thread
 log = logging.getLogger("epaup.receiver")
 
 _CONCURRENT_CALLS = 8
-_FIRST_CHECK_SECONDS = 0.05
+_FIRST_CHECK_SECONDS = 0.02
 
 
 class Loader:
@@ -29,7 +29,7 @@ class Loader:
         has_restored: Callable[[], bool],
         after_check: Callable[[str, bool], None],
     ) -> None:
-        """`has_restored` says whether all that the last run served has been proposed again.
+        """`has_restored` says whether all that the last run served has been loaded again.
 
         `after_check` is told the engine's fault, if any, and whether it has forgotten everything.
         """
@@ -55,15 +55,16 @@ class Loader:
 
     def _call_and_check(self) -> None:
         while not self._stop.is_set():
-            self._make_calls(until=time.monotonic() + self._pause())
             self._check()
+            self._make_calls(until=time.monotonic() + self._pause())
 
     def _call_only(self) -> None:
         self._make_calls(until=float("inf"))
 
     def _check_only(self) -> None:
-        while not self._stop.wait(self._pause()):
+        while not self._stop.is_set():
             self._check()
+            self._stop.wait(self._pause())
 
     def _pause(self) -> float:
         return self._check_seconds if self._has_checked else _FIRST_CHECK_SECONDS
@@ -101,10 +102,8 @@ class Loader:
 
     def _check(self) -> None:
         """Notice an engine that is down, or has restarted."""
-        if self._stop.is_set():
-            return
         # A check unloads what the last run left in the engine, so what is live is adopted first.
-        if not self._has_checked and (not self._has_restored() or self._slots.is_loading()):
+        if not self._has_checked and not self._has_restored():
             return
         self._has_checked = True
         handles = self._slots.handles()

@@ -15,7 +15,7 @@ import logging
 import math
 import time
 
-from epaup.errors import EpaupError, RefusedError, TrustError, explain
+from epaup.errors import EpaupError, NotFoundError, RefusedError, TrustError, explain
 from epaup.limits import LIMITS
 from epaup.system.progress import format_bytes
 from epaup.system.retry import backoff
@@ -169,7 +169,9 @@ class Updater:
             if not (delivery.has_asked_for_weights and isinstance(error, LinkError)):
                 self._choices.note_failure(delivery.choice.pointer)
                 self._abandon()
-            raise
+            is_outdated = self._heads.newest is not self._choices.head
+            if not (is_outdated and isinstance(error, NotFoundError)):  # Collected meanwhile.
+                raise
 
     def _advance(self, delivery: Delivery) -> None:
         try:
