@@ -12,9 +12,11 @@ import torch
 import transformers
 
 from epaup_rx import Receiver
-from epaup_tx import Publisher
+from epaup_tx import Budget, Publisher
 
 NAME = "policy"
+# An engine that computes in bfloat16, as vLLM does, gives the same from a seventh of the bytes.
+BUDGET = Budget(dtype="bfloat16")
 PROMPT = torch.tensor([[1]] * 8)
 SAMPLING = {"do_sample": True, "min_new_tokens": 8, "max_new_tokens": 8, "pad_token_id": 0}
 
@@ -46,12 +48,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     args = parser.parse_args()
 
+    context = multiprocessing.get_context("spawn")
     samplers = []
     for _ in range(2):
         ours, theirs = multiprocessing.Pipe()
-        multiprocessing.get_context("spawn").Process(
-            target=sampler, args=(args.base, theirs), daemon=True
-        ).start()
+        context.Process(target=sampler, args=(args.base, theirs), daemon=True).start()
         samplers.append(ours)
         theirs.close()
 
@@ -59,8 +60,10 @@ def main() -> None:
     policy = peft.get_peft_model(base, peft.LoraConfig(task_type="CAUSAL_LM"))
     optimizer = torch.optim.Adam(policy.parameters(), 1e-4)
     with Publisher() as publisher:
-        for _ in range(args.steps):
-            published = publisher.publish(policy, NAME)
+        for step in range(args.steps):
+            # This returns once the weights are copied. Only the samplers need wait for the rest.
+            pending = publisher.submit(policy, NAME, budget=BUDGET, labels={"step": step})
+            published = pending.result()
             for pipe in samplers:
                 pipe.send(published.version)
             versions, batches = zip(*(pipe.recv() for pipe in samplers), strict=True)

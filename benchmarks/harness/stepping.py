@@ -23,7 +23,7 @@ from epaup_rx import Receiver
 from epaup_tx import Budget, Publisher
 
 # B starts at zero, so early in a run it is small, and a step changes most of its values.
-_SIZE_OF_B, _SIZE_OF_STEP = 8e-4, 1e-5
+_SIZE_OF_B, _SIZE_OF_STEP = 1e-3, 8.5e-6
 
 
 def build_base(layers, device):

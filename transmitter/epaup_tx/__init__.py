@@ -1,4 +1,4 @@
-"""The transmitter: trains, factors, signs and serves adapters."""
+"""The transmitter: trains, reduces, signs and serves adapters."""
 
 from typing import TYPE_CHECKING
 

@@ -1,7 +1,9 @@
-"""An E-PAUP folder: P's factors and settings, beside the stock LoRA that they amount to."""
+"""An E-PAUP folder: its own factors and settings, beside the stock LoRA that they amount to."""
 
 import hashlib
 from pathlib import Path
+
+import xxhash
 
 from epaup.formats.safetensors import read_layout
 from epaup.lora import WEIGHTS
@@ -10,16 +12,14 @@ FACTORS = "epaup.safetensors"
 
 
 def is_epaup(folder: Path) -> bool:
-    """Whether the folder has P's factors, and no other tool has since saved a LoRA over them."""
+    """Whether the folder has E-PAUP's factors, and no other tool has since saved a LoRA over them."""
     if not (folder / FACTORS).is_file():
         return False
     if not (folder / WEIGHTS).is_file():
         return True
-    return read_layout(folder / FACTORS).metadata.get("beside") == fingerprint(folder / WEIGHTS)
+    return read_layout(folder / FACTORS).metadata.get("beside") == checksum(folder / WEIGHTS)
 
 
-def fingerprint(path: Path) -> str:
-    import xxhash
-
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -28,10 +28,12 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, kind in (("form", Form), ("sides", Sides)):
-            if (value := getattr(self, name)) not in (known := get_args(kind)):
+            value, known = getattr(self, name), get_args(kind)
+            if value not in known:
                 raise InputError(f"{name} cannot be {value!r}", f"use one of {', '.join(known)}")
         check_count("rank", self.rank, 1)
-        check_count("k", 1 if self.k is None else self.k, 1)
+        if self.k is not None:
+            check_count("k", self.k, 1)
         check_count("guard", self.guard, 0)
         names = [self.targets] if isinstance(self.targets, str) else self.targets
         object.__setattr__(self, "targets", tuple(n for n in names if n != "all-linear"))

@@ -1,4 +1,4 @@
-"""P's factors with all that gives them meaning, and the file that holds them."""
+"""An E-PAUP adapter's trained coefficients and frozen bases, and the file that holds them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from epaup.formats.safetensors import read_floats, read_layout
 from epaup.limits import LIMITS, check_limit
 from epaup.lora import WEIGHTS
 from epaup.system.disk import write_file
-from epaup_tx.read.e_paup.folder import FACTORS, fingerprint
+from epaup_tx.read.e_paup.folder import FACTORS, checksum
 from epaup_tx.read.e_paup.settings import Settings
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class State(Generic[T]):
-    """Of torch's tensors in training, and of numpy's in publishing, which so needs no torch."""
+    """It holds torch's tensors in training, and numpy's in publishing, which needs no torch."""
 
     settings: Settings
     base: str
@@ -66,10 +66,9 @@ class State(Generic[T]):
         return [key.removesuffix(".left") for key in self.sides if key.endswith(".left")]
 
     def converted(self, convert: Callable[[T], U]) -> State[U]:
-        same: Any = self
         coefficients = {key: convert(tensor) for key, tensor in self.coefficients.items()}
         frozen = {key: convert(tensor) for key, tensor in self.frozen.items()}
-        return dataclasses.replace(same, coefficients=coefficients, frozen=frozen)  # type: ignore[no-any-return]
+        return State(**vars(self) | {"coefficients": coefficients, "frozen": frozen})
 
 
 def guarded(factor: Any, guard: Any) -> Any:
@@ -84,16 +83,16 @@ def write_state(folder: Path, state: State[Tensor]) -> None:
     described = {
         "format": _FORMAT,
         "settings": dataclasses.asdict(state.settings),
-        **{
-            name: getattr(state, name)
-            for name in ("base", "table", "targets", "transposed", "sides")
-        },
+        "base": state.base,
+        "table": state.table,
+        "targets": state.targets,
+        "transposed": state.transposed,
+        "sides": state.sides,
     }
-    beside = fingerprint(folder / WEIGHTS) if (folder / WEIGHTS).is_file() else ""
-    frozen = {key: t if key == BASIS else t.bfloat16() for key, t in state.frozen.items()}
-    tensors = {
-        key: t.detach().cpu().contiguous() for key, t in {**frozen, **state.coefficients}.items()
-    }
+    beside = checksum(folder / WEIGHTS) if (folder / WEIGHTS).is_file() else ""
+    guards = {key: tensor.bfloat16() for key, tensor in state.frozen.items() if key != BASIS}
+    stored = {**state.frozen, **guards, **state.coefficients}
+    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in stored.items()}
     data = safetensors.torch.save(tensors, {"epaup": json.dumps(described), "beside": beside})
     write_file(folder / FACTORS, data, mode=0o644)
 
@@ -134,7 +133,8 @@ def _check_shapes(state: State[Floats]) -> None:
     if not state.modules:
         raise ValueError("it adapts no layer")
     for key in (f"{module}.{side}" for module in state.modules for side in ("left", "right")):
-        coefficients, side = state.coefficients[key], state.sides[key]
+        coefficients = state.coefficients[key]
+        side = state.sides[key]
         if coefficients.shape[1:] != (state.settings.rank,) or not len(coefficients):
             raise ValueError(f"{key} has the shape {list(coefficients.shape)}")
         if EMBEDDING in side and (side.guard or key.endswith(".right")):

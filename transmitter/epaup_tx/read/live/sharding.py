@@ -33,7 +33,7 @@ class Weights:
         signature: list[Any] = []
         adapted = []
         for name, tensor in self.tree.tensors.items():
-            signature += name, tensor.shape, tensor.dtype, tensor.requires_grad
+            signature += name, tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_cuda
             if name.endswith("num_batches_tracked"):
                 signature.append(has_counted(tensor))
             elif name.endswith("base_layer.weight") and not tensor.requires_grad:
@@ -86,7 +86,7 @@ class _Zero3(_Sharded):
     """DeepSpeed ZeRO-3, which leaves each parameter empty between its uses."""
 
     def gather(self, names: Sequence[str]) -> list[Tensor]:
-        import deepspeed
+        import deepspeed  # type: ignore[import-not-found, unused-ignore]
 
         parameters = super().gather(names)
         distinct = list({id(parameter): parameter for parameter in parameters}.values())
