@@ -36,10 +36,9 @@ from tests.fleet import Daemon, clean_environment
 # Not the installed command, which a GPU machine may lack.
 TRANSMITTER = [sys.executable, "-c", "from epaup_tx.cli.main import main; main()"]
 ROUND_TRIP = 0.02
-REAL_BITS = {"bfloat16": 2.9, "float32": 18.9}
-"""For each value, in real steps of SmolLM2-135M on GSM8K at a rate of 1e-5."""
+REAL_BITS = "2.9 bits a value in bfloat16, and 18.9 in float32"
 FOLDER_RATE = 4e-5
-"""The step at which the 2 GB folder's Gaussian weights cost as many bits."""
+"""The step at which the 2 GB folder's Gaussian weights cost as many bits as real ones."""
 
 
 class Row(NamedTuple):
@@ -71,6 +70,7 @@ class Timing(NamedTuple):
     sent: float = 0
     cpu: tuple = ()
     """The CPU seconds of the trainer, the transmitter and the sampler."""
+    slowest: float = 0
 
 
 class Pair:
@@ -164,9 +164,9 @@ def measure_folder(adapter):
 
 
 def _median(timings):
-    seconds, pause, sent, cpu = zip(*timings, strict=True)
+    seconds, pause, sent, cpu, _ = zip(*timings, strict=True)
     each_cpu = tuple(map(statistics.median, zip(*cpu, strict=True)))
-    return Timing(*map(statistics.median, (seconds, pause, sent)), each_cpu)
+    return Timing(*map(statistics.median, (seconds, pause, sent)), each_cpu, max(seconds))
 
 
 def print_timings(results):
@@ -179,6 +179,7 @@ def print_timings(results):
                     name if is_ours else "",
                     who,
                     f"{timing.seconds:.3f}",
+                    f"{timing.slowest:.3f}" if timing.slowest else "",
                     "" if is_ours else f"{timing.seconds / timings['epaup'].seconds:.2f}x",
                     f"{1000 * timing.pause:.1f}" if timing.pause else "",
                     format_bytes(timing.sent) if timing.sent else "",
@@ -186,10 +187,10 @@ def print_timings(results):
                     " + ".join(f"{seconds:.2f}" for seconds in timing.cpu),
                 ]
             )
-    header = "ROW, BY, SECONDS, EPAUP IS, PAUSE MS, SENT, BITS A VALUE, CPU SECONDS"
+    header = "ROW, BY, SECONDS, SLOWEST, EPAUP IS, PAUSE MS, SENT, BITS A VALUE, CPU SECONDS"
     print_table(header.split(", "), lines)
     print("CPU seconds are the trainer's, the transmitter's and the sampler's.")
-    print(f"Real steps cost these bits a value: {REAL_BITS}.")
+    print(f"Real steps of SmolLM2-135M on GSM8K, at a rate of 1e-5, cost {REAL_BITS}.")
 
 
 def print_targets(results, on_gpu):

@@ -28,7 +28,7 @@ from epaup.system.progress import Progress, silent
 from epaup.trust.invite import InviteSource, given_invite
 from epaup.trust.labels import Labels
 from epaup_tx.fleet.locator import HomeLocator
-from epaup_tx.heads import moves, naming
+from epaup_tx.heads import moves
 from epaup_tx.heads.commit import Committed, commit_release
 from epaup_tx.heads.next_head import Target
 from epaup_tx.heads.session import Session, Signer
@@ -65,7 +65,7 @@ class Publisher(Client):
         key: str | os.PathLike[str] | None = None,
     ) -> None:
         self._signer = Signer(HomeLocator(home, given_invite(invite)), key)
-        self._submissions = Submissions()
+        self._submissions = Submissions(when_idle=self._write_last_release)
         super().__init__(_locator=self._signer.locator)
 
     def close(self) -> None:
@@ -124,7 +124,7 @@ class Publisher(Client):
             progress=progress,
         )
         snapshot = self._reader.snapshot(source, base, progress, include, request.plain_cast)
-        return snapshot.run_once(functools.partial(self._send, snapshot, request))
+        return snapshot.run_once(functools.partial(self._send_now, snapshot, request))
 
     def submit(self, source: Source, name: str | None = None, **options: Any) -> Future[Published]:
         """Copy an adapter now, and publish it in the background. It takes what `publish` takes.
@@ -139,8 +139,8 @@ class Publisher(Client):
         )
         if snapshot is None:
             return left_to_first_rank()
-        job = functools.partial(self._send, snapshot, request, quick_signature=True)
-        name = name or naming.default_name(snapshot.finish(request.progress))
+        name = request.name_for(snapshot)
+        job = functools.partial(self._send, snapshot, name, request, quick_signature=True)
         return self._submissions.add(name, job)
 
     def rollback(
@@ -158,19 +158,24 @@ class Publisher(Client):
         """Take a name out of service everywhere. `rollback` or `publish` brings it back."""
         return self._move(name, moves.retired, wait, timeout)
 
+    def _send_now(self, snapshot: Snapshot, request: Request) -> Published:
+        name = request.name_for(snapshot)
+        self._submissions.finish(name)
+        try:
+            return self._send(snapshot, name, request, quick_signature=False)
+        finally:
+            self._write_last_release(name)
+
     def _send(
-        self, snapshot: Snapshot, request: Request, *, quick_signature: bool = False
+        self, snapshot: Snapshot, name: str, request: Request, *, quick_signature: bool
     ) -> Published:
         progress = request.progress
         original = snapshot.finish(progress)
-        name = request.name or naming.default_name(original)
         budget = EXACT if snapshot.is_cast else request.budget
-        self._submissions.finish(name)
         self._signer.locator.set_up()
         with self._signer.session(name) as session:
             session.sign(session.current.target)  # A key that may not sign fails before any work.
-            if request.name is None:
-                naming.check_default_name(session, original)
+            request.check_name(session, original)
             earlier = self._last_releases.load(session, progress)
             previous = earlier[0].files if earlier else None
             adapter = reduce_adapter(original, budget, previous, progress)
@@ -229,6 +234,9 @@ class Publisher(Client):
         self._submissions.finish(name)
         return moves.move_head(self._signer, name, choose, wait, timeout)
 
+    def _write_last_release(self, name: str) -> None:
+        self._last_releases.write(name)
+
     # Both import numpy, which a command that only moves a head should not wait for.
 
     @functools.cached_property
@@ -241,4 +249,4 @@ class Publisher(Client):
     def _last_releases(self) -> LastReleases:
         from epaup_tx.publishing.last_releases import LastReleases
 
-        return LastReleases()
+        return LastReleases(self._signer)

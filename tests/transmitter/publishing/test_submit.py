@@ -140,6 +140,15 @@ def test_a_delta_is_from_the_head_though_another_publisher_moved_it(model):
         assert_holds(publisher, "policy@3", expected)
 
 
+def test_the_last_step_is_kept_on_disk_for_the_next_publisher(model):
+    with Publisher() as publisher:
+        for _ in range(3):
+            expected = step(model)
+            publisher.submit(model, "policy")
+    [kept] = publisher.home.glob(f"published/*/adapters/policy/*/{WEIGHTS}")
+    torch.testing.assert_close(load_file(kept), expected, rtol=0, atol=0)
+
+
 def test_a_script_that_never_closes_still_sends_its_last_step():
     script = "import sys, epaup_tx; epaup_tx.Publisher().submit(sys.argv[1], 'policy')"
     subprocess.run([sys.executable, "-c", script, form("lora-fp32").path], check=True)

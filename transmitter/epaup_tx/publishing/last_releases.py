@@ -3,25 +3,41 @@
 import contextlib
 import logging
 import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
-from epaup.errors import CorruptError, NotFoundError
+from epaup.errors import CorruptError, EpaupError, NotFoundError, explain
 from epaup.fetch.fetcher import Fetcher
+from epaup.system import disk
 from epaup.system.progress import Progress
 from epaup_proto.v1.release_pb2 import Pointer
 from epaup_tx.heads.commit import Committed
-from epaup_tx.heads.session import Session
+from epaup_tx.heads.session import Session, Signer
 from epaup_tx.pack.packer import Earlier, Packed
+from epaup_tx.read.files import write_folder
 
 log = logging.getLogger("epaup.publisher")
 
 _NAMES_IN_MEMORY = 4
 
 
-class LastReleases:
-    """On disk for every name. What was published from memory also stays there, for a few names."""
+@dataclass(frozen=True)
+class _Unwritten:
+    earlier: Earlier
+    done: Committed
 
-    def __init__(self) -> None:
+
+class LastReleases:
+    """On disk for every name. What was published from memory also stays there, for a few names.
+
+    No receiver needs the copy on disk, so none waits for it. If it is lost, it is fetched.
+    """
+
+    def __init__(self, signer: Signer) -> None:
+        self._signer = signer
         self._in_memory: dict[str, Earlier] = {}
+        self._unwritten: dict[str, _Unwritten] = {}
         self._lock = threading.Lock()
 
     def load(self, session: Session, progress: Progress) -> list[Earlier]:
@@ -34,20 +50,33 @@ class LastReleases:
         return earlier
 
     def keep(self, session: Session, packed: Packed, done: Committed) -> None:
-        """Call it after the commit: no receiver needs these copies, so none should wait for them."""
-        kept = packed.as_earlier(done.release)
+        """Keep what has just been committed. If it is in memory, `write` puts it on disk."""
+        name = session.name
+        earlier = packed.as_earlier(done.release)
         with self._lock:
-            self._in_memory.pop(session.name, None)
-            if kept:
-                self._in_memory[session.name] = kept
+            self._in_memory.pop(name, None)
+            self._unwritten.pop(name, None)
+            if earlier:
+                self._in_memory[name] = earlier
+                self._unwritten[name] = _Unwritten(earlier, done)
             if len(self._in_memory) > _NAMES_IN_MEMORY:
                 del self._in_memory[next(iter(self._in_memory))]
-        try:
-            session.store.install(done.release, packed.write_files())
-            session.store.remember(done.release)
-            session.store.collect(session.name, done.head.pointers)
-        except OSError as error:  # The publish stands, and the next one can fetch this release.
-            log.warning("%s is published, but no copy was kept here: %s", session.name, error)
+        if not earlier:
+            with _logging_failure(name):
+                _install(session, packed.write_files(), done)
+
+    def write(self, name: str) -> None:
+        """Put the name's last release on disk, unless it is there."""
+        unwritten = self._unwritten.pop(name, None)
+        if unwritten is None:
+            return
+        with (
+            _logging_failure(name),
+            self._signer.session(name) as session,
+            disk.scratch_folder(session.store.state(name)) as scratch,
+        ):
+            write_folder(scratch / "files", unwritten.earlier.files)
+            _install(session, scratch / "files", unwritten.done)
 
     def _load(self, session: Session, pointer: Pointer, progress: Progress) -> Earlier:
         kept = self._in_memory.get(session.name)
@@ -56,3 +85,17 @@ class LastReleases:
         fetcher = Fetcher(session.locator.origin(), session.store, session.name, progress=progress)
         release = fetcher.run(pointer)
         return Earlier.in_folder(release, session.store.folder(session.name, release.digest))
+
+
+def _install(session: Session, folder: Path, done: Committed) -> None:
+    session.store.install(done.release, folder)
+    session.store.remember(done.release)
+    session.store.collect(session.name, done.head.pointers)
+
+
+@contextlib.contextmanager
+def _logging_failure(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, EpaupError) as error:
+        log.warning("%s is published, but no copy was kept here: %s", name, explain(error).line)

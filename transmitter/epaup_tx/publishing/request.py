@@ -15,6 +15,9 @@ from epaup_tx.heads.units import parse_duration, parse_share
 from epaup_tx.reduce.budget import EXACT, Budget
 
 if TYPE_CHECKING:
+    from epaup_tx.heads.session import Session
+    from epaup_tx.read.adapter import Adapter
+    from epaup_tx.read.live.snapshot import Snapshot
     from epaup_tx.reduce.check import Check
 
 
@@ -53,3 +56,17 @@ class Request:
         if self.check or self.budget != Budget(dtype=self.budget.dtype):
             return None
         return self.budget.dtype
+
+    def name_for(self, snapshot: Snapshot) -> str:
+        if self.name is not None:
+            return self.name
+        from epaup_tx.heads.naming import default_name  # It imports numpy.
+
+        return default_name(snapshot.finish(self.progress))
+
+    def check_name(self, session: Session, adapter: Adapter) -> None:
+        """A name that was made, not given, must not replace another folder's adapter."""
+        if self.name is None:
+            from epaup_tx.heads.naming import check_default_name
+
+            check_default_name(session, adapter)

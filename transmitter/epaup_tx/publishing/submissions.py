@@ -21,9 +21,13 @@ class _Waiting:
 
 
 class Submissions:
-    """Each name has at most one job that runs, on a thread of its own, and one that waits."""
+    """Each name has at most one job that runs, on a thread of its own, and one that waits.
 
-    def __init__(self) -> None:
+    `when_idle` is given the name once its futures have their results and nothing waits.
+    """
+
+    def __init__(self, when_idle: Callable[[str], None]) -> None:
+        self._when_idle = when_idle
         self._waiting: dict[str, _Waiting] = {}
         self._threads: dict[str, threading.Thread] = {}
         self._lock = threading.Lock()
@@ -53,7 +57,8 @@ class Submissions:
 
     def _run(self, name: str) -> None:
         while self._run_next(name):
-            pass
+            if name not in self._waiting:
+                self._when_idle(name)
 
     def _run_next(self, name: str) -> bool:
         with self._lock:
