@@ -66,10 +66,6 @@ def widen(
     return values.astype(dtype, order=order, copy=False)
 
 
-def as_floats(raw: NDArray[np.uint8], dtype: str) -> NDArray[np.float32]:
-    return widen(raw.view(DTYPES[dtype]))
-
-
 def from_bfloat16(array: NDArray[Any], order: Literal["C", "K"] = "K") -> NDArray[np.float32]:
     """It is the top half of a float32. This is several times faster than ml_dtypes' cast."""
     bits = array.view(np.uint16).astype(np.uint32, order=order)

@@ -29,7 +29,9 @@ def read_config(source: FileData, label: str = CONFIG) -> dict[str, Any]:
         ) from None
     if not isinstance(config, dict):
         raise InputError(f"{label} must hold one JSON object", "save the adapter again")
-    fields = _LORA_FIELDS if is_lora(config) else _FIELDS if "peft_type" in config else {}
+    if "peft_type" not in config:
+        return config
+    fields = _LORA_FIELDS if is_lora(config) else _FIELDS
     for key, (expected, fits) in fields.items():
         if key in config and not fits(config[key]):
             raise InputError(

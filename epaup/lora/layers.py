@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from epaup.errors import InputError
 from epaup.formats.safetensors import TensorEntry
@@ -43,7 +43,8 @@ _OPTIONS = (
     "megatron_config",
 )
 _REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-_PAIRS = {".lora_A.weight": ".lora_B.weight", ".lora_embedding_A": ".lora_embedding_B"}
+_A_TO_B = {".lora_A.weight": ".lora_B.weight", ".lora_embedding_A": ".lora_embedding_B"}
+_PARTNERS = _A_TO_B | {b: a for a, b in _A_TO_B.items()}
 _CHECK_BOTH = "the two files must come from the same save; save the adapter again"
 _MATCH_SECONDS = 2.0
 
@@ -61,7 +62,7 @@ class Module(NamedTuple):
     """The keys of the two factors."""
     rank: int
     scale: float
-    """NaN if only the base model can tell: a pattern parts the parameters of one module."""
+    """NaN if only the base model can tell: patterns give one module's parameters several."""
     inputs: int
     outputs: int
     kind: Kind = "linear"
@@ -72,22 +73,24 @@ def modules(config: Config, tensors: Tensors) -> list[Module]:
     """The LoRA layers of a file, in its order. Refuses tensors that the config does not explain."""
     if not is_lora(config):
         return []
-    rules, found = Rules(config), []
-    for key in tensors:
-        for a, b in _PAIRS.items():
-            if key.endswith((a, b)):
-                stem = key[: -len(a)]
-                for needed in (stem + a, stem + b):
-                    if needed not in tensors:
-                        raise InputError(f"the weights have {key} but no {needed}", _CHECK_BOTH)
-                if key.endswith(a):
-                    found.append(_module(rules, stem, tensors[key], tensors[stem + b]))
+    rules = Rules(config)
+    found = []
+    for key, tensor in tensors.items():
+        for ending, other_ending in _PARTNERS.items():
+            if not key.endswith(ending):
+                continue
+            stem = key.removesuffix(ending)
+            partner = tensors.get(stem + other_ending)
+            if partner is None:
+                raise InputError(f"the weights have {key} but no {stem}{other_ending}", _CHECK_BOTH)
+            if ending in _A_TO_B:
+                found.append(_module(rules, stem, tensor, partner))
     return found
 
 
 def other_tensors(tensors: Tensors) -> list[str]:
     """The keys that are no A or B factor: biases, magnitudes, heads, whole matrices."""
-    factors = (*_PAIRS, *_PAIRS.values())
+    factors = tuple(_PARTNERS)
     return [key for key in tensors if not key.endswith(factors)]
 
 
@@ -139,63 +142,72 @@ class Rules:
     def rank_and_scale(self, name: str) -> tuple[int, float]:
         rank = self._ranks.get(name, self.config.get("r", 8))
         alpha = self._alphas.get(name, self.config.get("lora_alpha", 8))
-        return rank, alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
+        if self.config.get("use_rslora"):
+            return rank, alpha / math.sqrt(rank)
+        return rank, alpha / rank
 
     def parameters(self, name: str) -> list[str]:
         """The full names of the parameters of a module that `target_parameters` may mean."""
         if not self._parameters:
             return []
         return [
-            f"{name}.{p}" for end in (*endings(name), "") for p in self._parameters.get(end, ())
+            f"{name}.{parameter}"
+            for parent in (*endings(name), "")
+            for parameter in self._parameters.get(parent, ())
         ]
 
     def targets(self, name: str) -> bool:
         """Whether PEFT adapts this module. Without `target_modules`, any may be."""
-        if self._names("exclude_modules", name):
+        if self._matches("exclude_modules", name):
             return False
         if self.config.get("target_modules") in (None, "all-linear"):
             return True
-        if not self._names("target_modules", name):
+        if not self._matches("target_modules", name):
             return False
         layers = self.config.get("layers_to_transform")
-        if layers in (None, []) or name in self._lists.get("target_modules", (name,)):
+        listed = self._lists.get("target_modules")
+        # A pattern, or a name that is listed in full, is not limited to those layers.
+        if layers in (None, []) or listed is None or name in listed:
             return True
-        return self._layer(name) in (layers if isinstance(layers, list) else [layers])
+        return self._layer_number(name) in _as_list(layers)
 
-    def _names(self, key: str, name: str) -> bool:
+    def _matches(self, key: str, name: str) -> bool:
+        """Whether the config's list or pattern under this key covers the module."""
         if key in self._lists:
             return not self._lists[key].isdisjoint(endings(name))
         pattern = self.config.get(key)
         self._matcher.allow()
         return bool(pattern and self._matcher.match(rf"(?:{pattern})\Z", name))
 
-    def _layer(self, name: str) -> int | None:
-        given = self.config.get("layers_pattern") or []
-        starts = [rf"(?:^|.*?\.){p}" for p in ([given] if isinstance(given, str) else given)]
+    def _layer_number(self, name: str) -> int | None:
+        patterns = _as_list(self.config.get("layers_pattern") or [])
+        starts = [rf"(?:^|.*?\.){pattern}" for pattern in patterns]
         for start in starts or [r".*?\.[^.]*"]:
-            if match := self._matcher.match(rf"{start}\.(?P<layer>\d+)\.", name):
+            match = self._matcher.match(rf"{start}\.(?P<layer>\d+)\.", name)
+            if match:
                 return int(match["layer"]) if match["layer"] else None
         return None
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _module(rules: Rules, stem: str, a: TensorEntry, b: TensorEntry) -> Module:
     name = stem.removeprefix(PREFIX).replace(".base_layer", "")
     if min(len(a.shape), len(b.shape)) < 2 or 0 in a.shape + b.shape:
         raise InputError(f"{name} has factors of shapes {a.shape} and {b.shape}", _CHECK_BOTH)
-    stored, experts = a.shape[0], 1
-    parameters = rules.parameters(name)
-    kind: Kind
-    if parameters and not (rules.config.get("target_modules") and rules.targets(name)):
-        kind = "parameter"
-        (rank, scale), *others = {rules.rank_and_scale(parameter) for parameter in parameters}
-        rank, scale = (stored, math.nan) if others else (rank, scale)
-        experts = max(1, stored // rank)
+    kind = _kind(rules, name, a)
+    rows = a.shape[0]
+    experts = 1
+    if kind == "parameter":
+        choices = {rules.rank_and_scale(parameter) for parameter in rules.parameters(name)}
+        rank, scale = choices.pop() if len(choices) == 1 else (rows, math.nan)
+        experts = max(1, rows // rank)
     else:
-        kind = "embedding" if a.name.endswith("_A") else "linear"
-        kind = "convolution" if len(a.shape) > 2 else kind
         rank, scale = rules.rank_and_scale(name)
-    blocks = rules.config.get("use_bdlora") or kind == "convolution"
-    if stored != rank * experts or (b.shape[1] != stored and not blocks):
+    b_is_in_blocks = rules.config.get("use_bdlora") or kind == "convolution"
+    if rows != rank * experts or (b.shape[1] != rows and not b_is_in_blocks):
         raise InputError(
             f"the config gives {name} rank {rank}, but its factors have shapes "
             f"{list(a.shape)} and {list(b.shape)}",
@@ -203,3 +215,11 @@ def _module(rules: Rules, stem: str, a: TensorEntry, b: TensorEntry) -> Module:
         )
     inputs = math.prod(a.shape[1:])
     return Module(name, a.name, b.name, rank, scale, inputs, b.shape[0], kind, experts)
+
+
+def _kind(rules: Rules, name: str, a: TensorEntry) -> Kind:
+    if rules.parameters(name) and not (rules.config.get("target_modules") and rules.targets(name)):
+        return "parameter"
+    if len(a.shape) > 2:
+        return "convolution"
+    return "embedding" if a.name.endswith(".lora_embedding_A") else "linear"

@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from epaup.errors import InputError
 
@@ -57,20 +57,34 @@ def _bounded(pattern: str) -> str:
     return pattern
 
 
+class _PlainKey(NamedTuple):
+    """A pattern that is only a name, such as layers.3.q_proj."""
+
+    order: int
+    key: str
+    mask: str
+    """The name, with "?" for each unescaped dot, which matches any character."""
+
+    def matches(self, name: str, ending: str) -> bool:
+        if self.key.startswith("^") and ending != name:
+            return False
+        return all(wanted in (found, "?") for wanted, found in zip(self.mask, ending, strict=True))
+
+
 class PatternTable:
     """`rank_pattern` or `alpha_pattern`: the first key that matches the end of a name wins."""
 
     def __init__(self, values: Mapping[str, Any], matcher: Matcher) -> None:
-        self._values, self._matcher = values, matcher
+        self._values = values
+        self._matcher = matcher
         # Plain names are looked up, so that a key for each of thousands of modules stays linear.
-        self._plain: dict[str, list[tuple[int, str, str]]] = {}
+        self._plain: dict[str, list[_PlainKey]] = {}
         self._general: list[tuple[int, str]] = []
         for order, key in enumerate(values):
-            if plain := _PLAIN.fullmatch(key):
-                # "?" stands for any character, as an unescaped dot does.
+            plain = _PLAIN.fullmatch(key)
+            if plain:
                 mask = plain[1].replace(".", "?").replace("\\?", ".")
-                index = mask.replace("?", ".").replace("_", ".")
-                self._plain.setdefault(index, []).append((order, key, mask))
+                self._plain.setdefault(_index_of(mask), []).append(_PlainKey(order, key, mask))
             else:
                 self._general.append((order, key))
 
@@ -78,19 +92,21 @@ class PatternTable:
         if not self._values:
             return default
         self._matcher.allow()
-        first, winner = min(
-            (
-                (order, key)
-                for end in endings(name)
-                for order, key, mask in self._plain.get(end.replace("_", "."), ())
-                if (end == name or key[0] != "^")
-                and all(wanted in (found, "?") for wanted, found in zip(mask, end, strict=True))
-            ),
-            default=(len(self._values), name),
-        )
+        plain = min(self._plain_matches(name), default=None)
         for order, key in self._general:
-            if order > first:
+            if plain and order > plain.order:
                 break
             if self._matcher.match(rf"(.*\.)?({key})$", name):
                 return self._values[key]
-        return self._values.get(winner, default)
+        return self._values[plain.key] if plain else self._values.get(name, default)
+
+    def _plain_matches(self, name: str) -> Iterator[_PlainKey]:
+        for ending in endings(name):
+            for candidate in self._plain.get(_index_of(ending), ()):
+                if candidate.matches(name, ending):
+                    yield candidate
+
+
+def _index_of(name: str) -> str:
+    """The same for a mask and the names that it matches, in which "?" is a dot or an underscore."""
+    return name.replace("?", ".").replace("_", ".")

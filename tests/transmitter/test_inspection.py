@@ -7,7 +7,7 @@ from epaup_tx.pack.packer import full_size
 from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.reducer import reduce_adapter
 from tests.forms import form
-from tests.loras import dense, lora_of, random_factors
+from tests.loras import dense, key, lora_of, random_factors
 from tests.synthetic import Training, square
 
 
@@ -23,6 +23,17 @@ def test_spectra_and_sizes_are_the_real_ones():
     assert sizes[""] == full_size(adapter)
     assert sizes["--max-error 0.1"] == full_size(reduce_adapter(adapter, Budget(max_error=0.1)))
     assert list(sizes.values()) == sorted(sizes.values(), reverse=True)
+
+
+def test_a_layer_of_lower_rank_has_only_its_true_singular_values():
+    tensors = random_factors([(20, 30)] * 3)
+    tensors[key("layers.0.q_proj", "A")][3:] = 0
+    tensors[key("layers.1.q_proj", "B")][:, 2:] = 0
+    tensors[key("layers.2.q_proj", "B")][:] = 0
+    adapter = lora_of(tensors)
+    values = np.linalg.svd(dense(adapter).reshape(3, 20, 30), compute_uv=False)
+    for layer, expected, rank in zip(inspect(adapter).layers, values, (3, 2, 0), strict=True):
+        np.testing.assert_allclose(layer.singular_values, expected[:rank], rtol=1e-6)
 
 
 def test_each_engine_gives_its_verdict():

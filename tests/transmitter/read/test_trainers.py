@@ -218,6 +218,21 @@ def test_unsloths_randomised_pissa_is_not_taken_for_the_exact_one(tmp_path):
         read_adapter(tmp_path)
 
 
+def test_early_pefts_lora_on_q_and_v_of_a_fused_layer_is_converted(tmp_path):
+    entry, tensors = form("fan-in-fan-out"), {}
+    merged = entry.load_base().requires_grad_(False)
+    for number, block in enumerate(merged.transformer.h):
+        a, b = 0.1 * torch.randn(8, 64), 0.1 * torch.randn(128, 4, 1)
+        q, v = torch.nn.functional.conv1d(a, b, groups=2).chunk(2)
+        block.attn.c_attn.weight += 2 * torch.cat([q, 0 * q, v]).T
+        layer = f"{PREFIX}transformer.h.{number}.attn.c_attn"
+        tensors |= {f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b}
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["c_attn"]}
+    config |= {"enable_lora": [True, False, True], "fan_in_fan_out": True}
+    adapter = read_adapter(write(tmp_path / "early", config, tensors))
+    assert_peft_answers_as(merged, entry.load_base, adapter, tmp_path / "out")
+
+
 @pytest.mark.parametrize(
     "options",
     [

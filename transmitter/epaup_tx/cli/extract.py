@@ -1,10 +1,16 @@
+from __future__ import annotations
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from click import command, option
 
 from epaup.cli.command import PATH, json_option
 from epaup.cli.terminal import print_json, printable, progress_bar
 from epaup.system.progress import format_bytes
+
+if TYPE_CHECKING:
+    from epaup_tx.extract import Extracted
 
 
 @command()
@@ -35,7 +41,7 @@ def extract(
     as_json: bool,
 ) -> None:
     """Turn a full fine-tune into an adapter."""
-    from epaup_tx.extract import extraction as extraction
+    from epaup_tx.extract import extraction
     from epaup_tx.reduce.budget import Budget
 
     budget = Budget(rank=rank, max_error=max_error, max_size=max_size, dtype=dtype)
@@ -45,7 +51,11 @@ def extract(
         )
     if as_json:
         print_json(made)
-        return
+    else:
+        _print_extracted(made)
+
+
+def _print_extracted(made: Extracted) -> None:
     print(
         f"{printable(str(made.folder))}: {made.layers} layers at rank {made.rank}, error "
         f"{made.error:.3g}, {format_bytes(made.size_bytes)} "

@@ -1,4 +1,7 @@
+from __future__ import annotations
+
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from click import argument, command
 
@@ -6,6 +9,9 @@ from epaup.cli.command import invite_option, json_option
 from epaup.cli.terminal import print_json, print_table, progress_bar, wrapped
 from epaup.system.progress import format_bytes
 from epaup_tx.cli.options import base_option
+
+if TYPE_CHECKING:
+    from epaup_tx.inspection import Inspection, LayerKind, Option
 
 
 @command(short_help="Show what an adapter holds, and how small it could be.")
@@ -16,7 +22,7 @@ from epaup_tx.cli.options import base_option
 def inspect(adapter: str, base: str | None, invite: Path | None, as_json: bool) -> None:
     """Show an adapter's form, spectra, size against error, and the engines that serve it.
 
-    ADAPTER is a folder, a file, a Hub id, or a published NAME[@VERSION].
+    ADAPTER is a folder, a file, a Hub id, an s3:// URL, or a published NAME[@VERSION].
     """
     from epaup_tx import inspection
 
@@ -24,46 +30,52 @@ def inspect(adapter: str, base: str | None, invite: Path | None, as_json: bool) 
         found = inspection.inspect(adapter, base, invite=invite, progress=progress)
     if as_json:
         print_json(found)
-        return
-    size = sum(found.files.values())
+    else:
+        _print_facts(found)
+        _print_tables(found)
+
+
+def _print_facts(found: Inspection) -> None:
     facts = {
         "name": found.name,
         "base": found.base or "unknown",
         "form": ", ".join([found.form, *found.features]),
         "tensors": f"{found.tensors:,} in {', '.join(found.dtypes)}",
-        "ships": f"{', '.join(found.files)} ({format_bytes(size)})",
+        "ships": f"{', '.join(found.files)} ({format_bytes(sum(found.files.values()))})",
         "changes": "; ".join(found.changes),
         "left behind": ", ".join(found.left_behind),
-        "budgets": found.not_factored and f"none apply: {found.not_factored}",
     }
+    if found.not_factored:
+        facts["budgets"] = f"none apply: {found.not_factored}"
     for label, fact in facts.items():
         if fact:
             print("\n".join(wrapped(fact, label.ljust(13), " " * 13)))
-    layers = [
-        (
-            kind.name,
-            kind.count,
-            ", ".join(map(str, kind.ranks)),
-            f"{kind.energy_share:.1%}",
-            kind.rank_for_90_percent,
-            " ".join(f"{value:.2f}" for value in kind.spectrum[:8]),
-        )
-        for kind in found.kinds
-    ]
-    options = [
-        (
-            option.flags or "(as it is)",
-            f"{option.error:.3g}",
-            "about " * option.estimated + format_bytes(option.wire_bytes),
-            f"{size / option.wire_bytes:.1f}x",
-        )
-        for option in found.options
-    ]
-    for header, rows in (
-        (("LAYERS", "COUNT", "RANK", "ENERGY", "RANK FOR 90%", "SPECTRUM"), layers),
-        (("PUBLISH WITH", "ERROR", "ON THE WIRE", "SMALLER"), options),
-        (("ENGINE", "VERDICT"), list(found.engines.items())),
-    ):
-        if rows:
-            print()
-            print_table(header, rows)
+
+
+def _print_tables(found: Inspection) -> None:
+    size = sum(found.files.values())
+    if found.kinds:
+        print()
+        header = ("LAYERS", "COUNT", "RANK", "ENERGY", "RANK FOR 90%", "SPECTRUM")
+        print_table(header, [_kind_row(kind) for kind in found.kinds])
+    print()
+    rows = [_option_row(option, size) for option in found.options]
+    print_table(("PUBLISH WITH", "ERROR", "ON THE WIRE", "SMALLER"), rows)
+    if found.engines:
+        print()
+        print_table(("ENGINE", "VERDICT"), list(found.engines.items()))
+
+
+def _kind_row(kind: LayerKind) -> tuple[object, ...]:
+    ranks = ", ".join(map(str, kind.ranks))
+    spectrum = " ".join(f"{value:.2f}" for value in kind.spectrum[:8])
+    energy = f"{kind.energy_share:.1%}"
+    return kind.name, kind.count, ranks, energy, kind.rank_for_90_percent, spectrum
+
+
+def _option_row(option: Option, size: int) -> tuple[str, ...]:
+    sent = format_bytes(option.wire_bytes)
+    if option.estimated:
+        sent = f"about {sent}"
+    flags = option.flags or "(as it is)"
+    return flags, f"{option.error:.3g}", sent, f"{size / option.wire_bytes:.1f}x"

@@ -1,8 +1,9 @@
 """Two saved models' tensors, paired under the names that PEFT will look for."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,10 @@ from numpy.typing import NDArray
 from epaup.errors import InputError
 from epaup.formats.base_model import SavedModel, StoredTensor
 from epaup.lora import PREFIX
-from epaup_tx.read.base_model import HEADS, VOCABULARY
+from epaup_tx.read.base_model import HEADS, is_vocabulary
+
+Role = Literal["linear", "transposed", "embedding", "whole", "bias", "none"]
+"""How an adapter can hold a change: as LoRA factors, as a whole layer, as a bias, or not at all."""
 
 FACTORED = ("linear", "transposed", "embedding")
 _BLOCK_VALUES = 1 << 18
@@ -22,16 +26,22 @@ class Parameter:
 
     layer: str
     name: str
-    role: str
-    """One of FACTORED, or "whole" or "bias" if PEFT can carry it, or empty if it cannot."""
+    role: Role
     tuned: StoredTensor
     base: StoredTensor | None
+    """None for a new head or a grown vocabulary."""
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.layer}.{self.name}"
 
     @property
     def keys(self) -> tuple[str, str]:
-        pattern = "lora_embedding_{}" if self.role == "embedding" else "lora_{}.weight"
-        stem = f"{PREFIX}{self.layer}."
-        return stem + pattern.format("A"), stem + pattern.format("B")
+        """Those of its A and its B in an adapter."""
+        stem = f"{PREFIX}{self.layer}"
+        if self.role == "embedding":
+            return f"{stem}.lora_embedding_A", f"{stem}.lora_embedding_B"
+        return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
 
     @property
     def is_transposed(self) -> bool:
@@ -50,6 +60,32 @@ class Parameter:
 
 
 def pair_up(base: SavedModel, tuned: SavedModel) -> Iterator[Parameter]:
+    model = _shared_skeleton(base, tuned)
+    aliases = defaultdict(list)  # A tied weight is stored under one of its names.
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases[id(parameter)].append(name)
+    unplaced = dict(tuned.tensors)
+    for layer, module in model.named_modules():
+        pairs = {}
+        for name, parameter in module.named_parameters(recurse=False):
+            names = [f"{layer}.{name}", *aliases[id(parameter)]]
+            new = _first_stored(tuned, names)
+            if new and _has_values(new):
+                unplaced.pop(new.entry.name, None)
+                pairs[name] = new, _counterpart(layer, new, _first_stored(base, names))
+        is_new = any(old is None for _, old in pairs.values())
+        role = "whole" if is_new else _role_of_layer(module, model)
+        for name, (new, old) in pairs.items():
+            yield Parameter(layer, name, _role_of_parameter(name, role), new, old)
+    # Buffers, and tensors that transformers fuses or renames as it loads them.
+    for stored_name, new in unplaced.items():
+        old = base.tensor(stored_name)
+        if old and _has_values(new) and old.shape == new.shape:
+            layer, _, name = stored_name.rpartition(".")
+            yield Parameter(layer, name, "none", new, old)
+
+
+def _shared_skeleton(base: SavedModel, tuned: SavedModel) -> Any:
     if base.is_quantised or tuned.is_quantised:
         raise InputError("a quantised model cannot be subtracted", "give the unquantised weights")
     model = tuned.skeleton
@@ -59,37 +95,25 @@ def pair_up(base: SavedModel, tuned: SavedModel) -> Iterator[Parameter]:
             f"the models must be of one architecture that transformers knows, not {kinds}",
             "check --base and --tuned",
         )
-    aliases: dict[int, list[str]] = {}  # A tied weight is stored under one of its names.
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        aliases.setdefault(id(parameter), []).append(name)
-    unplaced = dict(tuned.tensors)
-    for layer, module in model.named_modules():
-        found = {}
-        for name, parameter in module.named_parameters(recurse=False):
-            names = [f"{layer}.{name}", *aliases[id(parameter)]]
-            new, old = (next(filter(None, map(m.tensor, names)), None) for m in (tuned, base))
-            if new is not None and new.shape and all(new.shape):
-                unplaced.pop(new.entry.name, None)
-                found[name] = (new, _counterpart(layer, new, old))
-        role = _role(module, model) if all(old for _, old in found.values()) else "whole"
-        for name, (new, old) in found.items():
-            own = role if name == "weight" or role == "whole" else "bias" * (name == "bias")
-            yield Parameter(layer, name, own, new, old)
-    # Buffers, and tensors that transformers fuses or renames as it loads them.
-    for name, new in unplaced.items():
-        if (old := base.tensor(name)) and new.shape and all(new.shape) and old.shape == new.shape:
-            layer, _, name = name.rpartition(".")
-            yield Parameter(layer, name, "", new, old)
+    return model
+
+
+def _first_stored(model: SavedModel, names: list[str]) -> StoredTensor | None:
+    return next(filter(None, map(model.tensor, names)), None)
+
+
+def _has_values(tensor: StoredTensor) -> bool:
+    return bool(tensor.shape) and all(tensor.shape)
 
 
 def _counterpart(layer: str, new: StoredTensor, old: StoredTensor | None) -> StoredTensor | None:
     """The base's tensor, or None for a new head or a grown vocabulary."""
-    if old and old.shape == new.shape:
+    if old is None:
+        if not HEADS.isdisjoint(layer.split(".")):
+            return None
+    elif old.shape == new.shape:
         return old
-    grown = (
-        old and VOCABULARY.fullmatch(layer.rpartition(".")[2]) and old.shape[1:] == new.shape[1:]
-    )
-    if grown or (old is None and not HEADS.isdisjoint(layer.split("."))):
+    elif is_vocabulary(layer) and old.shape[1:] == new.shape[1:]:
         return None
     raise InputError(
         f"{new.entry.name} is {list(new.shape)} in the tuned model, but "
@@ -98,7 +122,7 @@ def _counterpart(layer: str, new: StoredTensor, old: StoredTensor | None) -> Sto
     )
 
 
-def _role(module: Any, model: Any) -> str:
+def _role_of_layer(module: Any, model: Any) -> Role:
     from torch import nn
     from transformers.pytorch_utils import Conv1D
 
@@ -108,4 +132,12 @@ def _role(module: Any, model: Any) -> str:
         return "transposed"
     if type(module) is nn.Embedding:
         return "embedding"
-    return "" if next(module.children(), None) or module is model else "whole"
+    if module is model or list(module.children()):
+        return "none"
+    return "whole"
+
+
+def _role_of_parameter(name: str, layer_role: Role) -> Role:
+    if name == "weight" or layer_role == "whole":
+        return layer_role
+    return "bias" if name == "bias" else "none"

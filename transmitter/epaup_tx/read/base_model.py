@@ -7,15 +7,17 @@ from pathlib import Path
 
 from epaup import lora
 from epaup.errors import InputError
-from epaup.formats.base_model import SavedModel as SavedModel
+from epaup.formats.base_model import SavedModel
 from epaup.formats.model_names import WeightNames
 from epaup.lora import PREFIX, Config, Tensors
 
 HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?")
 HEADS = frozenset({"classifier", "pre_classifier", "score", "qa_outputs", "pooler"})
 """Layers that a task adds, so that a base's files may lack them."""
-EMBEDDING = re.compile(r"embed_(tokens|in)|(word|tok)_embeddings|wte|shared")
-OUTPUT = re.compile(r"lm_head|embed_out|predictions|output_layer|proj_out|vocab_projector")
+EMBEDDING = re.compile(r"embed_(tokens|in)|(word_|tok_)?embeddings|tokens_embed|wte|shared")
+OUTPUT = re.compile(
+    r"lm_head|embed_out|predictions|output_(layer|projection)|proj_out|vocab_projector"
+)
 VOCABULARY = re.compile(f"{EMBEDDING.pattern}|{OUTPUT.pattern}")
 """Layers with a row for each token. They may be tied, and so stored once, or grown."""
 
@@ -25,6 +27,7 @@ _ADAPTER_TENSOR = re.compile(
     rf"{re.escape(PREFIX)}(?P<layer>.+)\.(ia3|hada|lokr|vera|oft|boft|lora)_\w+(\.weight)?"
 )
 _TOWERS = frozenset({"text_config", "vision_config", "audio_config", "thinker_config"})
+_WRAPPED_PARAMETER = re.compile(r"(\.token_adapter)?(\.base_layer)?\.\w+$")
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 _INSIDE_A_STACK = re.compile(r"\.\d+(\..*)?$")
 
@@ -44,6 +47,11 @@ def check_base_name(name: str, role: str = "base") -> str:
 
 def is_vocabulary(layer: str) -> bool:
     return bool(VOCABULARY.fullmatch(layer.rpartition(".")[2]))
+
+
+def layer_of(key: str) -> str:
+    """The layer that holds a whole weight or bias of an adapter's, without PEFT's wrappers."""
+    return _WRAPPED_PARAMETER.sub("", key)
 
 
 def check_fit(name: str, config: Config, modules: list[lora.Module], tensors: Tensors) -> None:

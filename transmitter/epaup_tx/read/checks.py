@@ -15,7 +15,7 @@ from epaup.formats.dtypes import DTYPES
 from epaup.formats.safetensors import FileData, TensorEntry, read_layout
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, Config, Tensors
 from epaup_tx.read.adapter import Adapter
-from epaup_tx.read.base_model import HEADS, VOCABULARY, is_vocabulary
+from epaup_tx.read.base_model import HEADS, OUTPUT, is_vocabulary, layer_of
 
 NO_EFFECT = "it changes nothing yet: every update is zero, so it answers as the base does"
 
@@ -171,7 +171,7 @@ def _is_explained(config: Config, name: str, saved: tuple[str, ...]) -> bool:
     if name.endswith("bias") and config.get("bias", "none") != "none":
         return True
     parts = name.replace(".base_layer", "").split(".")
-    # A vocabulary that was grown or adapted is saved whole.
-    if any(map(VOCABULARY.fullmatch, parts[:-1])):
+    # A vocabulary that was grown or adapted is saved whole. Some heads have layers inside them.
+    if is_vocabulary(layer_of(name)) or any(map(OUTPUT.fullmatch, parts[:-1])):
         return True
     return any(".".join(parts[:end]).endswith(saved) for end in range(1, len(parts)))

@@ -17,7 +17,7 @@ from epaup.formats.pretrained import build_empty, load_pretrained
 from epaup.formats.safetensors import FileData, read_layout
 from epaup.lora import PREFIX, WEIGHTS, Config, Tensors
 from epaup_tx.read.adapter import Adapter
-from epaup_tx.read.base_model import EMBEDDING, OUTPUT, is_vocabulary
+from epaup_tx.read.base_model import EMBEDDING, OUTPUT, is_vocabulary, layer_of
 
 _SAVE_EMBEDDINGS = "save the adapter with save_pretrained(save_embedding_layers=True)"
 _GENERATING_TASKS = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
@@ -30,7 +30,6 @@ _CLASS_OF_TASK = {
 }
 _CANNOT_GENERATE = re.compile(r"\w+(Classification|(?<!LMHead)Model)")
 _HAS_A_HEAD = re.compile(r"[A-Z]\w+For[A-Z]\w+")
-_WHOLE_WEIGHT = re.compile(r"(\.token_adapter)?(\.base_layer)?\.weight$")
 # tokenizer.json lists its added tokens before its vocabulary, which can take 30 MB.
 _ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*')
 _OPENING_BYTES = 4 << 20
@@ -109,9 +108,9 @@ def _base_rows(base: SavedModel) -> int:
 def _whole_matrices(tensors: Tensors) -> dict[str, int]:
     """The rows of each embedding and head that the adapter holds whole, by the layer's last name."""
     layers = {
-        _leaf(_WHOLE_WEIGHT.sub("", key)): tensor.shape[0]
+        _leaf(layer_of(key)): tensor.shape[0]
         for key, tensor in tensors.items()
-        if len(tensor.shape) == 2 and ".lora_" not in key
+        if ".lora_" not in key and key.endswith(".weight") and len(tensor.shape) == 2
     }
     return {layer: rows for layer, rows in layers.items() if is_vocabulary(layer)}
 
@@ -155,7 +154,7 @@ def _missing_task_weights(base: SavedModel, config: Config, tensors: Tensors) ->
     if model is None:
         return []
     held = {_without_wrappers(key) for key in tensors}
-    # The base's own class stands for weights that transformers renames as it loads them.
+    # The base's own class stands for the weights that transformers renames or fuses as it loads.
     own = {_inner_name(base.skeleton, name) for name in base.skeleton.state_dict()}
     return [
         name

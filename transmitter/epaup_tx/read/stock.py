@@ -1,11 +1,13 @@
 """The path that every adapter takes: made stock PEFT if it is not, then checked."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from epaup import lora
-from epaup.formats.safetensors import FileData, read_layout, read_tensors, write_tensors
+from epaup.formats.safetensors import FileData, Layout, read_layout, read_tensors, write_tensors
 from epaup.lora import CONFIG, WEIGHTS, Config
 from epaup.system.progress import Progress
 from epaup_tx.read import checks
@@ -13,14 +15,14 @@ from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.base_model import check_fit
 from epaup_tx.read.completeness import check_complete
 from epaup_tx.read.files import BUDGET_KEY, config_bytes, snapshot
-from epaup_tx.read.foreign import mlx, tinker, torchtune, unsloth
+from epaup_tx.read.foreign import early_peft, mlx, tinker, torchtune, unsloth
 from epaup_tx.read.foreign.conversion import Converted
 from epaup_tx.read.foreign.pissa import undo_initialisation
 
 if TYPE_CHECKING:
     from epaup.codec.grid import Grid
 
-_TRAINERS = (mlx, torchtune, tinker, unsloth)
+_TRAINERS = (mlx, torchtune, tinker, unsloth, early_peft)
 """Modules with `recognises(config, tensors)` and `convert(config, arrays, base)`."""
 
 
@@ -34,18 +36,14 @@ def stock_adapter(
     """Files that need no change are passed on as they are, the weights unread."""
     adapter = Adapter({CONFIG: text, WEIGHTS: weights}, changes=tuple(changes))
     config, layout = lora.read_config(text), read_layout(weights)
-    checks.check_gathered(layout.tensors)
-    for trainer in _TRAINERS:
-        if trainer.recognises(config, layout.tensors):
-            arrays = read_tensors(snapshot(weights))
-            adapter = _with_conversion(adapter, trainer.convert(config, arrays, base))
-            config = lora.read_config(adapter.files[CONFIG])
-            layout = read_layout(adapter.files[WEIGHTS])
-            break
+    trainer = _trainer_of(text, layout)
+    if trainer:
+        converted = trainer.convert(config, read_tensors(snapshot(weights)), base)
+        adapter = _with_conversion(adapter, converted)
+        text = config_bytes(converted.config)
+        config, layout = lora.read_config(text), read_layout(adapter.files[WEIGHTS])
 
-    checks.check_config(config)
-    modules = checks.checked_modules(config, layout.tensors)
-    heads = checks.undeclared_heads(config, modules, layout.tensors)
+    modules, heads = _checked(text, layout)
     if heads:
         config["modules_to_save"] = [*(config.get("modules_to_save") or ()), *heads]
         adapter = _with_config(adapter, config, f"declared {', '.join(heads)} in modules_to_save")
@@ -79,6 +77,25 @@ def find_grids(files: Mapping[str, FileData]) -> "dict[str, Grid]":
             if found:
                 grids[key] = found[0]
     return grids
+
+
+# Each step of a training run has the same config and header, and with many experts these two
+# would take a third of the step.
+@functools.lru_cache(maxsize=1)
+def _trainer_of(text: bytes, layout: Layout) -> ModuleType | None:
+    """The one of `_TRAINERS` that saved this adapter. None if it is PEFT's own."""
+    checks.check_gathered(layout.tensors)
+    config = lora.read_config(text)
+    return next((each for each in _TRAINERS if each.recognises(config, layout.tensors)), None)
+
+
+@functools.lru_cache(maxsize=1)
+def _checked(text: bytes, layout: Layout) -> tuple[list[lora.Module], list[str]]:
+    """The LoRA's layers, and the heads that its config should have declared."""
+    config = lora.read_config(text)
+    checks.check_config(config)
+    modules = checks.checked_modules(config, layout.tensors)
+    return modules, checks.undeclared_heads(config, modules, layout.tensors)
 
 
 def _with_config(adapter: Adapter, config: Config, change: str) -> Adapter:

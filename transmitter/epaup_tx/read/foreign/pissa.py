@@ -15,6 +15,7 @@ from epaup import lora
 from epaup.errors import InputError
 from epaup.formats.base_model import SavedModel, StoredTensor, download_base
 from epaup.formats.safetensors import FileData, read_layout, read_tensors
+from epaup.formats.saved_names import find_stored
 from epaup.lora import WEIGHTS, Config
 from epaup.system import disk
 from epaup.system.progress import Progress
@@ -103,7 +104,7 @@ def _at_twice_the_rank(config: Config) -> dict[str, Any]:
 def _initial_part(
     method: str, module: lora.Module, model: SavedModel
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    weight = model.weight(module.name)
+    weight = find_stored(model, f"{module.name}.weight")
     if module.kind != "linear" or model.is_quantised or not module.scale or not weight:
         raise InputError(f"{method} needs the plain weight of {module.name} in the base", _CONVERT)
     shape = (module.outputs, module.inputs)

@@ -14,7 +14,7 @@ from epaup_tx.read.foreign.conversion import Arrays, Converted, adapted_layers, 
 Factors = tuple[NDArray[Any], NDArray[Any]]
 """A and B of one layer."""
 
-_ITS_OWN_LAYER = re.compile(r".*\.(unembed_tokens|experts\.w[123]|in_proj_q)\.lora_A\.weight")
+_ITS_OWN_LAYERS = ("unembed_tokens", "experts.w1", "experts.w2", "experts.w3", "in_proj_q")
 _EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<matrix>w[123])")
 _EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 # Those whose experts PEFT loads from one gate_proj, up_proj and down_proj for each expert.
@@ -23,7 +23,8 @@ _MERGE = "merge it with tinker_cookbook's build_hf_model, or train it with train
 
 
 def recognises(config: Config, tensors: Tensors) -> bool:
-    return any(map(_ITS_OWN_LAYER.fullmatch, tensors))
+    endings = tuple(f".{layer}.lora_A.weight" for layer in _ITS_OWN_LAYERS)
+    return any(key.endswith(endings) for key in tensors)
 
 
 def convert(config: Config, arrays: Arrays, base: str | None) -> Converted:

@@ -1,5 +1,6 @@
 """The files that ship beside an adapter, because its own loader needs them or the user asked."""
 
+import fnmatch
 import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
@@ -122,12 +123,16 @@ def companions(folder: Path) -> dict[str, FileData]:
 
 def _known(folder: Path, globs: Iterable[str]) -> Iterator[Path]:
     """Unlike Path.glob, this also finds a link to a file that is gone, so that it is refused."""
-    present = {path.name for path in folder.iterdir()}
+    names = [path.name for path in folder.iterdir() if not path.name.startswith(".")]
     for glob in globs:
-        if glob in present:
-            yield folder / glob
-        elif "*" in glob:
-            yield from (path for path in folder.glob(glob) if not _is_hidden(path, folder))
+        first, _, rest = glob.partition("/")
+        if "*" not in first and first not in names:
+            continue  # Most are plain names, and fnmatch would compile a pattern for each.
+        for name in fnmatch.filter(names, first):
+            if not rest:
+                yield folder / name
+            elif (folder / name).is_dir():
+                yield from _known(folder / name, [rest])
 
 
 def _included(folder: Path, glob: str) -> list[Path]:
