@@ -7,11 +7,11 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from epaup.errors import NotFoundError, TrustError, UnavailableError
+from epaup.errors import TrustError, UnavailableError
 from epaup.names import check_name, check_patterns, split_version
 from epaup.status import HeadInfo, NameStatus, describe_fleet, describe_head, inspect_head
 from epaup.store import Store
@@ -20,15 +20,13 @@ from epaup.system.progress import Progress, silent
 from epaup.system.retry import backoff
 from epaup.transport.locator import Locator
 from epaup.trust.invite import InviteSource, anchor_of, given_invite
-from epaup.trust.rules import TrustedHead, TrustedKeyring, accept_head, accept_keyring, raise_floor
+from epaup.trust.rules import TrustedKeyring, accept_head, accept_keyring, raise_floor
 from epaup_proto.v1 import transmitter_pb2 as pb
-from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.trust_pb2 import Envelope
 
 if TYPE_CHECKING:
     from epaup.fetch.pull import Pulled
 
-HISTORY_DEPTH = 1000
 _RECONNECT_SECONDS = 10
 
 
@@ -166,22 +164,3 @@ class Client:
             return HeadInfo(named.name, problem=error.message)
         self._floors[named.name] = raise_floor(floors, head)
         return describe_head(keyring, head)
-
-
-def verified_heads(keyring: TrustedKeyring, history: pb.State, name: str) -> Iterator[TrustedHead]:
-    """Those of a name's heads that a key still authorised has signed, checked as they are taken."""
-    heads = (inspect_head(keyring, named)[0] for named in history.heads if named.name == name)
-    return filter(None, heads)
-
-
-def find_version(
-    keyring: TrustedKeyring, history: pb.State, name: str, version: int
-) -> tuple[TrustedHead, Pointer]:
-    for head in verified_heads(keyring, history, name):
-        for pointer in head.pointers:
-            if pointer.version == version:
-                return head, pointer
-    raise NotFoundError(
-        f"{name!r} has no version {version}, or its key is revoked",
-        f"see `epaup-tx history {name}`",
-    )

@@ -50,7 +50,7 @@ def pull(
     origin: Origin, anchor: Anchor, store: Store, name: str, version: int | None, progress: Progress
 ) -> Pulled:
     """The caller must have the store, or this name in it, to itself."""
-    history = origin.history(name, 1 if version is None else 1000)
+    history = origin.history(name, 1, version or 0)
     if not history.heads:
         raise NotFoundError(f"nothing is published as {name!r}", "see `epaup-tx list`")
     keyring = store.accept_keyring(anchor, history.keyrings)
@@ -103,7 +103,8 @@ def _fetch(
     while True:
         fetcher = Fetcher(origin, store, name, progress=progress)
         try:
-            release = fetcher.run(pointer)
+            with origin.hold(name, pointer.record):
+                release = fetcher.run(pointer)
             return release, fetched_bytes + fetcher.fetched_bytes
         except LinkError:
             fetched_bytes += fetcher.fetched_bytes

@@ -21,15 +21,14 @@ def status(store: Path | None, as_json: bool) -> None:
     if as_json:
         print_json(found)
         return
-    print(f"{found.store}: {'connected' if found.connected else printable(found.fault)}")
-    if found.names:
-        print_table(
-            ["NAME", "VERSION", "STATE", "ENGINE NAME", "NOTE"],
-            [
-                (n.name, n.version or "-", n.state, n.engine_name or "-", n.reason or n.detail)
-                for n in found.names
-            ],
-        )
+    link = "connected" if found.connected else printable(found.fault)
+    print(f"{found.store}: {link}")
+    rows = []
+    for each in found.names:
+        note = each.reason or each.detail
+        rows.append((each.name, each.version or "-", each.state, each.engine_name or "-", note))
+    if rows:
+        print_table(["NAME", "VERSION", "STATE", "ENGINE NAME", "NOTE"], rows)
 
 
 @command(short_help="Check the signature and bytes of each live release.")
@@ -39,16 +38,15 @@ def verify(store: Path | None, as_json: bool) -> None:
     """Check each live release in a store, from its signature down to its bytes."""
     from epaup_rx.beside import verify_store
 
-    verdicts = verify_store(store)
+    checks = verify_store(store)
     if as_json:
-        print_json(verdicts)
+        print_json(checks)
     else:
-        print_table(
-            ["NAME", "VERSION", "RESULT"],
-            [(v.name, v.version, v.problem or "ok") for v in verdicts],
-        )
-    if failed := sum(verdict.problem is not None for verdict in verdicts):
+        rows = [(check.name, check.version, check.problem or "ok") for check in checks]
+        print_table(["NAME", "VERSION", "RESULT"], rows)
+    failed = sum(check.problem is not None for check in checks)
+    if failed:
         raise CorruptError(
-            f"{failed} of {len(verdicts)} releases failed",
+            f"{failed} of {len(checks)} releases failed",
             "restart the receiver, which fetches them again",
         )

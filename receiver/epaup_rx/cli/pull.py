@@ -1,3 +1,5 @@
+"""The verb that fetches once, with no daemon."""
+
 from pathlib import Path
 
 from click import argument, command, option
