@@ -118,7 +118,8 @@ class Vllm(RemoteEngine):
         size = _VOCABULARY_SIZE.search(said)
         if size:
             return any(each.kind == "embedding" and each.inputs == int(size[1]) for each in modules)
-        return False
+        has_fused = any(is_fused_experts(module.name) for module in modules)
+        return has_fused and "contains fused 3D MoE weights" in said
 
     def how_to_enable(self, kind: str) -> str:
         leaf = kind.rpartition(".")[2]

@@ -14,6 +14,7 @@ import pytest
 
 from epaup.errors import InputError, RefusedError, UnavailableError
 from epaup.formats.base_model import SavedModel
+from epaup.formats.base_weights import saved_weights
 from epaup_rx.engines.llamacpp.model import GgufModel
 from epaup_rx.engines.registry import open_engine
 from tests.fleet import eventually
@@ -87,9 +88,8 @@ def test_the_gguf_holds_pefts_update_in_llama_cpps_row_order(engine, base, tmp_p
 
 def test_the_base_is_read_back_as_transformers_saved_it(base, file):
     weights = GgufModel(file).base.weights
-    matrices = {name: t for name, t in SavedModel.at(base).tensors.items() if len(t.shape) == 2}
-    for name, matrix in matrices.items():
-        np.testing.assert_array_equal(weights[name].rows(1, 40), matrix.rows(1, 40))
+    for name, matrix in saved_weights(SavedModel.at(base)).items():
+        np.testing.assert_array_equal(weights[name].rows(0, 40), matrix.rows(0, 40))
 
 
 def test_a_lora_on_a_tied_head_gets_one_copy_of_the_base_with_its_own_head(engine, file, make):

@@ -29,6 +29,7 @@ CASES = {
     **models.STYLES,
     "head": {"target_modules": ["lm_head"]},
     "embedding-and-head": {"target_modules": ["embed_tokens", "lm_head", "q_proj"]},
+    "tied": {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True},
     "regex": {"target_modules": r".*\.1\.(mlp\.up|self_attn\.k)_proj"},
     "unused-bias": {"bias": "all"},
 }

@@ -16,6 +16,7 @@ from epaup_rx.engines.checks.values import Span, factor_spans
 
 _RIGHT_BASE = "run the engine on the model that the adapter was trained on"
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+_TEXT_LAYER = re.compile(r"(?:model\.|language_model\.)+layers\.(\d+)\.")
 _EXPERTS = re.compile(r"(?<=\.experts)\..*")
 
 
@@ -121,7 +122,7 @@ def _check_shape(module: Module, base: ServedBase) -> None:
     expected = (module.outputs, module.inputs)
     if module.kind == "embedding":
         expected = (module.inputs, module.outputs)
-    if found is None and base.complete:
+    if found is None and (base.complete or _is_past_last_layer(module, base)):
         raise RefusedError(
             f"the adapter has a LoRA on {module.name}, which {base.names[0]!r} lacks", _RIGHT_BASE
         )
@@ -130,6 +131,13 @@ def _check_shape(module: Module, base: ServedBase) -> None:
             f"the adapter's {module.name} is {expected}, but {found} in {base.names[0]!r}",
             _RIGHT_BASE,
         )
+
+
+def _is_past_last_layer(module: Module, base: ServedBase) -> bool:
+    """An engine would drop it, though its kind is proven by the other layers."""
+    match = _TEXT_LAYER.match(module.name)
+    layers = base.text_config.get("num_hidden_layers")
+    return bool(match and isinstance(layers, int) and int(match[1]) >= layers)
 
 
 def _check_experts(module: Module, base: ServedBase) -> None:

@@ -31,7 +31,14 @@ _LAYER = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+_NORMS = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+}
 _INPUT, _OUTPUT = "token_embd.weight", "output.weight"
+_IN_A_BLOCK = re.compile(r"blk\.(\d+)\.(\w+)\.weight")
 _QUANTISATION = re.compile(r"[-._](ud-)?(i?q\d\w*|b?f(p?16|32))(-\d+-of-\d+)?$", re.I)
 
 
@@ -51,6 +58,18 @@ class GgufMatrix:
         return gguf.dequantize(np.asarray(self.tensor.data[stored]), self.tensor.tensor_type)
 
 
+@dataclass(frozen=True)
+class GgufVector:
+    tensor: gguf.ReaderTensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return 1, int(self.tensor.n_elements)
+
+    def rows(self, start: int, stop: int) -> NDArray[np.float32]:
+        return np.asarray(self.tensor.data, np.float32)[None][start:stop]
+
+
 class GgufModel:
     """`tensors` maps each module that can take a LoRA to its tensor's name."""
 
@@ -61,12 +80,12 @@ class GgufModel:
         self._check_is_base()
         parts = int(self._field("split.count") or 1)
         readers = [self._reader, *(_read(_part(path, n)) for n in range(2, parts + 1))]
+        self._all = [tensor for reader in readers for tensor in reader.tensors]
         stored = {}
-        for reader in readers:
-            for tensor in reader.tensors:
-                module = self._module(tensor.name)
-                if module:
-                    stored[module] = tensor
+        for tensor in self._all:
+            module = self._module(tensor.name)
+            if module:
+                stored[module] = tensor
         if EMBEDDING not in stored:
             raise InputError(f"{path} has no {_INPUT}", "give the whole model, or its first part")
         self.tied = HEAD not in stored
@@ -123,17 +142,32 @@ class GgufModel:
             shapes[module] = _shape(tensor)
             if tensor.tensor_type.name in UNQUANTISED:
                 weights[f"{module}.weight"] = GgufMatrix(tensor, self.heads(module))
+        # Alone, they would pass any merged fine-tune. A quantised file is known by its name.
+        if len(weights) == len(stored):
+            weights |= self._norms()
         names = [_QUANTISATION.sub("", self.path.stem)]
         if self._field("general.name"):
             names.append(str(self._field("general.name")).replace(" ", "-"))
         return ServedBase(tuple(names), shapes, True, weights)
+
+    def _norms(self) -> dict[str, Matrix]:
+        if self.architecture.startswith("gemma"):
+            return {}  # The converter adds 1 to them, and names them otherwise.
+        norms: dict[str, Matrix] = {}
+        for tensor in self._all:
+            match = _IN_A_BLOCK.fullmatch(tensor.name)
+            if match and match[2] in _NORMS:
+                norms[f"model.layers.{match[1]}.{_NORMS[match[2]]}.weight"] = GgufVector(tensor)
+            elif tensor.name == "output_norm.weight":
+                norms["model.norm.weight"] = GgufVector(tensor)
+        return norms
 
     def _field(self, key: str) -> Any:
         field = self._reader.get_field(key)
         return field.contents() if field else None
 
     def _module(self, tensor: str) -> str | None:
-        match = re.fullmatch(r"blk\.(\d+)\.(\w+)\.weight", tensor)
+        match = _IN_A_BLOCK.fullmatch(tensor)
         if not match:
             return {_INPUT: EMBEDDING, _OUTPUT: HEAD}.get(tensor)
         layer, kind = match.groups()

@@ -74,6 +74,12 @@ def test_experts_of_another_width_are_refused(engine, server, tmp_path):
         engine.load(release)
 
 
+def test_a_layer_that_the_base_lacks_is_refused(engine, server, tmp_path):
+    release = mixture(server, tmp_path, "qwen3_moe")[1]
+    with pytest.raises(RefusedError, match=r"layers\.2\.self_attn\.q_proj, which .* lacks"):
+        engine.load(rewrite(release, lambda key, t: (key.replace("layers.1", "layers.2"), t)))
+
+
 def test_experts_saved_one_by_one_are_completed_with_zeros(engine, server, tmp_path):
     def to_expert(key, tensor):
         key = key.replace("self_attn.q_proj", "mlp.experts.1.up_proj")
