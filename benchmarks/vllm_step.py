@@ -117,7 +117,7 @@ def main() -> None:
         url, key = arguments.url, os.environ.get("EPAUP_ENGINE_API_KEY", "")
         if not url:
             real.INSTALLED = real.INSTALLED or str(Path(".engines").absolute())
-            flags = ("--dtype", arguments.dtype or "float32", "--max-cpu-loras", "33")
+            flags = ("--dtype", arguments.dtype or "float32", "--max-cpu-loras", "34")
             server = real.RealVllm(Path(arguments.model), Path(scratch, "vllm.log"), *flags)
             url, key = stack.enter_context(server).url, real.KEY
         direct, ours = measure(arguments, Path(scratch), url, key)
