@@ -12,12 +12,13 @@ from zipnn import ZipNN
 from benchmarks.harness import trained
 from epaup.cli.terminal import print_table
 from epaup.codec import planes
+from epaup.codec.buffers import Buffers
 from epaup.formats.safetensors import read_layout
-from epaup.limits import MIB
 from epaup.lora import WEIGHTS
-from epaup.system.parallel import in_order
+from epaup.system.parallel import map_in_order
 from epaup_tx import Publisher
 from epaup_tx.pack.packer import full_size
+from epaup_tx.pack.pieces import FRAME_BYTES
 from epaup_tx.read.files import snapshot
 from epaup_tx.read.reader import read_adapter
 from epaup_tx.reduce.budget import Budget
@@ -67,17 +68,24 @@ def lossless(run, publisher, repeats):
 
 
 def whole_file(name, adapter, data, dtype, width, repeats):
-    coder, words = ZipNN(bytearray_dtype=dtype), np.frombuffer(data, f"<u{width}")
-    frames = [words[at : at + MIB // width] for at in range(0, len(words), MIB // width)]
+    coder = ZipNN(bytearray_dtype=dtype)
+    words = np.frombuffer(data, f"<u{width}")
+    step = FRAME_BYTES // width
+    frames = [words[at : at + step] for at in range(0, len(words), step)]
 
+    # Each result is copied out of the reused buffers, since ZipNN also gives bytes to keep.
     def encode():
-        in_order(planes.encode, frames, (coded := []).append)
-        return coded
+        buffers = Buffers()
+        return map_in_order(lambda frame: bytes(planes.encode(frame, None, buffers)), frames)
 
     def decode():
-        pairs = zip(payloads, frames, strict=True)
-        in_order(lambda p: planes.decode(p[0], p[1].nbytes, width), pairs, (plain := []).append)
-        return plain
+        buffers = Buffers()
+
+        def decode_one(number):
+            size = frames[number].nbytes
+            return planes.decode(payloads[number], size, width, None, buffers).tobytes()
+
+        return map_in_order(decode_one, range(len(frames)))
 
     # ZipNN scrambles the buffer that it is given, so each run gets a copy made beforehand.
     copies = [bytearray(data) for _ in range(repeats + 1)]

@@ -7,14 +7,15 @@ are coded together, which brings zstd's Huffman codes close to each component's 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from epaup.codec import small_numbers
 from epaup.codec.entropy import Bytes, Payload, Streams, pack_streams
 from epaup.errors import CorruptError
-from epaup.formats.dtypes import CODES, DTYPES, widen
+from epaup.formats.dtypes import CODES, DTYPES, WIDTHS, widen
 from epaup.formats.safetensors import TensorEntry
 from epaup.limits import LIMITS
 
@@ -26,8 +27,6 @@ MAX_EXPONENT = 100
 Words = NDArray[Any]
 """Codes with the sign in the lowest bit, as uint16."""
 
-_FLAGS, _NIBBLES, _BYTES, _WIDE = range(4)
-_MAX_DEPTH = 6
 _MAX_COMPONENTS = 1 << 20
 
 
@@ -68,7 +67,8 @@ def find_grid(tensor: NDArray[Any], axis: int) -> tuple[Grid, NDArray[np.int16]]
     if not np.isfinite(largest).all():
         return None
     finest = np.clip(np.frexp(largest)[1] - 15, -MAX_EXPONENT, MAX_EXPONENT)
-    if (codes := _exact_codes(values, finest)) is None:
+    codes = _exact_codes(values, finest)
+    if codes is None:
         return None
     used = np.bitwise_or.reduce(codes, axis=1).astype(np.int32)
     spare = np.clip(np.frexp(used & -used)[1] - 1, 0, MAX_EXPONENT - finest)
@@ -80,23 +80,25 @@ def encode(
     data: Bytes, tensors: Sequence[tuple[TensorEntry, Grid]], reference: Bytes | None = None
 ) -> Payload:
     """Code adjacent tensors, as changes from `reference` where those are smaller."""
-    table, rows, classes, start = [], [], [], 0
+    table: list[_Described] = []
+    rows: list[Words] = []
+    classes: list[Bytes] = []
+    start = 0
     for entry, grid in tensors:
-        span, dtype = slice(start, start + entry.end - entry.start), DTYPES[entry.dtype]
-        tensor, start = data[span].view(dtype).reshape(entry.shape[0], -1), span.stop
-        values = widen(components(tensor, grid.axis), order="C")
-        if (codes := _exact_codes(values, grid.exponents)) is None:
+        span = slice(start, start + entry.end - entry.start)
+        start = span.stop
+        tensor = data[span].view(DTYPES[entry.dtype]).reshape(entry.shape[0], -1)
+        codes = _exact_codes(widen(components(tensor, grid.axis), order="C"), grid.exponents)
+        if codes is None:
             raise ValueError(f"{entry.name} does not lie on its grid")
-        words = _zigzag(codes)
-        means, relative = _means(words), False
+        old_codes = None
         if reference is not None:
-            old = _nearest_codes(reference[span].view(dtype).reshape(tensor.shape), grid)
-            changes = _zigzag(codes - old)
-            change_means = _means(changes)
-            if relative := np.log1p(change_means).sum() < np.log1p(means).sum():
-                words, means = changes, change_means
-        table.append((GRID_DTYPES.index(entry.dtype), grid.axis, relative, *tensor.shape))
-        rows += list(words)
+            old = reference[span].view(tensor.dtype).reshape(tensor.shape)
+            old_codes = _nearest_codes(old, grid)
+        words, means, is_relative = _smaller_form(codes, old_codes)
+        kind = GRID_DTYPES.index(entry.dtype)
+        table.append(_Described(kind, grid.axis, is_relative, *tensor.shape))
+        rows.extend(words)
         classes.append(_classes(means))
     labels = np.concatenate(classes)
     streams = [
@@ -106,7 +108,7 @@ def encode(
         labels,
     ]
     for members in _groups(labels):
-        streams += _pack(np.concatenate([rows[row] for row in members]))
+        streams += small_numbers.pack(np.concatenate([rows[row] for row in members]))
     return pack_streams(streams)
 
 
@@ -114,32 +116,80 @@ def decode(payload: Payload, size: int, reference: Bytes | None = None) -> Bytes
     """The `size` bytes that `encode` was given."""
     streams = Streams(payload)
     table = _read_table(streams, size, reference)
-    shapes = [(shape[axis], shape[1 - axis]) for _, axis, _, *shape in table]
-    count = sum(rows for rows, _ in shapes)
+    count = sum(described.by_component[0] for described in table)
     if count > _MAX_COMPONENTS:
         raise CorruptError(f"a grid frame claims {count:,} components")
-    exponents, labels = streams.take(count).view(np.int8), streams.take(count)
+    exponents = streams.take(count).view(np.int8)
     if np.abs(exponents.astype(int)).max() > MAX_EXPONENT:
         raise CorruptError("a grid frame has an impossible step")
-    tensors = [np.zeros(shape, np.uint16) for shape in shapes]
+    tensors = _read_words(streams, table, streams.take(count))
+    streams.finish()
+    data = np.empty(size, np.uint8)
+    start = 0
+    for described, words in zip(table, tensors, strict=True):
+        span = slice(start, start + described.size)
+        start = span.stop
+        grid = Grid(exponents[: len(words)], described.axis)
+        exponents = exponents[len(words) :]
+        codes = ((words >> 1) ^ -(words & 1)).view(np.int16)
+        if described.is_relative and reference is not None:
+            codes += _nearest_codes(described.view(reference[span]), grid)
+        place = components(described.view(data[span]), described.axis)
+        with np.errstate(over="ignore"):
+            put_exact(place, codes * steps(grid.exponents))
+    return data
+
+
+class _Described(NamedTuple):
+    """One tensor's line in a frame's table."""
+
+    kind: int
+    """The place of its dtype in GRID_DTYPES."""
+    axis: int
+    is_relative: int
+    """1 if its codes are changes from the reference's."""
+    rows: int
+    columns: int
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns * WIDTHS[GRID_DTYPES[self.kind]]
+
+    @property
+    def by_component(self) -> tuple[int, int]:
+        """The number of its components, and the values in each."""
+        return (self.columns, self.rows) if self.axis else (self.rows, self.columns)
+
+    def view(self, data: Bytes) -> NDArray[Any]:
+        return data.view(DTYPES[GRID_DTYPES[self.kind]]).reshape(self.rows, self.columns)
+
+
+def _smaller_form(
+    codes: NDArray[np.int16], old_codes: NDArray[np.int16] | None
+) -> tuple[Words, NDArray[Any], bool]:
+    """The codes or their changes, each component's mean, and whether it is the changes."""
+    words = _zigzag(codes)
+    means = _means(words)
+    if old_codes is not None:
+        changes = _zigzag(codes - old_codes)
+        change_means = _means(changes)
+        if np.log1p(change_means).sum() < np.log1p(means).sum():
+            return changes, change_means, True
+    return words, means, False
+
+
+def _read_words(streams: Streams, table: list[_Described], labels: Bytes) -> list[Words]:
+    """Each tensor's words, with a row for each component."""
+    tensors = [np.zeros(described.by_component, np.uint16) for described in table]
     rows = [row for words in tensors for row in words]
     for members in _groups(labels):
-        words, at = _unpack(streams, sum(len(rows[row]) for row in members)), 0
-        for row in members:
-            rows[row][:] = words[at : (at := at + len(rows[row]))]
-    streams.finish()
-    data, start, first = np.empty(size, np.uint8), 0, 0
-    for (kind, axis, relative, *shape), words in zip(table, tensors, strict=True):
-        dtype, grid = DTYPES[GRID_DTYPES[kind]], Grid(exponents[first:][: len(words)], axis)
-        span = slice(start, start + words.size * dtype.itemsize)
-        codes = ((words >> 1) ^ -(words & 1)).view(np.int16)
-        if relative and reference is not None:
-            codes += _nearest_codes(reference[span].view(dtype).reshape(shape), grid)
-        with np.errstate(over="ignore"):
-            place = components(data[span].view(dtype).reshape(shape), axis)
-            put_exact(place, codes * steps(grid.exponents))
-        start, first = span.stop, first + len(words)
-    return data
+        words = small_numbers.unpack(streams, sum(len(rows[member]) for member in members))
+        start = 0
+        for member in members:
+            row = rows[member]
+            row[:] = words[start : start + len(row)]
+            start += len(row)
+    return tensors
 
 
 def _is_bfloat16(tensor: NDArray[Any]) -> bool:
@@ -147,19 +197,18 @@ def _is_bfloat16(tensor: NDArray[Any]) -> bool:
     return tensor.dtype.type.__name__ == "bfloat16"
 
 
-def _read_table(streams: Streams, size: int, reference: Bytes | None) -> list[list[int]]:
-    """For each tensor: its dtype, its axis, whether its codes are changes, its rows and columns."""
+def _read_table(streams: Streams, size: int, reference: Bytes | None) -> list[_Described]:
     count = int(streams.take(4).view("<u4")[0])
     if not 0 < count <= LIMITS.tensors:
         raise CorruptError(f"a grid frame claims {count:,} tensors")
-    table: list[list[int]] = streams.take(20 * count).view("<u4").reshape(count, 5).tolist()
-    found = 0
-    for kind, axis, relative, rows, columns in table:
-        if kind >= len(GRID_DTYPES) or axis > 1 or relative > 1 or not rows * columns:
+    lines = streams.take(20 * count).view("<u4").reshape(count, 5).tolist()
+    table = [_Described(*line) for line in lines]
+    for kind, axis, is_relative, rows, columns in table:
+        if kind >= len(GRID_DTYPES) or axis > 1 or is_relative > 1 or not rows * columns:
             raise CorruptError("a grid frame describes an impossible tensor")
-        if relative and (reference is None or len(reference) != size):
+        if is_relative and (reference is None or len(reference) != size):
             raise CorruptError("a grid frame holds changes, but has nothing to apply them to")
-        found += rows * columns * DTYPES[GRID_DTYPES[kind]].itemsize
+    found = sum(described.size for described in table)
     if found != size:
         raise CorruptError(f"a grid frame holds {found:,} bytes where {size:,} belong")
     return table
@@ -200,71 +249,3 @@ def _classes(means: NDArray[Any]) -> Bytes:
 def _groups(labels: Bytes) -> Iterator[list[int]]:
     for label in np.unique(labels[labels > 0]):
         yield np.flatnonzero(labels == label).tolist()
-
-
-def _pack(words: Words, depth: int = 0) -> list[Bytes]:
-    """Huffman codes waste up to a bit on each byte, so small numbers are put several to a byte.
-
-    What a flag or a nibble cannot hold follows it, coded in the same way.
-    """
-    if not len(words):
-        return []
-    sample = words[:: 1 + len(words) // 4096]
-    mean = np.minimum(sample, 16).sum() / len(sample)
-    if mean > 5 or depth == _MAX_DEPTH or len(words) < 32:
-        if words.max() < 256:
-            return [_tag(_BYTES), words.astype(np.uint8)]
-        return [_tag(_WIDE), words.astype(np.uint8), *_pack(words >> 8, _MAX_DEPTH)]
-    if mean < 0.75:
-        mode, top = _FLAGS, 1
-        full = words != 0
-        packed = _pack_bytes(np.packbits(full))
-    else:
-        mode, top = _NIBBLES, 15
-        full, half = words >= top, -(-len(words) // 2)
-        small = np.minimum(words, top).astype(np.uint8)
-        small[: len(words) - half] |= small[half:] * np.uint8(16)
-        packed = [small[:half]]
-    rest = words.take(np.flatnonzero(full)) - np.uint16(top)
-    return [_tag(mode), *packed, *_pack(rest, depth + 1)]
-
-
-def _unpack(streams: Streams, count: int, depth: int = 0) -> Words:
-    if not count:
-        return np.zeros(0, np.uint16)
-    mode = streams.take(1)[0]
-    if mode > _WIDE or depth > _MAX_DEPTH + 1:
-        raise CorruptError("a grid frame has an unknown packing")
-    if mode >= _BYTES:
-        words = streams.take(count).astype(np.uint16)
-        return words if mode == _BYTES else words | _unpack(streams, count, depth + 1) << 8
-    small: Words
-    if mode == _FLAGS:
-        small, top = np.unpackbits(_unpack_bytes(streams, -(-count // 8)), count=count), 1
-    else:
-        pairs, top = streams.take(-(-count // 2)), 15
-        small = np.concatenate([pairs & 15, pairs >> 4])[:count]
-    words, places = small.astype(np.uint16), np.flatnonzero(small == top)
-    words[places] = _unpack(streams, len(places), depth + 1) + np.uint16(top)
-    return words
-
-
-def _pack_bytes(packed: Bytes) -> list[Bytes]:
-    """Bytes of flags. If most are zero: flags for which are not, and then only those."""
-    if len(packed) < 64 or 2 * np.count_nonzero(packed) > len(packed):
-        return [_tag(0), packed]
-    present = packed != 0
-    return [_tag(1), *_pack_bytes(np.packbits(present)), packed.take(np.flatnonzero(present))]
-
-
-def _unpack_bytes(streams: Streams, count: int) -> Bytes:
-    if not streams.take(1)[0] or count < 64:
-        return streams.take(count)
-    present = np.unpackbits(_unpack_bytes(streams, -(-count // 8)), count=count)
-    packed, places = np.zeros(count, np.uint8), np.flatnonzero(present.view(bool))
-    packed[places] = streams.take(len(places))
-    return packed
-
-
-def _tag(value: int) -> Bytes:
-    return np.array([value], np.uint8)

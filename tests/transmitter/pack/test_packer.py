@@ -144,3 +144,18 @@ def test_a_lossy_release_keeps_its_digest_and_its_size_under_another_name(new_fo
     )
     with pytest.raises(CorruptError, match="not the file that was signed"):
         repack(release, folder, "b", [Earlier.in_folder(release, folder)], KEY, new_folder())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rate", "period"), [("BF16", 1e-8, 33), ("BF16", 1e-4, 8), ("F32", 3e-5, 5)]
+)
+def test_a_full_comes_when_the_chain_is_long_or_heavy(new_folder, dtype, rate, period):
+    training, earlier, with_full = Training(square(2, 1024), dtype=dtype), [], []
+    for step in range(2 * period + 1):
+        packed = pack(snapshot(training.step(rate)), "a", earlier, KEY, new_folder())
+        earlier = [packed.as_earlier(release_of(packed))]
+        chain = packed.record.chain
+        assert chain.delta_bytes <= 3 * chain.full_bytes
+        if not chain.deltas:
+            with_full.append(step)
+    assert with_full == [0, period, 2 * period]

@@ -30,8 +30,9 @@ from epaup_tx.read.adapter import Adapter, FileData, size_of
 from epaup_tx.read.files import location_digest
 from epaup_tx.read.stock import find_grids
 
-# Past this, or once the deltas outweigh a `full`, a new receiver is better served by another.
+_SHORT_CHAIN = 7
 _LONGEST_CHAIN = 32
+_MOST_FULLS_IN_DELTAS = 3
 
 
 class Earlier(NamedTuple):
@@ -160,7 +161,7 @@ def _write_blobs(adapter: Adapter, earlier: Sequence[Earlier], writer: BlobWrite
         if is_worth_a_delta(pieces, writer.files, files):
             delta = writer.write(Recipe(source=release.pointer), pieces, files)
             chain = chain or _extended(release.record.chain, delta.recipe)
-    if chain is None or chain.deltas > _LONGEST_CHAIN or chain.delta_bytes > chain.full_bytes:
+    if chain is None or _is_too_long(chain):
         full = writer.write(Recipe(), cut(adapter, writer.structures, {}), {})
         chain = Chain(full_bytes=blob_size(full.recipe))
     if adapter.expansions:
@@ -173,6 +174,19 @@ def _write_blobs(adapter: Adapter, earlier: Sequence[Earlier], writer: BlobWrite
 def _extended(chain: Chain, delta: Recipe) -> Chain:
     delta_bytes = chain.delta_bytes + blob_size(delta)
     return Chain(full_bytes=chain.full_bytes, deltas=chain.deltas + 1, delta_bytes=delta_bytes)
+
+
+def _is_too_long(chain: Chain) -> bool:
+    """Whether a new receiver should get a new `full`: once the deltas outweigh the last one.
+
+    But a `full` doubles the time of its step, and no follower uses it. So where steps are large,
+    a short chain may weigh more.
+    """
+    if chain.deltas > _LONGEST_CHAIN:
+        return True
+    if chain.deltas <= _SHORT_CHAIN:
+        return chain.delta_bytes > _MOST_FULLS_IN_DELTAS * chain.full_bytes
+    return chain.delta_bytes > chain.full_bytes
 
 
 def _complete(
