@@ -62,6 +62,8 @@ def test_a_slow_link_stalls_nothing_skips_to_the_newest_and_gets_the_last(kind, 
         callback = PublishCallback("live", every=2, publisher=publisher)
         tiny.trainer(model, tmp_path, callbacks=[callback, AtEachStep(watch)], max_steps=9).train()
     assert {step: done.version for step, done in callback.published.items()} == {2: 1, 8: 2, 9: 3}
+    with Publisher() as publisher:
+        assert [version.labels["step"] for version in publisher.versions("live")] == list("982")
     for step, done in callback.published.items():
         assert_close(released_logits(f"live@{done.version}"), seen[step], atol=2e-4, rtol=0)
 

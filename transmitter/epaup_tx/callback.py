@@ -105,7 +105,7 @@ class PublishCallback(TrainerCallback):
         return Reader().snapshot(model, self._request.base, silent, self._request.include)
 
     def _options_at(self, step: int) -> dict[str, Any]:
-        labels = {"step": step, **(self._request.labels or {})}
+        labels = {"step": step, **self._request.rollout.labels}
         return {**self._options, "labels": labels}
 
     def _publish_last(self, taken: Snapshot, step: int) -> None:

@@ -32,6 +32,7 @@ from epaup_tx.heads import moves
 from epaup_tx.heads.commit import Committed, commit_release
 from epaup_tx.heads.next_head import Target
 from epaup_tx.heads.session import Session, Signer
+from epaup_tx.heads.versions import VersionInfo, is_version
 from epaup_tx.heads.waiting import wait_for_fleet
 from epaup_tx.publishing.published import Published as Published
 from epaup_tx.publishing.published import describe_commit
@@ -98,6 +99,7 @@ class Publisher(Client):
 
         Args:
             source: A folder, a Hub id, a live PEFT or E-PAUP model, or tensors with their config.
+                Or `name@version`, to copy that with its digest unchanged.
             name: By default, made from the source's own.
             base: The base model's folder or Hub id, where the adapter's config has it wrong.
             include: Globs for more of a folder's files to ship.
@@ -123,6 +125,8 @@ class Publisher(Client):
             timeout=timeout,
             progress=progress,
         )
+        if isinstance(source, str) and is_version(source):
+            return self._copy(source, request)
         snapshot = self._reader.snapshot(source, base, progress, include, request.plain_cast)
         return snapshot.run_once(functools.partial(self._send_now, snapshot, request))
 
@@ -134,6 +138,9 @@ class Publisher(Client):
         model each must. Rank 0 publishes, and the others' futures give None.
         """
         request = Request(name, **options)
+        if isinstance(source, str) and is_version(source):
+            copy = functools.partial(self._copy, source, request)
+            return self._submissions.add(name or source, copy)
         snapshot = self._reader.copy(
             source, request.base, request.progress, request.include, request.plain_cast
         )
@@ -144,19 +151,46 @@ class Publisher(Client):
         return self._submissions.add(name, job)
 
     def rollback(
-        self, name: str, to: int | None = None, *, wait: bool = False, timeout: float = 60
+        self,
+        name: str,
+        to: int | None = None,
+        *,
+        reason: str = "",
+        wait: bool = False,
+        timeout: float = 60,
     ) -> NameStatus:
-        """Go back to version `to`. By default: end the canary, or else go to the version before."""
+        """Go back to version `to`. By default: end the canary, or else go to the last that ran."""
         choose = functools.partial(moves.rolled_back, to=to)
-        return self._move(name, choose, wait, timeout)
+        return self._move(name, choose, reason, wait, timeout)
 
-    def promote(self, name: str, *, wait: bool = False, timeout: float = 60) -> NameStatus:
+    def promote(
+        self, name: str, *, reason: str = "", wait: bool = False, timeout: float = 60
+    ) -> NameStatus:
         """Give the canary to the whole fleet."""
-        return self._move(name, moves.promoted, wait, timeout)
+        return self._move(name, moves.promoted, reason, wait, timeout)
 
-    def retire(self, name: str, *, wait: bool = False, timeout: float = 60) -> NameStatus:
+    def retire(
+        self, name: str, *, reason: str = "", wait: bool = False, timeout: float = 60
+    ) -> NameStatus:
         """Take a name out of service everywhere. `rollback` or `publish` brings it back."""
-        return self._move(name, moves.retired, wait, timeout)
+        return self._move(name, moves.retired, reason, wait, timeout)
+
+    def delete(
+        self, name: str, *, reason: str = "", wait: bool = False, timeout: float = 60
+    ) -> NameStatus:
+        """Retire a name, and erase all of its versions, on the transmitter and on receivers."""
+        return self._move(name, moves.deleted, reason, wait, timeout)
+
+    def versions(self, name: str) -> list[VersionInfo]:
+        """Those that the transmitter keeps, newest first."""
+        return moves.list_versions(self._signer, name)
+
+    def pin(self, version: str) -> None:
+        """Keep `name@version` from collection."""
+        moves.set_pin(self._signer, version, pinned=True)
+
+    def unpin(self, version: str) -> None:
+        moves.set_pin(self._signer, version, pinned=False)
 
     def _send_now(self, snapshot: Snapshot, request: Request) -> Published:
         name = request.name_for(snapshot)
@@ -173,7 +207,7 @@ class Publisher(Client):
         original = snapshot.finish(progress)
         budget = EXACT if snapshot.is_cast else request.budget
         self._signer.locator.set_up()
-        with self._signer.session(name) as session:
+        with self._signer.session(name, request.timeout) as session:
             session.sign(session.current.target)  # A key that may not sign fails before any work.
             request.check_name(session, original)
             earlier = self._last_releases.load(session, progress)
@@ -206,14 +240,7 @@ class Publisher(Client):
         name, key, progress = session.name, session.key, request.progress
         with disk.scratch_folder(session.store.state(name)) as scratch:
             packed = pack(
-                adapter,
-                name,
-                earlier,
-                key,
-                scratch,
-                progress,
-                labels=request.labels,
-                quick_signature=quick_signature,
+                adapter, name, earlier, key, scratch, progress, quick_signature=quick_signature
             )
             known = [held.release for held in earlier]
             done = commit_release(session, packed, known, request.rollout, progress)
@@ -229,10 +256,22 @@ class Publisher(Client):
         return describe_commit(done, receivers, time.monotonic() - request.began)
 
     def _move(
-        self, name: str, choose: Callable[[Session], Target], wait: bool, timeout: float
+        self,
+        name: str,
+        choose: Callable[[Session], Target],
+        reason: str,
+        wait: bool,
+        timeout: float,
     ) -> NameStatus:
-        self._submissions.finish(name)
-        return moves.move_head(self._signer, name, choose, wait, timeout)
+        self._submissions.finish(name, timeout)
+        return moves.move_head(self._signer, name, choose, wait, timeout, reason)
+
+    def _copy(self, source: str, request: Request) -> Published:
+        from epaup_tx.publishing.copying import copy_version
+
+        if request.name:
+            self._submissions.finish(request.name)
+        return self._wait(copy_version(self._signer, self._last_releases, source, request), request)
 
     def _write_last_release(self, name: str) -> None:
         self._last_releases.write(name)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from epaup.errors import InputError, RefusedError
+from epaup.errors import InputError, RefusedError, WaitError
 from epaup.lora import WEIGHTS
 from epaup_rx import Receiver
 from epaup_tx import Budget, Publisher
@@ -95,6 +95,8 @@ def test_a_publish_or_a_rollback_comes_after_what_was_submitted(model):
         step(model)
         publisher.submit(model, "policy")
         newest = step(model)
+        with pytest.raises(WaitError, match="still being published"):
+            publisher.retire("policy", timeout=0.01)
         threading.Timer(0.2, gate.opened.set).start()
         assert publisher.publish(model, "policy").version == 3
         step(model)
@@ -147,6 +149,13 @@ def test_the_last_step_is_kept_on_disk_for_the_next_publisher(model):
             publisher.submit(model, "policy")
     [kept] = publisher.home.glob(f"published/*/adapters/policy/*/{WEIGHTS}")
     torch.testing.assert_close(load_file(kept), expected, rtol=0, atol=0)
+
+
+def test_labels_and_a_copy_go_through_submit(model):
+    with Publisher() as publisher:
+        first = publisher.submit(model, "staging", labels={"step": 7}, reason="a test").result()
+        assert publisher.submit("staging@1", "prod").result().digest == first.digest
+        assert [version.labels for version in publisher.versions("prod")] == [{"step": "7"}]
 
 
 def test_a_script_that_never_closes_still_sends_its_last_step():

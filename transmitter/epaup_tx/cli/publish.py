@@ -82,7 +82,8 @@ def publish(
 ) -> None:
     """Sign an adapter and send it to the fleet, byte for byte unless asked to shrink it.
 
-    ADAPTER is a folder, a LoRA file, or a Hub id.
+    ADAPTER is a folder, a LoRA file, a Hub id or an s3:// URL. NAME@VERSION copies that version
+    to --name, with its digest unchanged.
     """
     if max_kl is not None and not check:
         raise InputError("--max-kl needs prompts to measure on", "give them with --check FILE")
@@ -145,11 +146,7 @@ def _notes(published: Published) -> list[str]:
         notes.append(f"left behind: {', '.join(published.left_behind)}")
     took = f"{published.seconds:.2f} s"
     live = sum(receiver.version == published.version for receiver in published.receivers)
-    if published.receivers and published.canary_share and not live:
-        notes.append(
-            f"no receiver is in that share, of {published.followers} following; publish again with more"
-        )
-    elif published.receivers:
+    if published.receivers:
         fetched = format_bytes(sum(receiver.fetched_bytes for receiver in published.receivers))
         notes.append(f"live on {count(live, 'receiver')} in {took} ({fetched} fetched)")
     else:

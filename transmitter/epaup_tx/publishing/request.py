@@ -43,11 +43,11 @@ class Request:
     def __post_init__(self) -> None:
         if self.name is not None:
             check_name(self.name)
-        self.labels = check_labels(self.labels)
-        check_text("the reason", self.reason)
         self.rollout = Rollout(
             canary_share=None if self.canary is None else parse_share(self.canary),
             lifetime=None if self.expires is None else parse_duration(self.expires),
+            labels=check_labels(self.labels),
+            reason=check_text("the reason", self.reason),
         )
 
     @property

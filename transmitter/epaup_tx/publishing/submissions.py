@@ -7,7 +7,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from epaup.errors import explain
+from epaup.errors import WaitError, explain
+from epaup.limits import LONGEST_WAIT
 from epaup_tx.publishing.published import Published
 
 log = logging.getLogger("epaup.publisher")
@@ -47,13 +48,19 @@ class Submissions:
                 self._threads[name] = thread
         return future
 
-    def finish(self, name: str | None = None) -> None:
+    def finish(self, name: str | None = None, timeout: float | None = None) -> None:
         """Wait for what has been submitted to a name, or to any."""
         with self._lock:
             threads = [thread for own, thread in self._threads.items() if name in (None, own)]
         for thread in threads:
-            if thread is not threading.current_thread():  # A future's callback may publish.
-                thread.join()
+            if thread is threading.current_thread():  # A future's callback may publish.
+                continue
+            thread.join(None if timeout is None else min(timeout, LONGEST_WAIT))
+            if thread.is_alive():
+                raise WaitError(
+                    f"after {timeout:g} s, what was submitted to {name} is still being published",
+                    "wait for its future, and try again",
+                )
 
     def _run(self, name: str) -> None:
         while self._run_next(name):
