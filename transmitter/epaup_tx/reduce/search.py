@@ -12,7 +12,7 @@ from epaup.lora import PREFIX
 from epaup.system.progress import Progress, format_bytes
 from epaup_tx.linalg.products import mix
 from epaup_tx.linalg.svd import Array
-from epaup_tx.pack.packer import full_size
+from epaup_tx.pack.packer import as_shipped, full_size
 from epaup_tx.read.adapter import Adapter, FileData
 from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.cast import cast
@@ -192,7 +192,8 @@ def _last_resort(original: Original) -> Adapter:
 
 def wire_size(adapter: Adapter) -> int:
     """No less than a receiver that holds nothing fetches: the `full` blob, and its record."""
-    listed = sum(_FILE_BYTES + _FRAME_BYTES * (size >> 20) for size in adapter.sizes.values())
+    sizes = as_shipped(adapter).sizes.values()
+    listed = sum(_FILE_BYTES + _FRAME_BYTES * (size >> 20) for size in sizes)
     return full_size(adapter) + _RECORD_BYTES + sum(map(len, adapter.changes)) + listed
 
 
