@@ -105,7 +105,7 @@ class Slots:
                 load_seconds = max(live_by - time.monotonic(), _LEAST_LOAD_SECONDS)
             load_by = time.monotonic() + load_seconds
             while slot := self._versions(name).find(version):
-                if self._wait_until_loaded(slot, version, load_by):
+                if self._can_lend(slot) or self._wait_until_loaded(slot, version, load_by):
                     return self._lend(slot, version)
                 self._wait_for(lambda: self._is_decided(name, version), live_by)
             return None
@@ -150,8 +150,8 @@ class Slots:
         """Stop at once whatever a revoked key put in service, and let none of it back."""
         with self._lock:
             self._keyring = keyring
-            for name in self._names:
-                self.withdraw(name, lambda slot: not keyring.allows(slot.keyid, slot.release.name))
+            for name, versions in self._names.items():
+                self.withdraw(slot for slot in versions.all if not keyring.allows(slot.keyid, name))
 
     def set_signer(self, slot: Slot, keyid: str) -> None:
         """Note that another key's head now names the slot."""
@@ -208,21 +208,26 @@ class Slots:
         with self._lock:
             versions = self._versions(name)
             slot = versions.candidate
-            if slot in versions.replaced:
+            if slot:
                 versions.candidate = None
                 self._set_aside(slot)
-            else:
-                self.withdraw(name, lambda each: each is slot)
 
-    def withdraw(self, name: str, which: Callable[[Slot], bool] = lambda slot: True) -> None:
-        """Stop versions from taking requests. Those under way finish."""
+    def withdraw(self, slots: Iterable[Slot], *, damaged: bool = False) -> None:
+        """Stop versions from taking requests. Those under way finish.
+
+        One that is `damaged` is loaded afresh if it returns.
+        """
         with self._lock:
-            versions = self._versions(name)
-            for slot in versions.all:
-                if versions.has_role(slot) and which(slot):
-                    versions.withdraw(slot)
-                    self._set_aside(slot)
+            for slot in slots:
+                self._versions(slot.release.name).withdraw(slot)
+                self._set_aside(slot)
+                slot.unload_at = -math.inf
+                if damaged:
                     self._places.spoil(slot)
+
+    def withdraw_all(self, name: str) -> None:
+        with self._lock:
+            self.withdraw(self._versions(name).all)
 
     def tidy(self, name: str) -> float:
         """Drop the versions that are past keeping. Gives the seconds until another will be."""
@@ -233,8 +238,7 @@ class Slots:
             beyond = newest_first[self._keep_versions - 1 :]
             # However fast versions come, grace holds no more of them than the engine could.
             in_grace = [slot for slot in beyond[: self._places.size] if now < slot.grace_until]
-            expired = set(beyond) - {*in_grace, versions.candidate}
-            self.withdraw(name, lambda slot: slot in expired)
+            self.withdraw(set(beyond) - {*in_grace, versions.candidate})
             versions.forget_unused()
             return min((slot.grace_until - now for slot in in_grace), default=math.inf)
 
@@ -365,8 +369,7 @@ class Slots:
         finally:
             slot.waiters -= 1
             self._dequeue_if_unwanted(slot)
-            if self._places.queued:
-                self._for_loaders.notify()
+            self._for_loaders.notify()
 
     def _enqueue(self, slot: Slot, *, urgent: bool) -> None:
         self._places.enqueue(slot, urgent=urgent)

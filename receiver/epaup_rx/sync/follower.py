@@ -142,6 +142,8 @@ class Follower:
             updater.stop()
         self._services.first_downloads.close()
         self._services.later_downloads.close()
+        for updater in self._updaters.values():
+            updater.serving.finish()
         self._services.announcements.close()
         if self._loader:
             self._loader.stop()

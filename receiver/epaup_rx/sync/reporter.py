@@ -125,6 +125,6 @@ class Reporter:
             )
             try:
                 self._connection.report(request)
-            except EpaupError:
+            except (EpaupError, MemoryError):
                 with self._changed:
                     self._unsent.update(report.name for report in batch)

@@ -75,14 +75,14 @@ class Serving:
         slot = self._slot
         if slot and isinstance(slot.failure, RefusedError):
             choices.refuse(slot.pointer, slot.failure)
-            self._slots.withdraw(self._name, lambda each: each is slot)
+            self._slots.withdraw([slot])
         if not self._is_suspect:
             return True
         self._is_suspect = False
         self._linked = None
         self._in_ledger = None
-        damaged = {slot for slot in self._slots.usable(self._name) if not self._is_intact(slot)}
-        self._slots.withdraw(self._name, lambda slot: slot in damaged)
+        damaged = [slot for slot in self._slots.usable(self._name) if not self._is_intact(slot)]
+        self._slots.withdraw(damaged, damaged=True)
         return False
 
     def restore(self, keyring: TrustedKeyring, choices: Choices, held_at: int | None) -> None:
@@ -121,7 +121,7 @@ class Serving:
 
     def retire(self, head: TrustedHead) -> None:
         # Before anything is written, since a full disk must not keep it serving.
-        self._slots.withdraw(self._name)
+        self._slots.withdraw_all(self._name)
         self.link(None)
         self._store.set_retired(head)
         self._in_ledger = None
@@ -141,6 +141,13 @@ class Serving:
             self._store.flush(self._name, live.pointer)
         self._store.point(self._name, live.pointer.release)
         self._linked = live
+
+    def finish(self) -> None:
+        """As the receiver stops: leave on disk what it was serving."""
+        if self._live:
+            with contextlib.suppress(OSError):
+                self.link(None)
+                self.write_ledger()
 
     def write_ledger(self) -> None:
         if self._linked and self._linked != self._in_ledger:

@@ -147,7 +147,9 @@ class Updater:
     def _pursue(self, keyring: TrustedKeyring) -> None:
         best = self._best_choice(keyring)
         if self._delivery is None and best and self.serving.serves(best.pointer):
-            self.serving.keep(best)
+            # A fallback stays in the name of whoever introduced it, should this key be revoked.
+            if best is self._choices.ranked[0]:
+                self.serving.keep(best)
             return
         if time.monotonic() < self._retry_at and not (self._delivery and self._delivery.is_moving):
             return
@@ -285,7 +287,8 @@ class Updater:
             damaged_records=self._damaged_records,
             held_at=self._held.version if self._held else 0,
         )
-        report.phase, report.reason = self._phase(desired)
+        report.phase, reason = self._phase(desired)
+        report.reason = reason.encode(errors="replace").decode()  # A path may not be UTF-8.
         if self._heads.distrust:
             report.sequence = self._heads.offered_sequence
         if self._heads.ahead and desired.link is Link.UP:

@@ -9,6 +9,7 @@ import pytest
 
 from epaup.errors import BaseMismatchError, GoneError, NotFoundError, RefusedError
 from epaup.limits import LIMITS
+from epaup.store import Store
 from epaup.trust.dsse import new_key
 from epaup_proto.v1.trust_pb2 import ACTION_DELETE, ACTION_ROLLBACK
 from epaup_rx import borrow
@@ -409,3 +410,50 @@ def test_a_refusal_reaches_whoever_waits_for_that_version(stage, engine):
     with pytest.raises(RefusedError, match="too high") as raised, receiver.use(f"{NAME}@1", 300):
         pass
     assert isinstance(raised.value, NotFoundError) and time.monotonic() - began < 100
+
+
+def test_a_rollback_does_not_wait_for_an_old_request_on_that_version(stage, engine):
+    receiver = stage.receiver(engine=engine, grace=0)
+    first = stage.publish(1)
+    with receiver.use(NAME) as long_request:
+        for version in (2, 3):
+            stage.publish(version)
+            stage.says("live", version)
+        stage.offer(4, first)
+        stage.says("live", 1)
+        with receiver.use(NAME) as adapter:
+            assert adapter.loaded is long_request.loaded
+
+
+def test_revoking_the_key_of_a_refused_head_leaves_what_was_serving(stage, engine):
+    stage.tx.rekey(2, {stage.tx.key: ["*"], (stolen := new_key()): ["*"]})
+    engine.refuses.add(2)
+    receiver = stage.receiver(engine=engine)
+    good = stage.publish(1)
+    stage.says("live", 1)
+    stage.publish(2, key=stolen, fallback=good)
+    stage.says("refused", 1)
+    stage.tx.rekey(3, {stage.tx.key: ["*"]})
+    eventually(lambda: "revoked" in stage.report().reason)
+    assert versions(receiver) == {NAME: 1}
+
+
+def test_a_damaged_release_is_loaded_afresh_once_it_is_mended(stage, engine, monkeypatch):
+    monkeypatch.setattr(follower, "_FILE_CHECK_SECONDS", 0.05)
+    receiver = stage.receiver(engine=engine)
+    stage.publish(1)
+    with receiver.use(NAME) as before:
+        (before.path / WEIGHTS).unlink()
+        eventually((before.path / WEIGHTS).exists)
+    with receiver.use(NAME) as after:
+        assert after.loaded is not before.loaded and after.loaded.probed
+
+
+def test_a_receiver_that_is_closed_at_once_leaves_its_version_on_disk(stage, monkeypatch):
+    flush = Store.flush
+    monkeypatch.setattr(Store, "flush", lambda *args: time.sleep(0.2) or flush(*args))
+    stage.publish(1)
+    with stage.receiver() as receiver:
+        folder = receiver.wait(NAME).path
+    assert (folder.parent / "current").resolve() == folder
+    assert [check.version for check in verify_store(receiver.store)] == [1]
