@@ -276,10 +276,12 @@ class RemoteEngine:
         if chat.templates and run.takes_templates is None:
             run.takes_templates = takes_templates(partial(self._ask, run.facts.base_name))
         if chat.templates and not run.takes_templates:
-            chat = chat.refusing(
-                f"{self.kind} does not take its chat template",
-                "start the engine with --trust-request-chat-template and no --chat-template",
-            )
+            hint = "start the engine with --trust-request-chat-template and no --chat-template"
+            if not run.base.config:
+                hint = (
+                    f"if it is the base's, let the receiver read {run.base.names[0]}; else {hint}"
+                )
+            chat = chat.refusing(f"{self.kind} does not take its chat template", hint)
         if chat.end_tokens and not self.takes_stop_tokens:
             chat = replace(chat, end_tokens=frozenset()).refusing(
                 f"{self.kind} does not take its end tokens", "serve it with vLLM or --model"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from tests.receiver.engines import models
 from tests.receiver.engines.calls import ask, live
 
 STAND_IN = Path(__file__).with_name("llama_standin.py")
+OTHER_END = {"eos_token": "<stop>", "added_tokens_decoder": {"127": {"content": "<stop>"}}}
 
 
 @pytest.fixture(scope="module")
@@ -224,16 +226,17 @@ def test_a_server_is_not_fitted_to_what_its_predecessor_leaves(engine, make, mon
 @pytest.mark.parametrize(
     ("name", "content", "reason"),
     [
-        ("chat_template.jinja", "served\n", None),
+        ("chat_template.jinja", "{{ eos_token }}\n", None),
         ("chat_template.jinja", "own", "LLAMA_ARG_CHAT_TEMPLATE_FILE"),
         ("generation_config.json", '{"eos_token_id": 127}', None),
+        ("tokenizer_config.json", json.dumps(OTHER_END), "would not use its eos_token"),
         ("generation_config.json", '{"eos_token_id": [127, 5]}', "its end token, 5"),
     ],
 )
 def test_chats_are_answered_only_in_the_adapters_format(
     engine, make, monkeypatch, name, content, reason
 ):
-    monkeypatch.setenv("STAND_IN_TEMPLATE", "served")
+    monkeypatch.setenv("STAND_IN_TEMPLATE", "{{ eos_token }}")
     release = make()
     (release.path / name).write_text(content)
     loaded = live(engine, release)

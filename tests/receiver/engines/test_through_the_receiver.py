@@ -1,10 +1,13 @@
 """A real transmitter, receiver and front around each server's stand-in."""
 
+from unittest.mock import DEFAULT, Mock
+
 import httpx
 import pytest
 
 from epaup.errors import RefusedError
 from epaup_rx import Receiver
+from epaup_rx.engines import remote
 from epaup_rx.front.app import serve_front
 from epaup_tx import Publisher
 from tests.fleet import eventually
@@ -43,3 +46,28 @@ def test_the_live_version_survives_a_refusal_and_both_restarts(fleet, tmp_path, 
             assert answer() == (label, name)
             server.forget()
             eventually(lambda: answer() == (label, name))
+
+
+def test_passing_faults_and_a_flag_that_is_set_later_need_no_new_publish(
+    fleet, tmp_path, monkeypatch
+):
+    base = models.save_model(tmp_path / "tiny")
+    first = models.adapter(base, tmp_path, 1)[1].path
+    with_head = models.adapter(base, tmp_path, 2, target_modules=["q_proj", "lm_head"])[1].path
+    out_of_memory = Mock(wraps=remote.link_folder, side_effect=[MemoryError, *[DEFAULT] * 9])
+    monkeypatch.setattr(remote, "link_folder", out_of_memory)
+    with (
+        VllmStandIn(base) as server,
+        Publisher(fleet.home) as publisher,
+        Receiver(engine=f"vllm={server.url}", home=fleet.home) as receiver,
+    ):
+        server.faults["/v1/load_lora_adapter"] = server.error(500, "Internal Server Error")
+        server.ignored_modules = ["lm_head"]
+        publisher.publish(first, "support")
+        assert receiver.wait("support", 1, timeout=60).version == 1
+        assert out_of_memory.call_count == 3
+        with pytest.raises(RefusedError, match="lm_head"):
+            publisher.publish(with_head, "support", wait=True)
+        server.ignored_modules = []
+        server.forget()
+        eventually(lambda: [each.version for each in receiver.live().values()] == [2])

@@ -25,6 +25,12 @@ class ChatCheck:
                 "its chat template is not llama-server's",
                 "name its template's file in LLAMA_ARG_CHAT_TEMPLATE_FILE, for all adapters",
             )
+        for name, text in chat.special_tokens.items():
+            if name in self._served.templates["default"]:
+                return chat.refusing(
+                    f"llama-server's template would not use its {name}, {text!r}",
+                    "serve it with vLLM or --model",
+                )
         for token in sorted(chat.end_tokens):
             if token not in self._ends_answers:
                 self._ends_answers[token] = _ends_an_answer(server, token)
