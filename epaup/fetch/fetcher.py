@@ -65,7 +65,6 @@ class Fetcher:
         self._embedding = embedding
         self._progress = progress
         self._cancellation = Cancellation()
-        self._waits = [self._cancellation] if isinstance(origin, Connection) else []
         self._given_record = record
         self._records: dict[str, bytes] = {}
         self._expected_bytes = 0
@@ -113,7 +112,7 @@ class Fetcher:
     def _fetch_record(self, digest: str) -> bytes:
         encoded = self._given_record
         if digest_of(encoded) != digest:
-            encoded = self._origin.record(self._name, digest, *self._waits)
+            encoded = self._origin.record(self._name, digest, self._cancellation)
         self.fetched_bytes += len(encoded)
         return encoded
 
@@ -173,7 +172,7 @@ class Fetcher:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _read_blob(self, blob: str, offset: int) -> Generator[bytes, None, None]:
-        chunks = self._origin.read(self._name, blob, offset, *self._waits)
+        chunks = self._origin.read(self._name, blob, offset, self._cancellation)
         with contextlib.closing(chunks):
             for chunk in chunks:
                 self.fetched_bytes += len(chunk)

@@ -1,7 +1,9 @@
 """What was stored in each format version opens whole, and a newer version is refused."""
 
 import contextlib
+import functools
 import json
+import shutil
 import sqlite3
 import tarfile
 from pathlib import Path
@@ -9,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from epaup import Client
+from epaup.formats import release
 from epaup.names import digest_of
 from epaup.trust.invite import decode_invite, encode_invite
 from epaup_rx import Receiver
 from epaup_tx import Publisher
-from tests.fleet import Fleet
+from tests.fleet import Fleet, eventually
 from tests.synthetic import Training, square, weights_of
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*.tar.gz"))
@@ -56,6 +59,37 @@ def test_a_home_serves_every_version_to_an_old_invite_and_carries_on(stored, tmp
             published = publisher.publish(adapter, "support", wait=True)
     assert published.version == published.receivers[0].version == 4
     assert "delta" in published.recipes
+
+
+def test_a_format_1_release_is_unchanged_by_the_same_files_and_the_source_of_the_next(tmp_path):
+    stored = unpack(ARCHIVES[0], tmp_path)
+    with Publisher(tmp_path / "home") as publisher:
+        before = publisher.list("support-small")[0]
+        folder = shutil.copytree(publisher.fetch("support-small"), tmp_path / "again")
+        assert digest_of(weights_of(folder)) == stored["weights"]["support-small@2"]
+        again = publisher.publish(folder, "support-small")
+        assert (again.unchanged, again.version, again.digest) == (True, 2, before.digest)
+
+        (folder / "adapter_config.json").chmod(0o644)
+        config = json.loads((folder / "adapter_config.json").read_text())
+        (folder / "adapter_config.json").write_text(json.dumps(config | {"lora_dropout": 0.1}))
+        changed = publisher.publish(folder, "support-small")
+        assert (changed.version, list(changed.recipes)) == (3, ["delta"])
+        assert weights_of(publisher.fetch("support-small", tmp_path / "new")) == weights_of(folder)
+
+
+def test_a_receiver_that_reads_only_format_1_goes_on_serving_and_says_why(tmp_path, monkeypatch):
+    stored = unpack(ARCHIVES[0], tmp_path)
+    monkeypatch.setattr(release, "check_format", functools.partial(release.check_format, newest=1))
+    fleet, adapter = Fleet(tmp_path), Training(square(2, 128), rank=4).save(tmp_path / "adapter")
+    fleet.json("epaup-tx", "keys", "renew-tls")
+    with fleet, Receiver(store=tmp_path / "store") as receiver:
+        eventually(lambda: fleet.json("epaup-tx", "status", "support-small")[0]["receivers"])
+        done = fleet.tx("publish", adapter, "--name", "support-small", "--wait")
+        assert done.returncode == 10
+        assert "has format 2, and this epaup reads up to 1; upgrade epaup" in done.stderr
+        with receiver.use("support-small") as served:
+            assert digest_of(weights_of(served.path)) == stored["weights"]["support-small@2"]
 
 
 def test_a_newer_store_or_catalog_is_refused(stored, tmp_path):

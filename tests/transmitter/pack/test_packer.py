@@ -1,4 +1,6 @@
+import base64
 import itertools
+import json
 
 import model_signing
 import pytest
@@ -107,11 +109,13 @@ def test_labels_are_outside_the_digest(new_folder):
 @pytest.mark.parametrize(("is_quick", "algorithm"), [(False, "sha256"), (True, "blake3")])
 def test_model_signing_verifies_either_signature(new_folder, tmp_path, is_quick, algorithm):
     packed = pack(snapshot(Training()), "a", [], KEY, new_folder(), quick_signature=is_quick)
-    folder, signature = packed.write_files(), tmp_path / SIGNATURE_FILE
+    folder = packed.write_files()
+    signature = folder / SIGNATURE_FILE
     signature.write_bytes(packed.record.model_signature)
     (tmp_path / "key.pub").write_bytes(public_pem(KEY))
-    hashing = model_signing.hashing.Config().use_file_serialization(hashing_algorithm=algorithm)
-    verifying = model_signing.verifying.Config().set_hashing_config(hashing)
+    statement = json.loads(packed.record.model_signature)["dsseEnvelope"]["payload"]
+    assert f'"hash_type":"{algorithm}"'.encode() in base64.b64decode(statement)
+    verifying = model_signing.verifying.Config()
     verifying.use_elliptic_key_verifier(public_key=tmp_path / "key.pub")
     verifying.verify(folder, signature)
     (folder / "notes/a.txt").write_bytes(b"b")

@@ -4,6 +4,7 @@ import base64
 import json
 from collections.abc import Mapping
 
+from epaup.formats.release import SIGNATURE_FILE
 from epaup.names import digest_of
 from epaup.trust.dsse import PrivateKey, public_pem, sign
 
@@ -24,7 +25,12 @@ def sign_model(name: str, digests: Mapping[str, str], algorithm: str, key: Priva
         "subject": [{"name": name, "digest": {"sha256": digest_of(joined)}}],
         "predicateType": "https://model_signing/signature/v1.0",
         "predicate": {
-            "serialization": {"method": "files", "hash_type": algorithm, "allow_symlinks": False},
+            "serialization": {
+                "method": "files",
+                "hash_type": algorithm,
+                "allow_symlinks": False,
+                "ignore_paths": [SIGNATURE_FILE],
+            },
             "resources": resources,
         },
     }
