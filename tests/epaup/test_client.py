@@ -134,8 +134,14 @@ def test_an_old_version_is_pulled_and_followed_until_its_name_ends(publisher, pu
             reader.fetch("a@9")
         publisher.retire("a")
         eventually(lambda: list(receiver.live()) == ["b"])
+        folder = reader.fetch("a@1")
         with pytest.raises(NotFoundError, match="retired"):
             reader.fetch("a")
+        publisher.delete("a")
+        for wanted in ("a", "a@1"):
+            with pytest.raises(NotFoundError):
+                reader.fetch(wanted)
+        assert weights_of(folder) == first
 
 
 def test_a_forked_child_is_told_at_once_and_keeps_no_store_locked(publish, tmp_path):
