@@ -78,8 +78,13 @@ def open_channel(address: str, authority: bytes, server_name: str) -> grpc.Chann
     return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority), options)
 
 
-def chunks_of(path: Path, offset: int = 0) -> Generator[bytes, None, None]:
+def chunks_of(
+    path: Path, offset: int = 0, first_bytes: int = CHUNK_BYTES
+) -> Generator[bytes, None, None]:
+    """A file from an offset, in chunks that double from `first_bytes` up to `CHUNK_BYTES`."""
+    size = first_bytes
     with path.open("rb", buffering=0) as file:
         file.seek(offset)
-        while chunk := file.read(CHUNK_BYTES):
+        while chunk := file.read(size):
             yield chunk
+            size = min(2 * size, CHUNK_BYTES)

@@ -22,6 +22,8 @@ from epaup_proto.v1.transmitter_pb2_grpc import TransmitterStub
 from epaup_proto.v1.trust_pb2 import Invite
 
 _CALL_SECONDS = 60
+# A message that is cut off is lost whole, so on a brittle link only small ones get through.
+_FIRST_UPLOAD_BYTES = 64 << 10
 _REASONS = {"CANCELLED": "the stream stalled or was closed", "DEADLINE_EXCEEDED": "no answer"}
 
 
@@ -115,7 +117,8 @@ class Connection:
 
     def upload(self, name: str, recipe: Recipe, blob: Path, offset: int = 0) -> None:
         first = pb.UploadRequest(name=name, recipe=recipe, offset=offset)
-        rest = (pb.UploadRequest(data=chunk) for chunk in chunks_of(blob, offset))
+        chunks = chunks_of(blob, offset, _FIRST_UPLOAD_BYTES)
+        rest = (pb.UploadRequest(data=chunk) for chunk in chunks)
         with self._calling() as opened:
             opened.stub.Upload(itertools.chain([first], rest), metadata=opened.token)
 
