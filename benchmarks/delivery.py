@@ -109,15 +109,13 @@ def epaup_pair(folder, wire, far_publisher=False):
             "EPAUP_INVITE": fleet.json("epaup-tx", "invite", "--role", "publish")["invite"],
             "EPAUP_KEY": str(fleet.home / "keys/publisher.pem"),
         }
-        hosts = [
-            {"prefix": wire.near, "env": fleet.env},
-            {"prefix": wire.far, "env": fleet.env | joined},
-        ]
+        trains_on = {"prefix": wire.near, "env": fleet.env}
+        serves_on = {"prefix": wire.far, "env": fleet.env | joined}
+        if far_publisher:
+            trains_on, serves_on = serves_on, trains_on
         with (
-            Actor("benchmarks.delivery:Trainer", **hosts[far_publisher]) as trainer,
-            Actor(
-                "benchmarks.delivery:Server", folder / "store", **hosts[not far_publisher]
-            ) as server,
+            Actor("benchmarks.delivery:Trainer", **trains_on) as trainer,
+            Actor("benchmarks.delivery:Server", folder / "store", **serves_on) as server,
         ):
             yield trainer, server
 
@@ -134,56 +132,93 @@ def settle(adapter):
     np.ones(min(1 << 30, 16 * (adapter / WEIGHTS).stat().st_size), np.uint8)
 
 
+class Practice:
+    """Today's practice, set up across a link."""
+
+    def __init__(self, stack, site, wire):
+        address = stack.enter_context(practice.web_server(site, wire))
+        sender = Actor("benchmarks.harness.practice:Sender", site, prefix=wire.near)
+        self._sender = stack.enter_context(sender)
+        fetcher = Actor("benchmarks.harness.practice:Fetcher", site, address, prefix=wire.far)
+        self._fetcher = stack.enter_context(fetcher)
+        self._site = site
+
+    def deliver(self, source, zipnn_dtype):
+        """Gives the seconds."""
+        settle(source)
+        version = str(time.monotonic_ns())
+        began, names = self._sender.call("send", source, version, zipnn_dtype)
+        ended, count = self._fetcher.call("receive", version, names, zipnn_dtype)
+        assert count == _tensors_in(source)
+        for place in ("bucket", "received"):
+            shutil.rmtree(self._site / place / version)
+        return ended - began
+
+
+class Epaup:
+    """A trainer, a transmitter and a receiver, across a link."""
+
+    def __init__(self, stack, folder, wire, far_publisher):
+        self._trainer, self._server = stack.enter_context(epaup_pair(folder, wire, far_publisher))
+        self._wire = wire
+
+    def deliver(self, source, name, version):
+        """Gives the seconds, the bytes sent, and the share of the link that was filled."""
+        settle(source)
+        rate = self._wire.bits_per_second
+        before = self._wire.sent_bytes() if rate else 0
+        self._server.start("receive", name, version)
+        began, size = self._trainer.call("publish", source, name)
+        ended, count = self._server.result()
+        assert count == _tensors_in(source)
+        seconds = ended - began
+        if not rate:
+            return seconds, size, 0
+        bits = 8 * (self._wire.sent_bytes() - before)
+        return seconds, size, bits / rate / seconds
+
+    def forget_headers(self):
+        """Or an earlier run would have parsed the header for a first delivery."""
+        self._trainer.call("forget_headers")
+        self._server.call("forget_headers")
+
+    def roll_back(self, name, version):
+        """Gives the seconds."""
+        self._server.start("receive_rollback", name, version)
+        began = self._trainer.call("rollback", name)
+        ended, _ = self._server.result()
+        return ended - began
+
+
 def measure(link_name, adapter, dtype, runs, seed=0, rate=1e-5, far_publisher=False):
     """The median first delivery and next step, and the seconds of a rollback."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        wire, site = stack.enter_context(link(link_name)), folder / "practice"
+        wire = stack.enter_context(link(link_name))
         versions = [folder / f"v{number}" for number in range(runs + 1)]
         save_steps(versions, adapter, dtype, seed, rate)
         [small] = save_steps([folder / "small"], "10MB", dtype)
-        address = stack.enter_context(practice.web_server(site, wire))
-        sender = stack.enter_context(
-            Actor("benchmarks.harness.practice:Sender", site, prefix=wire.near)
-        )
-        fetcher = Actor("benchmarks.harness.practice:Fetcher", site, address, prefix=wire.far)
-        stack.enter_context(fetcher)
-        trainer, server = stack.enter_context(epaup_pair(folder / "epaup", wire, far_publisher))
-
-        def by_practice(source, zipnn_dtype):
-            settle(source)
-            version = str(time.monotonic_ns())
-            began, names = sender.call("send", source, version, zipnn_dtype)
-            ended, count = fetcher.call("receive", version, names, zipnn_dtype)
-            assert count == len(safetensors.read_layout(source / WEIGHTS).tensors)
-            for place in ("bucket", "received"):
-                shutil.rmtree(site / place / version)
-            return ended - began
-
-        def by_epaup(source, name, version):
-            settle(source)
-            before = wire.sent_bytes() if wire.bits_per_second else 0
-            server.start("receive", name, version)
-            began, size = trainer.call("publish", source, name)
-            ended, count = server.result()
-            assert count == len(safetensors.read_layout(source / WEIGHTS).tensors)
-            seconds, bits = ended - began, wire.bits_per_second
-            return seconds, size, 8 * (wire.sent_bytes() - before) / bits / seconds if bits else 0
-
-        by_practice(small, None), by_practice(small, dtype), by_epaup(small, "warm-up", 1)
-        first, step = [], []
+        theirs = Practice(stack, folder / "practice", wire)
+        ours = Epaup(stack, folder / "epaup", wire, far_publisher)
+        for zipnn_dtype in (None, dtype):
+            theirs.deliver(small, zipnn_dtype)
+        ours.deliver(small, "warm-up", 1)
+        firsts = []
+        steps = []
         for run in range(runs):
             # Practice sends the whole file, whether or not an earlier one has been sent.
-            peers = by_practice(versions[run], None), by_practice(versions[run], dtype)
-            for end in (trainer, server):  # Or the runs before would have parsed it for this one.
-                end.call("forget_headers")
-            first.append((*peers, *by_epaup(versions[run], f"run-{run}", 1)))
+            peers = [theirs.deliver(versions[run], zipnn_dtype) for zipnn_dtype in (None, dtype)]
+            ours.forget_headers()
+            firsts.append((*peers, *ours.deliver(versions[run], f"run-{run}", 1)))
             shutil.rmtree(versions[run])
-            step.append((*peers, *by_epaup(versions[run + 1], "run-0", run + 2)))
+            steps.append((*peers, *ours.deliver(versions[run + 1], "run-0", run + 2)))
         settle(small)
-        server.start("receive_rollback", "run-0", runs)
-        began = trainer.call("rollback", "run-0")
-        return {"first": _medians(first), "step": _medians(step)}, server.result()[0] - began
+        rollback = ours.roll_back("run-0", runs)
+    return {"first": _medians(firsts), "step": _medians(steps)}, rollback
+
+
+def _tensors_in(folder):
+    return len(safetensors.read_layout(folder / WEIGHTS).tensors)
 
 
 def _medians(rows):
@@ -203,7 +238,9 @@ def main():
     parser.add_argument("--chart", type=Path, help="a PNG to draw the results in")
     args = parser.parse_args()
     is_headline = (args.adapter, args.dtype) == ("84MB", "bfloat16")
-    rows, rollbacks, by_link = [], [], {}
+    rows = []
+    rollbacks = []
+    by_link = {}
     for name in args.links:
         by_link[name], rollback = measure(
             name, args.adapter, args.dtype, args.runs, args.seed, args.rate

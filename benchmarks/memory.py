@@ -13,21 +13,37 @@ from tests.fleet import Fleet
 from tests.synthetic import WEIGHTS, Training
 
 
-def sample(pid):
-    """Anonymous bytes, and whether torch is loaded. Zero once the process has ended."""
+def anonymous_bytes(pid):
+    found = re.search(r"RssAnon:\s+(\d+)", read_process_file(pid, "status"))
+    return 1024 * int(found[1]) if found else 0
+
+
+def read_process_file(pid, name):
+    """Empty once the process has ended."""
     try:
-        found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
-        return 1024 * int(found[1]) if found else 0, "libtorch" in Path(
-            f"/proc/{pid}/maps"
-        ).read_text()
+        return Path(f"/proc/{pid}/{name}").read_text()
     except OSError:
-        return 0, False
+        return ""
+
+
+def watch(publisher, *others):
+    """Until the publisher ends: each process's peak, and whether any loaded torch."""
+    peaks = {daemon.pid: 0 for daemon in (publisher, *others)}
+    has_torch = False
+    while publisher.process.poll() is None:
+        for pid, peak in peaks.items():
+            peaks[pid] = max(peak, anonymous_bytes(pid))
+            has_torch |= "libtorch" in read_process_file(pid, "maps")
+        time.sleep(0.005)
+    assert publisher.process.returncode == 0, publisher.log
+    return peaks.values(), has_torch
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--adapter", choices=ADAPTERS, default="2GB")
-    training, rows = Training(*ADAPTERS[parser.parse_args().adapter]), []
+    training = Training(*ADAPTERS[parser.parse_args().adapter])
+    rows = []
     with tempfile.TemporaryDirectory() as scratch, Fleet(scratch) as fleet:
         receiver = fleet.spawn("epaup-rx", "serve")
         receiver.wait_for("connected to")
@@ -38,19 +54,8 @@ def main():
             publisher = fleet.spawn(
                 "epaup-tx", "publish", folder, "--wait", "--timeout", "600", env=remote
             )
-            peaks = dict.fromkeys((publisher, fleet.server, receiver), (0, False))
-            while publisher.process.poll() is None:
-                peaks = {d: tuple(map(max, peak, sample(d.pid))) for d, peak in peaks.items()}
-                time.sleep(0.005)
-            assert publisher.process.returncode == 0, publisher.log
-            torch = any(loaded for _, loaded in peaks.values())
-            rows.append(
-                [
-                    kind,
-                    *(format_bytes(peak) for peak, _ in peaks.values()),
-                    "yes" if torch else "no",
-                ]
-            )
+            peaks, has_torch = watch(publisher, fleet.server, receiver)
+            rows.append([kind, *map(format_bytes, peaks), "yes" if has_torch else "no"])
         size = format_bytes((folder / WEIGHTS).stat().st_size)
     print(f"{size}, sampled every 5 ms; the target is under 200 MB")
     print_table(["DELIVERY", "PUBLISHER", "TRANSMITTER", "RECEIVER", "TORCH"], rows)

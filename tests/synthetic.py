@@ -39,7 +39,8 @@ class Training:
         return {name: values.astype(self.dtype) for name, values in self._weights.items()}
 
     def save(self, folder, base=BASE):
-        save_config(folder := Path(folder), self.modules, self.rank, base)
+        folder = Path(folder)
+        save_config(folder, self.modules, self.rank, base)
         (folder / WEIGHTS).write_bytes(write_tensors(self.tensors()))
         return folder
 

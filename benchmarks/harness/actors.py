@@ -35,7 +35,8 @@ class Actor:
         print(json.dumps([method, args], default=str), file=self.process.stdin, flush=True)
 
     def result(self):
-        if not (line := self.process.stdout.readline()):
+        line = self.process.stdout.readline()
+        if not line:
             raise SystemExit(f"{self.process.args[-2]} ended early")
         return json.loads(line)
 
@@ -52,8 +53,10 @@ def _serve(target, args):
     print("null", file=results, flush=True)
     for line in sys.stdin:
         method, args = json.loads(line)
-        print(json.dumps(getattr(instance, method)(*args), default=str), file=results, flush=True)
-    getattr(instance, "close", lambda: None)()
+        result = getattr(instance, method)(*args)
+        print(json.dumps(result, default=str), file=results, flush=True)
+    if hasattr(instance, "close"):
+        instance.close()
 
 
 if __name__ == "__main__":

@@ -27,7 +27,9 @@ class Light:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._invite = home_invite(Path(home))
         self._options = {"metadata": (("authorization", f"Bearer {self._invite.token}"),)}
-        self._watchers, self._stalled, self._channels = {}, [], []
+        self._watchers = {}
+        self._stalled = []
+        self._channels = []
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -74,7 +76,8 @@ class Light:
             stub = self._connect()
             state = await stub.List(pb.ListRequest(patterns=[name]), **self._options)
             head = Head.FromString(state.heads[0].head.payload)
-            self._stalled.append(call := await self._open_blob(stub, name, head.stable.record))
+            call = await self._open_blob(stub, name, head.stable.record)
+            self._stalled.append(call)
             await call.read()
 
         self._all(stall() for _ in range(count))

@@ -34,11 +34,14 @@ DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 def save_steps(folders, adapter, dtype="bfloat16", seed=0, rate=1e-5):
     """Fill each folder with the adapter one training step after the last."""
-    (modules, rank), code = ADAPTERS[adapter], DTYPES[dtype]
-    header, end = {}, 0
+    modules, rank = ADAPTERS[adapter]
+    code = DTYPES[dtype]
+    header = {}
+    start = 0
     for name, shape in factor_shapes(modules, rank).items():
-        start, end = end, end + math.prod(shape) * WIDTHS[code]
+        end = start + math.prod(shape) * WIDTHS[code]
         header[name] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
+        start = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with contextlib.ExitStack() as stack:

@@ -34,18 +34,15 @@ class Link:
 
 def can_shape():
     probe = "ip netns add $0 && ip netns delete $0"
-    return (
-        subprocess.run(
-            ["sh", "-c", probe, f"epaup-probe-{os.getpid()}"], capture_output=True
-        ).returncode
-        == 0
-    )
+    done = subprocess.run(["sh", "-c", probe, f"epaup-probe-{os.getpid()}"], capture_output=True)
+    return done.returncode == 0
 
 
 @contextlib.contextmanager
 def link(name):
     """One of RATES."""
-    if (rate := RATES[name]) is None:
+    rate = RATES[name]
+    if rate is None:
         yield Link()
         return
     if not can_shape():

@@ -7,6 +7,7 @@ import contextlib
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import time
 from pathlib import Path
@@ -36,8 +37,6 @@ http {{
 @contextlib.contextmanager
 def web_server(folder, link):
     """nginx with TLS on the near host, serving folder/bucket. Gives its HOST:PORT."""
-    import ssl
-
     if not shutil.which("nginx"):
         raise SystemExit("today's practice needs nginx on PATH")
     folder = Path(folder)
@@ -136,7 +135,9 @@ class Fetcher:
         import safetensors.torch
 
         _warm_zipnn()
-        self._folder, self._address, self._load = Path(folder), address, safetensors.torch.load_file
+        self._folder = Path(folder)
+        self._address = address
+        self._load = safetensors.torch.load_file
         self._verifying = model_signing.verifying.Config().use_elliptic_key_verifier(
             public_key=self._folder / "signing.pub"
         )
