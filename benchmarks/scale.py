@@ -27,6 +27,7 @@ from epaup_tx.fleet.home import Home
 from epaup_tx.fleet.key_files import load_key
 from epaup_tx.storage import schema
 from epaup_tx.storage.catalog import writing
+from epaup_tx.storage.database.base import upsert
 from tests.cluster import servers
 from tests.fleet import Fleet
 from tests.synthetic import Training, llama
@@ -81,9 +82,9 @@ def watchers(args):
             assert publisher.publish(folder, "support").followers == following
             heard = crowd.result() - began
             crowd.call("fetch", "support")
-            writes = servers.metric(fleet.server, "roll_writes_total")
+            writes = servers.metric(fleet.server, "presence_writes_total")
             reported = crowd.call("report", "support")
-            writes = servers.metric(fleet.server, "roll_writes_total") - writes
+            writes = servers.metric(fleet.server, "presence_writes_total") - writes
             runs.append((heard, reported, writes, cpu_seconds(fleet) - before))
         heard, reported, writes, cpu = map(statistics.median, zip(*runs, strict=True))
         assert servers.metric(fleet.server, "watchers") == count
@@ -197,7 +198,7 @@ def fill(home, names, versions):
         record = Record.FromString(repository.record("support", head.stable.record))
         for first in range(0, names, 500):
             with writing(repository.database) as catalog:
-                rows = {schema.heads: [], schema.records: [], schema.names: []}
+                rows = {schema.heads: [], schema.records: [], schema.versions: [], schema.names: []}
                 for name in (f"customer-{n}" for n in range(first, min(names, first + 500))):
                     for version in range(1, versions + 1):
                         record.changes[:] = [f"{name} {version}"]
@@ -207,12 +208,15 @@ def fill(home, names, versions):
                         envelope = sign(HEAD_TYPE, head.SerializeToString(), key)
                         signed = envelope.SerializeToString()
                         rows[schema.heads].append((name, version, signed, digest))
-                        rows[schema.records].append((name, digest, "", False, data))
+                        rows[schema.records].append((name, digest, "", data, "", 0))
+                        flags = (True, False, False, False, False)
+                        keyid = envelope.signatures[0].keyid
+                        rows[schema.versions].append((name, version, digest, signed, keyid, *flags))
                     floors = Ledger(floors=[envelope]).SerializeToString()
-                    rows[schema.names].append((name, signed, floors, catalog.counters()[0]))
+                    rows[schema.names].append((name, signed, floors, catalog.change, "serving"))
                 for table, values in rows.items():
                     keyed = [dict(zip(table.c.keys(), row, strict=True)) for row in values]
-                    schema.upsert(catalog.connection, table, keyed)
+                    upsert(catalog.connection, table, keyed)
 
 
 def catalog(args):

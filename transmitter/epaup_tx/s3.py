@@ -17,7 +17,7 @@ from epaup.errors import InputError, UnavailableError
 
 _URL = re.compile(r"s3://([A-Za-z0-9._-]+)(?:/([^?]*))?(?:\?([^@]*))?")
 # A stream lasts as long as its reader needs, so it is silence that is limited.
-CLIENT: Any = {"connect_timeout": "5s", "read_timeout": "10s", "timeout": "24h"}
+CLIENT: Any = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "24h"}
 # Short, since collection asks while it is the catalog's one writer. Callers try again.
 RETRY: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=5)}
 _HINTS = {

@@ -45,7 +45,7 @@ base_option = option(
 
 def signing_options(verb: F) -> F:
     """Those of every verb that signs a head."""
-    return wait_option(timeout_option(key_option(invite_option(json_option(verb)))))
+    return reason_option(wait_option(timeout_option(key_option(invite_option(json_option(verb))))))
 
 
 def open_publisher(invite: Path | None, key: Path | None = None) -> "Publisher":

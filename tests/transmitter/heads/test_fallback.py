@@ -1,0 +1,136 @@
+"""Where a rollback goes, and what a head names to fall back to."""
+
+import contextlib
+from dataclasses import replace
+
+import pytest
+
+from epaup.errors import NotFoundError, RefusedError
+from epaup_rx import Receiver
+from epaup_tx import Admin
+from epaup_tx.fleet.locator import HomeLocator
+from epaup_tx.heads.session import Signer
+from epaup_tx.storage.catalog import writing
+from epaup_tx.storage.schema import meta
+from tests.receiver.stand_in import StandInEngine
+from tests.transmitter.steps import Trainer, enrol, report
+
+
+def test_a_new_replica_serves_what_its_peers_serve_after_bad_publishes(fleet, trainer, tmp_path):
+    def replica(name):
+        engine = StandInEngine()
+        engine.refuses = {3, 4}
+        return Receiver(engine=engine, store=tmp_path / name)
+
+    with replica("old"):
+        trainer.step(wait=True)
+        trainer.step(wait=True)
+        for _ in range(2):
+            with pytest.raises(RefusedError):
+                trainer.step(wait=True)
+    assert trainer.head().fallback_version == 2
+    with replica("new") as new:
+        with new.use("a", timeout=30) as lease:
+            assert lease.version == 2
+        assert trainer.rollback("a", wait=True).version == 2
+
+
+def test_a_rollback_passes_over_what_never_ran_even_after_collection(trainer):
+    trainer.step()
+    report(runs=1)
+    for version in range(2, 8):
+        trainer.step(whole=True)
+        report(runs=1, refuses=version)
+    report(runs=trainer.step(whole=True).version)
+    trainer.step(whole=True, canary="10%")
+    trainer.rollback("a")
+    with Admin() as admin:
+        admin.gc(keep=2)
+    assert trainer.rollback("a").version == 1
+    with pytest.raises(NotFoundError, match="no earlier version"):
+        trainer.rollback("a")
+
+
+def test_with_no_receiver_the_version_before_is_taken_unless_it_was_refused(trainer):
+    trainer.step()
+    report(refuses=trainer.step().version)
+    trainer.step()
+    assert trainer.head().fallback_version == 1
+    assert trainer.rollback("a").version == 1
+
+
+def test_a_rollback_sees_past_a_thousand_renewals(trainer):
+    trainer.step(expires="1h")
+    trainer.step(expires="1h")
+    with contextlib.closing(HomeLocator(None, None)) as locator:
+        session = Signer(locator, None).unlocked_session("a")
+        current = session.current
+        with writing(locator.repository().database) as catalog:  # As one write, for speed.
+            for sequence in range(3, 1004):
+                head = replace(current, next_sequence=sequence).sign(current.target, session.key)
+                catalog.change = sequence + 100
+                catalog.set_head(head, [head.envelope])
+            catalog.connection.execute(meta.update().values(last_change=catalog.change))
+    assert len(trainer.history("a", 2000)) == 1003
+    assert trainer.rollback("a").version == 1
+    assert trainer.rollback("a", to=2).version == 2
+
+
+def test_the_fallback_under_a_canary_is_the_stable_version(trainer):
+    trainer.step()
+    report(runs=trainer.step().version)
+    report(runs=trainer.step(canary="50%").version, receiver="another")
+    assert trainer.head().fallback_version == 2
+    assert trainer.promote("a").fallback_version == 2
+
+
+def test_what_was_rolled_back_or_retired_is_no_fallback(trainer):
+    for _ in range(3):
+        report(runs=trainer.step().version)
+    assert trainer.rollback("a").fallback_version == 1
+    trainer.step()
+    assert trainer.head().fallback_version == 2
+    trainer.retire("a")
+    trainer.step()
+    assert trainer.head().fallback_version is None
+
+
+def test_a_rollback_to_a_refused_version_leaves_the_fleet_something_to_serve(trainer):
+    report(refuses=trainer.step().version)
+    report(runs=trainer.step().version)
+    assert trainer.rollback("a", to=1).fallback_version == 2
+    assert trainer.rollback("a").version == 2
+
+
+def test_a_revoked_keys_stable_under_a_canary_never_comes_back(trainer, tmp_path):
+    report(runs=trainer.step().version)
+    with Trainer(tmp_path / "b", seed=1, key=enrol(tmp_path)) as thief, Admin() as admin:
+        report(runs=thief.step().version)
+        trainer.step(canary="10%")
+        admin.revoke_key("other", resign=False)
+    with pytest.raises(NotFoundError, match="revoked"):
+        trainer.rollback("a", to=2)
+    assert trainer.rollback("a").version == 1
+
+
+def test_a_revocation_takes_the_keys_version_out_of_anothers_fallback(trainer, tmp_path):
+    report(runs=trainer.step().version)
+    with Trainer(tmp_path / "b", seed=1, key=enrol(tmp_path)) as thief, Admin() as admin:
+        report(runs=thief.step().version)
+        trainer.step()
+        assert trainer.head().fallback_version == 2
+        assert admin.revoke_key("other", resign=False) == []
+    head = trainer.head()
+    assert (head.action, head.version, head.fallback_version) == ("resign", 3, 1)
+
+
+def test_a_version_that_was_signed_anew_can_be_rolled_back_to(trainer, tmp_path):
+    trainer.step("founds")
+    with Trainer(tmp_path / "b", seed=1, key=enrol(tmp_path)) as leaver, Admin() as admin:
+        leaver.step()
+        report(runs=leaver.step().version)
+        admin.revoke_key("other", resign=True)
+    trainer.step()
+    assert trainer.head().fallback_version == 2
+    assert trainer.rollback("a").version == 2
+    assert 1 not in trainer.kept()

@@ -1,0 +1,91 @@
+"""After a restore, no version means two things, and `recover` frees everyone who was ahead."""
+
+import shutil
+
+import pytest
+
+from epaup import Client
+from epaup.errors import TrustError
+from epaup_proto.v1 import transmitter_pb2 as pb
+from epaup_tx import Admin
+from epaup_tx.storage import presence
+from tests.synthetic import weights_of
+from tests.transmitter.steps import Trainer, enrol, open_repository
+
+
+def put_back(copy, home):
+    shutil.rmtree(home / "transmitter")
+    shutil.copytree(copy / "transmitter", home / "transmitter")
+
+
+@pytest.mark.parametrize("name", ["a", "not-in-the-backup"])
+def test_a_publish_before_recover_takes_no_number_that_was_lost(trainer, tmp_path, name):
+    trainer.step()
+    with Admin() as admin:
+        admin.backup(tmp_path / "backup")
+    lost = trainer.step(name).version
+    for _ in range(2):  # The same backup may be restored twice.
+        shutil.rmtree(tmp_path / "restored", ignore_errors=True)
+        shutil.copytree(tmp_path / "backup", tmp_path / "restored")
+        with Trainer(tmp_path / "b", seed=1, home=tmp_path / "restored") as newcomer:
+            first = newcomer.step(name).version
+            assert first > lost
+            lost = newcomer.step(name).version
+            assert lost == first + 1
+
+
+def test_a_receiver_that_is_ahead_shows_that_a_plain_copy_was_restored(tmp_path):
+    home = tmp_path / "home"
+    with Trainer(tmp_path / "a") as trainer:
+        trainer.step()
+    shutil.copytree(home, tmp_path / "copy")
+    with Trainer(tmp_path / "a", seed=1) as trainer, open_repository() as repository:
+        trainer.step()
+        ahead = repository.state(["a"]).heads[0].head
+    shutil.rmtree(home)
+    shutil.copytree(tmp_path / "copy", home)
+    with Trainer(tmp_path / "a", seed=2) as trainer, open_repository() as repository:
+        batch = presence.Batch()
+        batch.report("r", pb.ReportRequest(reports=[{"name": "a", "ahead": ahead}]))
+        batch.write(repository.database)
+        assert trainer.step().version > 2
+
+
+def test_recover_frees_a_trainer_and_a_puller_that_no_one_knew_to_be_ahead(fleet, tmp_path):
+    with Admin() as admin:
+        invite = admin.invite("publish").invite
+    far = {"home": tmp_path / "far", "invite": invite, "key": enrol(tmp_path)}
+    with Trainer(tmp_path / "a", **far) as trainer, Client(tmp_path / "puller", invite) as puller:
+        trainer.step()
+        with Admin() as admin:
+            admin.backup(tmp_path / "backup")
+        for name in ("a", "a", "late"):
+            trainer.step(name)
+        puller.fetch("a")
+        first = weights_of(puller.fetch("a@1"))
+        fleet.server.stop()
+        put_back(tmp_path / "backup", fleet.home)
+        fleet.serve()
+        for name in ("a", "late"):
+            with pytest.raises(TrustError, match="recover"):
+                trainer.step(name)
+        with Admin() as admin:
+            assert [(r.name, r.version) for r in admin.recover()] == [("a", 1)]
+            assert admin.recover() == []
+        assert weights_of(puller.fetch("a")) == first
+        assert trainer.step().version > 3
+        assert trainer.step("late").version > 1
+        assert trainer.step("new").version == 1
+
+
+def test_recover_does_not_bring_back_what_a_key_revoked_since_had_introduced(tmp_path):
+    with Trainer(tmp_path / "a") as trainer, Admin() as admin:
+        trainer.step("founds")
+        with Trainer(tmp_path / "b", key=enrol(tmp_path)) as thief:
+            thief.step()
+        trainer.step(whole=True, canary="10%")
+        admin.backup(tmp_path / "backup")
+        admin.revoke_key("other", resign=False)
+    put_back(tmp_path / "backup", tmp_path / "home")
+    with Admin() as admin:
+        assert {r.name: r.version for r in admin.recover()} == {"a": None, "founds": 1}

@@ -1,0 +1,40 @@
+"""Nothing waits without end behind a suspended trainer, and an upload resumes."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from epaup.errors import ConflictError
+from tests.synthetic import Training, square, weights_of
+
+SUSPENDED = """
+import sys
+from epaup_tx import Publisher
+
+def suspend_once(task, done, total, seen=[]):
+    if task == "compressing" and not seen:
+        seen.append(print(flush=True))
+        sys.stdin.read()
+
+print(Publisher().publish(sys.argv[1], "a", progress=suspend_once).version)
+"""
+
+
+def test_a_suspended_trainer_holds_up_no_rollback_and_no_publish_for_ever(trainer, tmp_path):
+    trainer.step()
+    trainer.step()
+    folder = Training(square(2, 256), seed=5).save(tmp_path / "next")
+    command = [sys.executable, "-c", SUSPENDED, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as suspended:
+        suspended.stdout.readline()
+        suspended.send_signal(signal.SIGSTOP)
+        try:
+            assert trainer.rollback("a").version == 1
+            with pytest.raises(ConflictError, match="suspended"):
+                trainer.step(timeout=0.1)
+        finally:
+            suspended.send_signal(signal.SIGCONT)
+        assert suspended.communicate()[0] == b"4\n"
+    assert weights_of(trainer.fetch("a")) == weights_of(folder)

@@ -1,0 +1,148 @@
+"""Whom a wait counts, on a real transmitter, with receivers that say what the test tells them."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from epaup.errors import RefusedError, WaitError
+from epaup.transport.connection import Connection
+from epaup.trust.invite import home_invite
+from epaup_proto.v1 import transmitter_pb2 as pb
+from tests.fleet import Fleet, eventually
+from tests.transmitter.steps import Trainer
+
+
+class Puppet:
+    def __init__(self, home, name, secret=b"s", instance="1"):
+        self._name = name
+        self._identity = pb.ReceiverIdentity(secret=secret * 32, instance=instance, label=instance)
+        self._connection = Connection(lambda: home_invite(home))
+        self.connect()
+
+    def connect(self):
+        request = pb.WatchRequest(patterns=[self._name], receiver=self._identity)
+        self._states = self._connection.watch(request)
+        next(self._states)
+
+    def say(self, sequence, phase=pb.PHASE_LIVE, runs=None, **more):
+        live = {"version": runs or sequence}
+        said = pb.NameReport(name=self._name, sequence=sequence, phase=phase, live=live, **more)
+        self._connection.report(pb.ReportRequest(receiver=self._identity, reports=[said]))
+
+    def close(self):
+        self._states.close()
+        self._connection.close()
+
+
+class Scene:
+    def __init__(self, fleet, name, stack):
+        self.fleet = fleet
+        self._name = name
+        self._stack = stack
+        self.trainer = stack.enter_context(Trainer(fleet.folder / name, home=fleet.home))
+        self._pool = stack.enter_context(ThreadPoolExecutor(1))
+
+    def receiver(self, **identity):
+        puppet = Puppet(self.fleet.home, self._name, **identity)
+        return self._stack.enter_context(contextlib.closing(puppet))
+
+    def publish(self, **options):
+        """Gives its future, once it has begun to wait."""
+        waiting = threading.Event()
+        self.counts = []
+
+        def note(task, done, total):
+            if task == "waiting for receivers":
+                self.counts.append((done, total))
+                waiting.set()
+
+        future = self._pool.submit(
+            self.trainer.step, self._name, wait=True, timeout=20, progress=note, **options
+        )
+        future.add_done_callback(lambda _: waiting.set())
+        assert waiting.wait(30)
+        return future
+
+    def receivers(self):
+        return self.trainer.status(self._name)[0].receivers
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with Fleet(tmp_path_factory.mktemp("waiting")) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def scene(shared, request):
+    with contextlib.ExitStack() as stack:
+        yield Scene(shared, request.node.name[5:45], stack)
+
+
+def test_each_copy_of_one_store_is_waited_for(scene):
+    first, second = scene.receiver(instance="1"), scene.receiver(instance="2")
+    published = scene.publish()
+    first.say(1)
+    eventually(lambda: (1, 2) in scene.counts)
+    assert not published.done()
+    second.say(1)
+    assert [r.instance for r in published.result().receivers] == ["1", "2"]
+    assert published.result().followers == 2
+
+
+def test_a_receiver_that_restarts_takes_its_own_place(scene):
+    before = scene.receiver(secret=b"r", instance="1")
+    published = scene.publish()
+    before.close()
+    eventually(lambda: not scene.receivers()[0].connected)
+    scene.receiver(secret=b"r", instance="2").say(1)
+    assert [r.instance for r in published.result().receivers] == ["2"]
+    assert len(scene.receivers()) == 1
+
+
+def test_another_base_and_a_held_version_are_not_waited_for(scene):
+    ours, other, held = (scene.receiver(secret=secret) for secret in (b"a", b"b", b"c"))
+    published = scene.publish()
+    other.say(1, pb.PHASE_OTHER_BASE)
+    held.say(0, pb.PHASE_FETCHING, held_at=7)
+    ours.say(1)
+    assert [r.state for r in published.result().receivers] == ["live"]
+    assert "1 of 1 receivers current" in scene.fleet.tx("status", published.result().name).stdout
+
+
+def test_a_base_that_no_follower_has_is_a_refusal(scene):
+    other = scene.receiver(secret=b"o")
+    published = scene.publish()
+    other.say(1, pb.PHASE_OTHER_BASE, reason="it is for another model")
+    with pytest.raises(RefusedError, match="another model"):
+        published.result()
+
+
+def test_a_canary_that_reached_no_receiver_fails(scene):
+    receiver = scene.receiver(secret=b"n")
+    published = scene.publish()
+    receiver.say(1)
+    published.result()
+    published = scene.publish(canary=1e-9)
+    receiver.say(2, runs=1)
+    with pytest.raises(WaitError, match="reached no receiver"):
+        published.result()
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_receivers_from_before_a_restart_are_waited_for(shared, end):
+    with contextlib.ExitStack() as stack:
+        scene = Scene(shared, end, stack)
+        quick, slow = (scene.receiver(secret=f"{end}{n}".encode()) for n in range(2))
+        getattr(shared.server, end)()
+        shared.serve()
+        quick.connect()
+        published = scene.publish()
+        quick.say(1)
+        eventually(lambda: (1, 2) in scene.counts)
+        assert not published.done()
+        slow.connect()
+        slow.say(1)
+        assert len(published.result().receivers) == 2

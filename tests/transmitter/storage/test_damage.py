@@ -1,0 +1,79 @@
+"""Damage is told by a backup, and mended by a publish, with no receiver to complain."""
+
+import pytest
+
+from epaup.errors import CorruptError
+from epaup_tx import Admin, Publisher
+from tests.synthetic import weights_of
+from tests.transmitter.steps import blob_path
+
+
+def lose(path):
+    path.unlink()
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-1])
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-9] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize("spoil", [lose, cut_short, flip_a_bit])
+def test_publishing_the_same_again_mends_it_and_then_a_backup_works(trainer, tmp_path, spoil):
+    for _ in range(3):
+        trainer.step()
+    spoil(blob_path(2))
+    assert list(trainer.again().recipes) == ["full"]
+    assert weights_of(trainer.fetch("a")) == trainer.contents[3]
+    with Admin() as admin:
+        admin.backup(tmp_path / "backup")
+    with Publisher(tmp_path / "backup") as restored:
+        assert weights_of(restored.fetch("a")) == trainer.contents[3]
+
+
+@pytest.mark.parametrize("spoil", [lose, cut_short])
+def test_no_delta_is_built_on_a_hole(trainer, spoil):
+    trainer.step()
+    assert list(trainer.step().recipes) == ["delta"]
+    spoil(blob_path(1))
+    assert list(trainer.step().recipes) == ["full"]
+    assert weights_of(trainer.fetch("a")) == trainer.contents[3]
+
+
+@pytest.mark.parametrize("spoil", [lose, cut_short, flip_a_bit])
+def test_a_backup_fails_on_damage_and_the_next_publish_does_not_build_on_it(
+    trainer, tmp_path, spoil
+):
+    trainer.step()
+    trainer.step()
+    spoil(blob_path(1))
+    with Admin() as admin:
+        for _ in range(2):
+            with pytest.raises(CorruptError, match="a@2 are missing or wrong"):
+                admin.backup(tmp_path / "backup")
+    assert not (tmp_path / "backup").exists()
+    assert list(trainer.step().recipes) == ["full"]
+
+
+def test_damage_to_an_old_version_fails_a_backup_unless_it_is_allowed(trainer, tmp_path, caplog):
+    trainer.step()
+    trainer.step(whole=True)
+    lose(blob_path(1))
+    with Admin() as admin:
+        for _ in range(2):
+            with pytest.raises(CorruptError, match="--allow-damage"):
+                admin.backup(tmp_path / "backup")
+        admin.backup(tmp_path / "backup", allow_damage=True)
+    assert "the backup lacks a@1," in caplog.text
+
+
+def test_a_blob_that_is_stored_again_mends_the_old_version_too(trainer):
+    trainer.step()
+    lose(blob_path(1))
+    assert trainer.again().version == 2
+    assert trainer.rollback("a", to=1).version == 1
+    assert weights_of(trainer.fetch("a")) == trainer.contents[1]

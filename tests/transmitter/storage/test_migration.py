@@ -1,0 +1,90 @@
+"""A format 1 catalog, in SQLite or in PostgreSQL, is brought to this format whole."""
+
+import contextlib
+import json
+import sqlite3
+import tarfile
+from pathlib import Path
+
+import pytest
+import sqlalchemy as sql
+
+from epaup.names import digest_of
+from epaup.trust.invite import home_invite
+from epaup_tx import Admin, Publisher
+from epaup_tx.fleet.home import Home
+from epaup_tx.storage import migration, schema
+from epaup_tx.storage.catalog import reading
+from tests.cluster.fixtures import use_cluster
+from tests.synthetic import weights_of
+
+
+def load_into_postgres(file, url):
+    """The same tables and rows, as format 1 made them there."""
+    old = sql.MetaData()
+    source = sql.create_engine(f"sqlite:///{file}", poolclass=sql.NullPool)
+    target = sql.create_engine(url.replace("://", "+psycopg://"), poolclass=sql.NullPool)
+    old.reflect(source)
+    for table in old.tables.values():
+        for column in table.c:
+            column.type = column.type.as_generic()
+            column.autoincrement = False
+    with source.connect() as ours, target.begin() as theirs:
+        theirs.exec_driver_sql("CREATE SCHEMA epaup; SET search_path = epaup")
+        old.create_all(theirs)
+        for table in old.tables.values():
+            for row in ours.execute(table.select()).mappings():
+                theirs.execute(table.insert(), dict(row))
+
+
+@pytest.fixture(params=["embedded", "cluster"])
+def old_home(request, private_home, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).parents[2] / "fixtures/format-1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="tar")
+    data = tmp_path / "home/transmitter"
+    with contextlib.closing(sqlite3.connect(data / "catalog.db")) as catalog, catalog:
+        catalog.execute("UPDATE records SET damaged = 1 WHERE name = 'support-small'")
+    if request.param == "cluster":
+        load_into_postgres(data / "catalog.db", use_cluster(monkeypatch)["EPAUP_CATALOG"])
+        monkeypatch.setenv("EPAUP_BLOBS", str(data / "blobs"))
+        (data / "blobs/.fleet").write_text(home_invite(tmp_path / "home").fleet)
+    return Home(tmp_path / "home")
+
+
+def test_every_version_is_listed_and_can_be_rolled_back_to(old_home, tmp_path):
+    expected = json.loads((tmp_path / "expected.json").read_text())["weights"]
+    with Publisher() as publisher, Admin() as admin:
+        assert admin.gc(grace=0).blobs == 0
+        listed = [v for head in publisher.list() for v in publisher.versions(head.name)]
+        assert {f"{v.name}@{v.version}" for v in listed} == set(expected)
+        publisher.pin("support@1")
+        assert [publisher.rollback("support").version for _ in range(2)] == [2, 1]
+        assert digest_of(weights_of(publisher.fetch("support"))) == expected["support@1"]
+
+
+def test_the_tables_are_a_new_catalogs_and_damage_is_remembered(old_home):
+    with (
+        contextlib.closing(old_home.open_repository()) as repository,
+        reading(repository.database) as catalog,
+    ):
+        found = sql.MetaData(schema=repository.database.schema)
+        found.reflect(catalog.connection)
+        assert catalog.damaged("support-small") and not catalog.damaged("support")
+        assert catalog.count_names("serving") == 2
+
+    def shape(metadata):
+        tables = metadata.tables.values()
+        return {t.name: (t.c.keys(), {index.name for index in t.indexes}) for t in tables}
+
+    assert shape(found) == shape(schema.metadata)
+
+
+def test_a_migration_that_is_cut_short_is_run_again(old_home, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(migration, "_list_versions", interrupt)
+        old_home.open_repository()
+    with Publisher() as publisher:
+        assert len(publisher.versions("support")) == 3
