@@ -25,10 +25,15 @@ from epaup_tx.linalg.svd import core_svd
 from epaup_tx.pack.packer import full_size
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.reader import Source, read_adapter
-from epaup_tx.reduce.budget import EXACT, Budget
-from epaup_tx.reduce.original import OpenLora
+from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.reducer import reduce_adapter
-from epaup_tx.reduce.updates import Update, for_each_update, not_finite, why_not_factored
+from epaup_tx.reduce.updates import (
+    Update,
+    for_each_update,
+    not_finite,
+    updates_of,
+    why_not_factored,
+)
 
 _ERRORS = (0.01, 0.03, 0.1, 0.2)
 # Past twice either of these, budgets are tried on a sample of about that size.
@@ -196,7 +201,9 @@ def _sample(adapter: Adapter) -> _Sample:
 
 
 def _layers(adapter: Adapter, progress: Progress) -> list[Layer]:
-    updates = OpenLora(adapter, EXACT).originals
+    weights = adapter.files[WEIGHTS]
+    modules = lora.modules(lora.read_config(adapter.files[CONFIG]), read_layout(weights).tensors)
+    updates = updates_of(modules, read_tensors(weights))
     # float32 halves the work on a large adapter, and is exact enough to choose a rank by.
     dtype = np.float32 if adapter.sizes[WEIGHTS] > 2 * _SAMPLE_BYTES else np.float64
     return for_each_update(lambda at: _layer(updates[at], dtype), updates, "factoring", progress)

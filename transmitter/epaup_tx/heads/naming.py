@@ -6,9 +6,10 @@ So each record says which folder it came from, and a made name replaces only tha
 
 from pathlib import PurePath
 
-from epaup.errors import InputError
-from epaup.formats.release import Release, open_release
+from epaup.errors import CorruptError, InputError, NotFoundError
+from epaup.formats.release import open_release
 from epaup.names import fit_name
+from epaup_proto.v1.release_pb2 import Pointer
 from epaup_tx.heads.session import Session
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.files import location_digest
@@ -20,31 +21,31 @@ def default_name(adapter: Adapter) -> str:
 
 def check_default_name(session: Session, adapter: Adapter) -> None:
     """Refuse to let a name that was made, not given, replace the adapter of another folder."""
-    for release in _current_releases(session):
-        recorded = release.record.location
-        if recorded and recorded != location_digest(adapter):
-            raise _taken(release, adapter, "was published from another folder")
-        # Older releases and live models record no folder. Then the name itself has to tell.
-        if not recorded and not adapter.label.isascii():
-            raise _taken(release, adapter, "may be another folder's")
+    head = session.current.head
+    for pointer in head.pointers if head else ():
+        reason = _why_not_replaced(session, pointer, adapter)
+        if reason:
+            name = session.name
+            raise InputError(
+                f"{adapter.label!r} makes the name {name}, but {name}@{pointer.version} {reason}",
+                f"give it a name of its own, such as --name {_longer_name(adapter)}, "
+                f"or replace that with --name {name}",
+            )
 
 
-def _current_releases(session: Session) -> list[Release]:
-    head, origin = session.current.head, session.locator.origin()
-    if head is None:
-        return []
-    return [
-        open_release(session.name, pointer, origin.record(session.name, pointer.record))
-        for pointer in head.pointers
-    ]
+def _why_not_replaced(session: Session, pointer: Pointer, adapter: Adapter) -> str:
+    try:
+        record = session.locator.origin().record(session.name, pointer.record)
+        recorded = open_release(session.name, pointer, record).record.location
+    except (NotFoundError, CorruptError):
+        return "is damaged, and may be another folder's"
+    if not recorded:
+        # Format 1 and live models record no folder. Then the name itself has to tell.
+        return "" if adapter.label.isascii() else "may be another folder's"
+    return "" if recorded == location_digest(adapter) else "was published from another folder"
 
 
-def _taken(release: Release, adapter: Adapter, reason: str) -> InputError:
-    name = release.name
+def _longer_name(adapter: Adapter) -> str:
+    name = default_name(adapter)
     longer = fit_name(f"{PurePath(adapter.location).parent.name}-{name}")
-    if longer == name:
-        longer = f"{name}-2"
-    return InputError(
-        f"{adapter.label!r} makes the name {name}, but {name}@{release.version} {reason}",
-        f"give it a name of its own, such as --name {longer}, or replace that with --name {name}",
-    )
+    return f"{name}-2" if longer == name else longer

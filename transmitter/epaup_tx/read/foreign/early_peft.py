@@ -6,13 +6,13 @@ A stacks the parts' factors. B is a grouped convolution, which is a block-diagon
 import numpy as np
 
 from epaup.errors import InputError
-from epaup.lora import Config, Tensors
+from epaup.lora import Config, Tensors, is_lora
 from epaup_tx.read.foreign.conversion import Arrays, Converted
 
 
 def recognises(config: Config, tensors: Tensors) -> bool:
     parts = config.get("enable_lora")
-    return isinstance(parts, list) and any(parts)
+    return is_lora(config) and isinstance(parts, list) and any(parts)
 
 
 def convert(config: Config, arrays: Arrays, base: str | None) -> Converted:

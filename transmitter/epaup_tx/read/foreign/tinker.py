@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from epaup.errors import InputError
 from epaup.limits import LIMITS, check_limit
-from epaup.lora import PREFIX, Config, Tensors
+from epaup.lora import PREFIX, Config, Tensors, is_lora
 from epaup_tx.read.foreign.conversion import Arrays, Converted, adapted_layers, base_config
 
 Factors = tuple[NDArray[Any], NDArray[Any]]
@@ -24,7 +24,7 @@ _MERGE = "merge it with tinker_cookbook's build_hf_model, or train it with train
 
 def recognises(config: Config, tensors: Tensors) -> bool:
     endings = tuple(f".{layer}.lora_A.weight" for layer in _ITS_OWN_LAYERS)
-    return any(key.endswith(endings) for key in tensors)
+    return is_lora(config) and any(key.endswith(endings) for key in tensors)
 
 
 def convert(config: Config, arrays: Arrays, base: str | None) -> Converted:
@@ -73,7 +73,8 @@ def _fuse_projections(layers: dict[str, Factors]) -> bool:
     blocks = [name.removesuffix("q") for name in layers if name.endswith(".in_proj_q")]
     for block in blocks:
         parts = [layers.pop(block + letter) for letter in "qkv" if block + letter in layers]
-        if len(parts) < 3 or len({a.shape for a, _ in parts}) > 1:
+        shapes = {(a.shape, b.shape[1:]) for a, b in parts}
+        if len(parts) < 3 or len(shapes) > 1 or parts[0][1].ndim != 2:
             raise InputError(f"Tinker's {block}q, k and v do not belong together", _MERGE)
         rows = [
             [b if column == row else np.zeros_like(b) for column in range(3)]

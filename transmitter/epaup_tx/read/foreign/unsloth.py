@@ -33,7 +33,8 @@ _FAMILIES_THAT_RAN_BY_EXPERT = frozenset(
 
 
 def recognises(config: Config, tensors: Tensors) -> bool:
-    return bool(config.get("target_parameters")) and _BY_EXPERT in _layouts(config)
+    adapts_experts = lora.is_lora(config) and bool(config.get("target_parameters"))
+    return adapts_experts and _BY_EXPERT in _layouts(config)
 
 
 def convert(config: Config, arrays: Arrays, base: str | None) -> Converted:

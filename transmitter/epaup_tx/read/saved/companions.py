@@ -69,7 +69,7 @@ COMPANION_GLOBS = (
     "value_head.safetensors",  # A reward model's, from LLaMA-Factory.
     "value_head.bin",
 )
-# Pickles never ship. These loaders look first for the safetensors file that replaces one.
+# No pickle ships unasked. These loaders look first for the safetensors file that replaces one.
 _AS_SAFETENSORS = {
     "value_head.bin": "value_head.safetensors",
     "pytorch_model.bin": "model.safetensors",
@@ -99,20 +99,26 @@ def included_paths(folder: Path, globs: Iterable[str]) -> set[Path]:
     return {path for glob in globs for path in _included(folder, glob)}
 
 
-def read_companions(folder: Path, paths: Collection[Path]) -> dict[str, FileData]:
-    """The files by their names in a release. Those that need no change are not read yet."""
+def files_as_they_are(folder: Path, paths: Collection[Path]) -> dict[str, Path]:
+    """The files by their names in a release, checked but not read yet."""
     check_limit(f"files to ship from {folder}", len(paths), LIMITS.files)
-    files: dict[str, FileData] = {}
     for path in sorted(paths):
         _check_place(regular_file(path), folder)
         _check_whole(path)
-        name = path.relative_to(folder)
+    return {path.relative_to(folder).as_posix(): path for path in sorted(paths)}
+
+
+def read_companions(folder: Path, paths: Collection[Path]) -> dict[str, FileData]:
+    """Like `files_as_they_are`, but with safetensors in place of each pickle."""
+    found = files_as_they_are(folder, paths)
+    files: dict[str, FileData] = {}
+    for name, path in found.items():
         if path.name not in _AS_SAFETENSORS:
-            files[name.as_posix()] = path
+            files[name] = path
             continue
-        name = name.with_name(_AS_SAFETENSORS[path.name])
-        if not (folder / name).exists():
-            files[name.as_posix()] = write_tensors(unpickle(path))
+        safe_name = name.removesuffix(path.name) + _AS_SAFETENSORS[path.name]
+        if safe_name not in found:
+            files[safe_name] = write_tensors(unpickle(path))
     return files
 
 

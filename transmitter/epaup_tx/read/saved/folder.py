@@ -23,7 +23,12 @@ from epaup_tx.read.files import check_one_save, config_bytes, refuse_pointer, sn
 from epaup_tx.read.foreign.image import is_image_lora
 from epaup_tx.read.foreign.pissa import converted_beside
 from epaup_tx.read.foreign.swift import VISION_WEIGHTS, with_vision_weights
-from epaup_tx.read.saved.companions import companion_paths, included_paths, read_companions
+from epaup_tx.read.saved.companions import (
+    companion_paths,
+    files_as_they_are,
+    included_paths,
+    read_companions,
+)
 from epaup_tx.read.saved.locate import label_of, location_of
 from epaup_tx.read.saved.unreadable import refuse_trained_beside
 from epaup_tx.read.saved.weights import (
@@ -52,10 +57,11 @@ def _read_with_companions(
 ) -> Adapter:
     """`named` is the file of weights, if the user gave one."""
     stamps = _stamps([folder / CONFIG, folder / WEIGHTS, folder / FACTORS])
-    extras = companion_paths(folder) | included_paths(folder, globs)
+    extras = companion_paths(folder)
+    included = included_paths(folder, globs)
     if (folder / FINGERPRINT_FILE).is_file():  # A pulled release keeps the base that it names.
         extras.add(folder / FINGERPRINT_FILE)
-    stamps = _stamps(extras) | stamps
+    stamps = _stamps(extras | included) | stamps
     if named in (None, folder / WEIGHTS) and is_epaup(folder):
         from epaup_tx.read.from_e_paup import from_folder
 
@@ -63,7 +69,11 @@ def _read_with_companions(
     else:
         adapter = _read_peft(folder, [named] if named else weight_files(folder), base, progress)
         stamps = {**adapter.stamps, **stamps}
-    files = {**read_companions(folder, extras), **adapter.files}
+    files = {
+        **files_as_they_are(folder, included),
+        **read_companions(folder, extras),
+        **adapter.files,
+    }
     refuse_trained_beside(folder, files)
     adapter = dataclasses.replace(
         adapter,
@@ -122,7 +132,7 @@ def _is_image_lora(file: Path) -> bool:
 def _read_image_lora(file: Path, base: str | None, globs: Sequence[str]) -> Adapter:
     extras = included_paths(file.parent, globs) - {file}
     return Adapter(
-        {**read_companions(file.parent, extras), file.name: file},
+        {**files_as_they_are(file.parent, extras), file.name: file},
         base or "",
         label_of(file),
         location=location_of(file),

@@ -12,7 +12,7 @@ from epaup_tx.read.saved.unreadable import refuse_other_folder
 from epaup_tx.read.saved.weights import INDEX, SHARD, WEIGHT_FILES
 
 _NAMED_BY_ITS_RUN = re.compile(r"(checkpoint-|epoch_|step_)\d+")
-_CHECKPOINT = re.compile(r"(checkpoint|ckpt|epoch|(global[-_])?step|iter)[-_]?\d+")
+_CHECKPOINT = re.compile(r"(checkpoint|ckpt|epoch|(global[-_])?step|iter)[-_]\d+")
 _VERL_ADAPTER = "lora_adapter"
 _LISTED = 12
 
