@@ -1,39 +1,95 @@
 #!/usr/bin/env bash
-# Put every tenant's adapter on vLLM, try a new version of one as a canary, and take it back.
+# Serve many tenants on vLLM, each with a key of its own. Take a new version from staging to a
+# canary, judge it by its metrics, and promote and pin it, or roll it back. Then delete a tenant.
 #
 #   tenants.sh VLLM_URL TENANTS NEW_VERSION
 #
-# TENANTS has a folder for each tenant. NEW_VERSION is an adapter for the first of them.
-# Start `epaup-tx serve` first, and vLLM as docs/engines.md shows. FRONT sets where it answers.
+# TENANTS has a folder for each of two or more tenants. NEW_VERSION is an adapter for the first.
+# Start `epaup-tx serve` first, and vLLM as docs/engines.md shows. FRONT and METRICS set the
+# receiver's addresses, and MAX_SLOWDOWN how many times slower than the stable a canary may be.
 set -euo pipefail
 if (($# != 3)); then
     echo "usage: $0 VLLM_URL TENANTS NEW_VERSION" >&2
     exit 2
 fi
-engine=$1 tenants=("$2"/*/) new_version=$3 front=${FRONT:-127.0.0.1:8080}
-first=tenant-$(basename "${tenants[0]}")
+engine=$1
+folders=("$2"/*/)
+new_version=$3
+front=${FRONT:-127.0.0.1:8080}
+metrics=${METRICS:-127.0.0.1:9090}
+
+# Each name gets a key that may use it alone. The receiver reads the file again when it changes.
+keys=$(mktemp)
+names=()
+for folder in "${folders[@]}"; do
+    names+=("tenant-$(basename "$folder")")
+done
+for name in "${names[@]}" staging; do
+    echo "$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n') $name" >>"$keys"
+done
+first=${names[0]}
+last=${names[${#names[@]} - 1]}
 
 # One of these runs beside each vLLM replica.
-epaup-rx serve --engine "vllm=$engine" --follow 'tenant-*' --listen "$front" &
-trap 'kill $!; wait' EXIT
-curl --silent --fail --retry 30 --retry-delay 1 --retry-all-errors "http://$front/readyz"
+epaup-rx serve --engine "vllm=$engine" --follow 'tenant-*' --follow staging \
+    --listen "$front" --api-keys "$keys" --metrics "$metrics" &
+trap 'kill $!; wait; rm "$keys"' EXIT
+curl --silent --fail --retry 60 --retry-delay 1 --retry-all-errors "http://$front/readyz"
 
-ask() {
-    curl --silent --show-error --fail --include "http://$front/v1/completions" \
-        --data "{\"model\": \"$1\", \"prompt\": \"Hello\", \"max_tokens\": 4}" | grep -i x-epaup-version
+# call OWNER MODEL: the response to OWNER's key. The key goes through a pipe, to stay out of ps.
+call() {
+    awk -v name="$1" '$2 == name { print "Authorization: Bearer " $1 }' "$keys" |
+        curl --silent --show-error --include --header @- "http://$front/v1/completions" \
+            --data "{\"model\": \"$2\", \"prompt\": \"Hello\", \"max_tokens\": 4}"
 }
 
-for tenant in "${tenants[@]}"; do
-    epaup-tx publish "$tenant" --name "tenant-$(basename "$tenant")" --wait
+# ask NAME COUNT: send so many requests, and say which version answered.
+ask() {
+    for _ in $(seq "$2"); do
+        call "$1" "$1" | sed -n 's/^x-epaup-version:/answered by/p'
+    done
+}
+
+# Succeeds if the canary has had requests, none failed, and it is not too slow.
+canary_is_good() {
+    curl --silent --fail "http://$metrics/metrics" | grep -F "name=\"$1\"" |
+        awk -v most="${MAX_SLOWDOWN:-2}" '
+            { track = /track="canary"/ ? "canary" : /track="stable"/ ? "stable" : "" }
+            /^epaup_rx_requests_total.*outcome="error"/ { failed[track] = $2 }
+            /^epaup_rx_request_seconds_count/ { good[track] = $2 }
+            /^epaup_rx_request_seconds_sum/ { seconds[track] = $2 }
+            END {
+                if (!good["canary"] || !good["stable"]) exit 1
+                slowdown = seconds["canary"] / good["canary"] / (seconds["stable"] / good["stable"])
+                printf "canary: %d requests, %d failed, %.2f times the latency\n",
+                    good["canary"] + failed["canary"], failed["canary"], slowdown
+                exit !(failed["canary"] == 0 && slowdown <= most + 0)
+            }'
+}
+
+for place in "${!names[@]}"; do
+    epaup-tx publish "${folders[place]}" --name "${names[place]}" --wait
 done
-ask "$first"
+ask "$first" 5
+echo "another tenant's key gets $(call "$last" "$first" | awk 'NR == 1 { print $2 }')"
 
-# A share of the replicas gets the canary. With only one here, widen it to see it answer.
-epaup-tx publish "$new_version" --name "$first" --canary 10% --wait
-epaup-tx publish "$new_version" --name "$first" --canary 100% --wait
-epaup-tx status "$first"
-ask "$first"
+# What was tried in staging is what the tenant gets: a copy keeps the digest.
+epaup-tx publish "$new_version" --name staging --label step=120 --wait
+ask staging 1
 
-epaup-tx rollback "$first" --wait    # or: epaup-tx promote "$first"
-ask "$first"
+# In a fleet, give it to 10% of the replicas. Here there is only one.
+epaup-tx publish staging@1 --name "$first" --canary 100% --wait
+ask "$first" 5
+
+if canary_is_good "$first"; then
+    epaup-tx promote "$first" --reason "no errors, and fast enough" --wait
+    epaup-tx pin "$first@2"
+else
+    epaup-tx rollback "$first" --reason "the canary failed or was slow" --wait
+fi
+ask "$first" 1
 epaup-tx history "$first"
+
+# Their weights are erased here and on every receiver.
+epaup-tx delete staging --yes
+epaup-tx delete "$last" --yes

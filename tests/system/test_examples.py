@@ -1,5 +1,6 @@
 """Each example, run as its reader would."""
 
+import itertools
 import json
 import os
 import re
@@ -35,23 +36,45 @@ def output(fleet, *command, **more):
     return done.stdout
 
 
+def run_tenants(fleet, base, engine, tenants, **settings):
+    """Gives what it printed, and the versions of the first tenant that answered in turn."""
+    folder = fleet.folder / "tenants"
+    model = models.wrap(base)
+    for number in range(tenants):
+        models.save(models.randomise(model, number), folder / f"{number:02}")
+    newer = models.save(models.randomise(model, 99), fleet.folder / "newer")
+    command = [EXAMPLES / "tenants.sh", engine.url, folder, newer]
+    ports = {"FRONT": free_address(), "METRICS": free_address()}
+    shown = output(fleet, *command, EPAUP_ENGINE_API_KEY=KEY, **ports, **settings)
+    answered = re.findall(r"answered by tenant-00@(\d)", shown)
+    return shown, [version for version, _ in itertools.groupby(answered)]
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
 @pytest.mark.parametrize(
     "real", [False, pytest.param(True, marks=needs_engines)], ids=["stand-in", "vllm"]
 )
-def test_twenty_tenants_with_a_canary_and_a_rollback(fleet, base, tmp_path, real):
-    model = models.wrap(base)
-    for number in range(20):
-        models.save(models.randomise(model, number), tmp_path / "tenants" / f"{number:02}")
-    newer = models.save(models.randomise(model, 99), tmp_path / "newer")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        front = f"127.0.0.1:{probe.getsockname()[1]}"
+def test_a_good_canary_is_promoted_and_pinned(fleet, base, tmp_path, real):
+    tenants = 20 if real else 3
     with RealVllm(base, tmp_path / "vllm.log") if real else VllmStandIn(base, key=KEY) as engine:
-        command = [EXAMPLES / "tenants.sh", engine.url, tmp_path / "tenants", newer]
-        shown = output(fleet, *command, FRONT=front, EPAUP_ENGINE_API_KEY=KEY)
-    assert re.findall(r"x-epaup-version: tenant-00@(\d)", shown) == ["1", "2", "1"]
-    assert [name["receivers"][0]["version"] for name in fleet.json("epaup-tx", "status")] == [
-        1
-    ] * 20
+        shown, versions = run_tenants(fleet, base, engine, tenants, MAX_SLOWDOWN="1e9")
+
+    assert versions == ["1", "2"]
+    assert "canary: 5 requests, 0 failed" in shown and "another tenant's key gets 403" in shown
+    names = {name["name"]: name for name in fleet.json("epaup-tx", "status")}
+    assert list(names) == [f"tenant-{number:02}" for number in range(tenants - 1)]
+    assert names["tenant-00"]["receivers"][0]["version"] == 2
+    assert re.search(r"pinned.*step=120", fleet.tx("versions", "tenant-00").stdout)
+
+
+def test_a_slow_canary_is_rolled_back(fleet, base):
+    with VllmStandIn(base, key=KEY) as engine:
+        _, versions = run_tenants(fleet, base, engine, 2, MAX_SLOWDOWN="0")
+    assert versions == ["1", "2", "1"]
 
 
 def test_an_rl_loop_knows_the_version_of_each_sample(fleet, base):

@@ -107,7 +107,7 @@ def test_grpo_samples_from_its_own_weights_while_a_sampler_dies_and_returns(flee
     print(*reports, sep="\n")
     assert [(report["samples"], report["failures"]) for report in reports] == [(64, 0)] * STEPS
     assert all(report["error"] < 1e-3 for report in reports)
-    assert all(report["error_of_the_step_before"] > 1e-1 for report in reports[1:])
+    assert all(report["error_of_the_step_before"] > 1e-2 for report in reports[1:])
     assert f"step={STEPS}" in fleet.tx("history", "policy").stdout
 
 

@@ -15,7 +15,11 @@ from tests.receiver.front.scripted import openai_client
 from tests.receiver.front.test_tenants import ALICE, OPERATOR, series
 from tests.samplers import http_client
 
-pytestmark = [needs_engines, pytest.mark.timeout(1800)]
+pytestmark = [
+    needs_engines,
+    pytest.mark.timeout(1800),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+]
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 GREEDY = {"temperature": 0, "max_tokens": 4}
@@ -42,7 +46,7 @@ def front_of_vllm(folder, *flags):
             daemon.wait_for("connected to")
             for seed, name in enumerate(["alice", "bob"], 1):
                 adapter = models.adapter(base, folder, seed)[1].path
-                publisher.publish(adapter, name, wait=True, timeout=300)
+                publisher.publish(adapter, name, wait=True, timeout=120)
             with http_client(address, OPERATOR) as http:
                 eventually(lambda: http.get("/readyz").is_success)
                 yield SimpleNamespace(

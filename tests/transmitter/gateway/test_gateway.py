@@ -17,7 +17,7 @@ from epaup_tx.gateway.app import Gateway
 from epaup_tx.gateway.facts import EngineFlags
 from tests.fleet import Fleet, eventually
 from tests.samplers import Sampler, http_client, save_adapter, save_base
-from tests.synthetic import weights_of
+from tests.synthetic import Training, square, weights_of
 
 PROMPTS = [[number, 7] for number in range(40)]
 NAMES = (f"policy{number}" for number in itertools.count())
@@ -149,7 +149,7 @@ def test_a_conversation_stays_on_one_sampler_and_streams(run):
 @pytest.mark.parametrize("route", ["/load_lora_adapter", "/skyrl/v1/load_lora_adapter"])
 def test_a_trainer_may_load_each_step_under_one_name(run, route):
     run.start_gateway()
-    for step, version in [(10, 1), (20, 2), (20, 2)]:
+    for step, version in [(20, 1), (10, 2), (30, 3), (20, 4), (20, 4)]:
         assert run.load(step, route, lora_name="r16-a32").json()["version"] == version
         assert run.versions_answering("r16-a32") == {version}
     release = run.samplers[0].receiver.live()[run.name]
@@ -183,6 +183,15 @@ def test_a_load_that_one_sampler_refuses_changes_nothing(run):
     eventually(lambda: run.live_versions() == [1, 1])
     version = run.load(4, lora_name="policy").json()["version"]
     assert run.versions_answering("policy") == {version}
+
+
+def test_a_load_for_another_base_fails_with_the_reason(run, tmp_path):
+    other = Training(square(2, 32), dtype="F32").save(tmp_path / "other", base="another/model")
+    body = {"lora_name": "policy", "lora_path": str(other)}
+
+    response = run.start_gateway().http.post("/v1/load_lora_adapter", json=body)
+
+    assert response.status_code == 400 and "was trained on" in response.text
 
 
 def test_a_dead_sampler_is_passed_over_and_used_again_once_it_has_caught_up(run):

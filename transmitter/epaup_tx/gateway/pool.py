@@ -114,13 +114,14 @@ class Pool:
                     return
         finally:
             await cancel_all(tasks)
+        reasons = [f"{each.url}: {each.fault or each.excuse}" for each in pending.values()]
         if len(pending) == len(tasks):
             raise WaitError(
                 f"no sampler ran version {version} within {self._timeout:g} s",
-                "see `epaup-tx status`, and check that the samplers follow this name and fleet",
+                "; ".join(reasons[:3]),
             )
-        behind = ", ".join(sampler.url for sampler in pending.values())
-        log.warning("going on without %s, until it has caught up", behind)
+        for reason in reasons:
+            log.warning("going on without a sampler until it has caught up. %s", reason)
 
     def forget_versions(self, keep: Collection[int]) -> None:
         for sampler in self.samplers:

@@ -30,6 +30,8 @@ class Sampler:
         """The base model's card at /v1/models, as it last was."""
         self.versions: set[int] = set()
         """Those of our name that it has been seen to run."""
+        self.excuse = ""
+        """What it last said when asked for a version that it did not have."""
         self._name = name
         self._client = InferenceClient(f"the sampler {url}", url, api_key)
         self._client.key_hint = "set EPAUP_SAMPLER_API_KEY to its EPAUP_API_KEY"
@@ -56,6 +58,7 @@ class Sampler:
                 if response.is_success:
                     found = self._json(response).get("digest")
                     break
+                self.excuse = complaint(response)
             await asyncio.sleep(0.1)
         if found != digest:
             raise RefusedError(
