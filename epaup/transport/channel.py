@@ -1,7 +1,10 @@
 """gRPC, set up the same way at both ends."""
 
 import os
+import socket
+import threading
 from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 
 # Trainers fork, and gRPC's fork handlers abort the child and break the parent's streams.
@@ -20,6 +23,7 @@ __all__ = [
     "SERVER_OPTIONS",
     "check_not_forked",
     "chunks_of",
+    "close_channel",
     "grpc",
     "open_channel",
 ]
@@ -56,26 +60,58 @@ SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),
 ]
 
-_users: set[int] = set()
-"""The id of the process in which gRPC was started. A forked child inherits it."""
+_NO_PROXY = ("grpc.enable_http_proxy", 0)
+_PROBE_SECONDS = 5
+
+# A forked child inherits both.
+_open_channels: set[int] = set()  # By id, so that one which is dropped can still be collected.
+_works_in: dict[int, bool] = {}  # For each process that has used gRPC, whether it can.
 
 
 def check_not_forked() -> None:
-    """gRPC's threads do not survive a fork, so any call in the child would wait for ever."""
-    if _users and os.getpid() not in _users:
+    """gRPC's threads do not survive a fork, so any call in the child would wait for ever.
+
+    It starts afresh only if it had stopped, which it does a moment after its last channel closes.
+    """
+    pid = os.getpid()
+    if _works_in and pid not in _works_in:
+        _works_in[pid] = not _open_channels and _meets_a_deadline()
+    if not _works_in.get(pid, True):
         raise InputError(
-            "a transmitter cannot be reached from the forked child of a process that has used one",
-            "start this process with multiprocessing.get_context('spawn'), or fork it earlier",
+            "a transmitter cannot be reached from a forked child whose parent was using one",
+            "start this process with multiprocessing.get_context('spawn')",
         )
 
 
 def open_channel(address: str, authority: bytes, server_name: str) -> grpc.Channel:
-    """A TLS channel that trusts one authority, given as PEM."""
-    _users.add(os.getpid())
+    """A TLS channel that trusts one authority, given as PEM. End it with `close_channel`."""
     options = [*CLIENT_OPTIONS, ("grpc.ssl_target_name_override", server_name)]
     if address.startswith(("127.", "[::1]", "localhost:")):
-        options.append(("grpc.enable_http_proxy", 0))
-    return grpc.secure_channel(address, grpc.ssl_channel_credentials(authority), options)
+        options.append(_NO_PROXY)
+    channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(authority), options)
+    _works_in[os.getpid()] = True
+    _open_channels.add(id(channel))
+    return channel
+
+
+def close_channel(channel: grpc.Channel) -> None:
+    channel.close()
+    _open_channels.discard(id(channel))
+
+
+def _meets_a_deadline() -> bool:
+    """Whether gRPC's threads run. Without them, not even a call's deadline ends it."""
+    thread = threading.Thread(target=_call_a_silent_port, daemon=True)
+    thread.start()
+    thread.join(_PROBE_SECONDS)
+    return not thread.is_alive()
+
+
+def _call_a_silent_port() -> None:
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with grpc.insecure_channel(address, [_NO_PROXY]) as channel, suppress(grpc.RpcError):
+            channel.unary_unary("/probe")(b"", timeout=0.05)
 
 
 def chunks_of(

@@ -10,10 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from epaup.errors import BY_STATUS, EpaupError, UnavailableError
+from epaup.errors import BY_STATUS, EpaupError, RefusedError, UnavailableError
 from epaup.limits import LIMITS
 from epaup.system.cancellation import Cancellation
-from epaup.transport.channel import HINT_KEY, check_not_forked, chunks_of, grpc, open_channel
+from epaup.transport.channel import (
+    HINT_KEY,
+    check_not_forked,
+    chunks_of,
+    close_channel,
+    grpc,
+    open_channel,
+)
 from epaup.transport.mirror import Bypass, BypassError
 from epaup.trust.invite import SERVER_NAME
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -197,6 +204,9 @@ class Connection:
             error = _transmitters_error(failure)
             if error:
                 raise error from None
+            if failure.code() == grpc.StatusCode.UNIMPLEMENTED:
+                problem = f"the transmitter at {opened.address} is older than this epaup"
+                raise RefusedError(problem, "upgrade the transmitter first") from None
             if failure.code() == grpc.StatusCode.UNAVAILABLE:
                 self._drop(opened)
             raise _link_error(failure, opened.address) from None
@@ -210,7 +220,7 @@ class Connection:
             if self._open is not opened:
                 return
             self._open = None
-        opened.channel.close()
+        close_channel(opened.channel)
 
 
 class _StallGuard:

@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 
 from epaup import Client, client
-from epaup.errors import NotFoundError, UnavailableError
+from epaup.errors import NotFoundError, RefusedError, UnavailableError
 from epaup_rx import Receiver
 from epaup_tx import Admin, Publisher
 from tests.fleet import eventually
+from tests.receiver.stage import Stage
+from tests.simulator import NAME
 from tests.synthetic import Training, square, weights_of
 from tests.system.test_faults import brittle_link
 
@@ -166,3 +168,29 @@ os.wait()
         os.waitpid(parent.pid, 0)
         with Receiver(store=tmp_path / "store") as receiver:
             assert receiver.wait("a").version == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_a_child_that_is_forked_after_its_parent_has_closed_everything_can_connect(publish):
+    publish()
+    script = """
+import os, time, epaup
+with epaup.Client() as client:
+    client.list()
+while len(os.listdir('/proc/self/task')) > 1:  # gRPC stops in the background.
+    time.sleep(0.01)
+if not os.fork():
+    print(epaup.Client().list()[0].version, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    with python(script) as parent:
+        assert parent.stdout.readline() == "1\n"
+
+
+def test_a_transmitter_that_lacks_a_call_is_called_old(tmp_path):
+    with Stage(tmp_path) as stage, Client(invite=stage.tx.invite) as reader:
+        with pytest.raises(RefusedError, match="older than this epaup"):
+            reader.status()
+        stage.publish(1)
+        assert reader.pull(NAME).version == 1
