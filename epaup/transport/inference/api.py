@@ -6,6 +6,7 @@ here runs on the port's one thread.
 
 import asyncio
 import logging
+import traceback
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
@@ -82,6 +83,8 @@ class Api:
         except ClientDisconnect:
             pass
         except (EpaupError, OSError) as error:
+            # Its frames hold the body, which would otherwise stay until a garbage collection.
+            traceback.clear_frames(error.__traceback__)
             await reply.fail(explain(error), close=self.is_stopping)
         except Exception:
             log.exception("a request to %r failed", scope["path"])
