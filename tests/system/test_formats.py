@@ -8,14 +8,17 @@ import sqlite3
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from epaup import Client
 from epaup.formats import release
+from epaup.formats.fingerprint import FINGERPRINT_FILE, read_fingerprint
 from epaup.names import digest_of
 from epaup.trust.invite import decode_invite, encode_invite
 from epaup_rx import Receiver
 from epaup_tx import Publisher
+from epaup_tx.admin import Admin
 from tests.fleet import Fleet, eventually
 from tests.synthetic import Training, square, weights_of
 
@@ -61,6 +64,31 @@ def test_a_home_serves_every_version_to_an_old_invite_and_carries_on(stored, tmp
     assert "delta" in published.recipes
 
 
+def test_every_format_has_a_fixture():
+    formats = range(1, release.FORMAT + 1)
+    assert [archive.name for archive in ARCHIVES] == [f"format-{n}.tar.gz" for n in formats]
+
+
+def test_what_format_2_added_is_still_there(tmp_path):
+    unpack(ARCHIVES[1], tmp_path)
+    with Publisher(tmp_path / "home") as publisher, Admin(tmp_path / "home") as admin:
+        [head] = publisher.list("support")
+        assert (head.action, head.reason, head.fallback_version) == ("publish", "after step 3", 2)
+        versions = publisher.versions("support")
+        assert [(kept.labels, kept.ran, kept.pinned) for kept in versions] == [
+            ({"step": "3"}, True, False),
+            ({"step": "2"}, True, False),
+            ({"step": "1"}, True, True),
+        ]
+        assert publisher.history("gone")[0].action == "delete"
+        assert admin.gc(dry_run=True).keep == 7
+        fetched = publisher.fetch("support", tmp_path / "fetched")
+    weights = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
+    samples = read_fingerprint((fetched / FINGERPRINT_FILE).read_bytes())
+    for sample, weight in zip(samples, weights, strict=True):
+        assert list(sample.values) == weight[sample.row, list(sample.positions)].tolist()
+
+
 def test_a_format_1_release_is_unchanged_by_the_same_files_and_the_source_of_the_next(tmp_path):
     stored = unpack(ARCHIVES[0], tmp_path)
     with Publisher(tmp_path / "home") as publisher:
@@ -69,6 +97,9 @@ def test_a_format_1_release_is_unchanged_by_the_same_files_and_the_source_of_the
         assert digest_of(weights_of(folder)) == stored["weights"]["support-small@2"]
         again = publisher.publish(folder, "support-small")
         assert (again.unchanged, again.version, again.digest) == (True, 2, before.digest)
+
+        assert publisher.publish("support-small@2", "copy").digest == before.digest
+        assert weights_of(publisher.fetch("copy")) == weights_of(folder)
 
         (folder / "adapter_config.json").chmod(0o644)
         config = json.loads((folder / "adapter_config.json").read_text())
