@@ -26,6 +26,7 @@ from epaup_tx import Budget, PublishCallback, Publisher
 
 RANK, BASE, FOLDER = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
 IDS = torch.arange(3, 19).view(2, 8)
+CPU = torch.device("cpu")
 CHANGED = "model.layers.1.mlp.up_proj.weight"
 
 
@@ -40,19 +41,19 @@ def build():
     return model
 
 
-def fsdp1(model, **options):
-    policy = None
-    if not options.get("use_orig_params"):
-        policy = peft.utils.other.fsdp_auto_wrap_policy(model)
+def fsdp1(model, use_orig_params=False):
+    policy = peft.utils.other.fsdp_auto_wrap_policy(model)
+    if use_orig_params:  # Then the adapter shares its shards with the base.
+        policy = fsdp.wrap.ModuleWrapPolicy([type(model.model.model.layers[0])])
     return fsdp.FullyShardedDataParallel(
-        model, device_id=torch.device("cpu"), auto_wrap_policy=policy, **options
+        model, device_id=CPU, auto_wrap_policy=policy, use_orig_params=use_orig_params
     )
 
 
-def fsdp2(model):
+def fsdp2(model, **options):
     mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
     for layer in [*model.model.model.layers, model]:
-        fsdp.fully_shard(layer, mesh=mesh)
+        fsdp.fully_shard(layer, mesh=mesh, **options)
     return model
 
 
@@ -105,6 +106,16 @@ def check_callback(publisher, name, model, twin):
     assert_published(publisher, callback.name, twin)
 
 
+def check_mixed_precision(publisher):
+    """A forward pass leaves bfloat16 copies where the float32 parameters were."""
+    precision = fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    model = fsdp2(build(), mp_policy=precision, reshard_after_forward=False)
+    with torch.no_grad():
+        model(input_ids=IDS)
+    publisher.publish(model, "mixed")
+    assert_published(publisher, "mixed", build())
+
+
 @contextlib.contextmanager
 def gathered(parameters):
     """As `deepspeed.zero.GatheredParameters`: the values are there only inside the block."""
@@ -150,6 +161,7 @@ def main():
             publisher.publish(model, "new", canary="10%")
         with pytest.raises(InputError, match="outermost"):
             publisher.publish(fsdp1(build()).module, "inner")
+        check_mixed_precision(publisher)
         check_zero3(publisher)
     distributed.barrier()
     distributed.destroy_process_group()

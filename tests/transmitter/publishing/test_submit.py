@@ -1,5 +1,6 @@
 """`Publisher.submit`: its order, what gives way, and what a step leaves behind."""
 
+import gc
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from epaup.errors import InputError, RefusedError, WaitError
 from epaup.lora import WEIGHTS
 from epaup_rx import Receiver
 from epaup_tx import Budget, Publisher
+from epaup_tx.read.live.copier import Copier
 from tests.forms import form, imitate_training, lora
 from tests.transmitter.method import tiny
 
@@ -156,6 +158,21 @@ def test_labels_and_a_copy_go_through_submit(model):
         first = publisher.submit(model, "staging", labels={"step": 7}, reason="a test").result()
         assert publisher.submit("staging@1", "prod").result().digest == first.digest
         assert [version.labels for version in publisher.versions("prod")] == [{"step": "7"}]
+
+
+def test_steps_take_turns_in_two_buffers_with_no_help_from_the_collector(model, monkeypatch):
+    made = []
+    make = Copier._new_buffer
+    monkeypatch.setattr(Copier, "_new_buffer", lambda copier: made.append(1) or make(copier))
+    gc.disable()
+    try:
+        with Publisher() as publisher:
+            for _ in range(6):
+                step(model)
+                publisher.publish(model, "policy")
+    finally:
+        gc.enable()
+    assert len(made) == 2
 
 
 def test_a_script_that_never_closes_still_sends_its_last_step():

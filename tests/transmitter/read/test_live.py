@@ -9,11 +9,12 @@ import pytest
 import torch
 import transformers as tf
 from safetensors.torch import load
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from epaup.errors import InputError
 from epaup.lora import PREFIX, WEIGHTS
 from epaup.system.progress import silent
-from epaup_tx.read.live import plans
+from epaup_tx.read.live import plans, selection
 from epaup_tx.read.reader import Reader, read_adapter
 from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.reducer import reduce_adapter
@@ -64,6 +65,26 @@ def test_each_step_holds_what_peft_would_save(name):
         imitate_training(model, torch.float32)
         expected = peft.get_peft_model_state_dict(model)
         torch.testing.assert_close(tensors_of(take(reader, model)), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, checkpoint_wrapper])
+@pytest.mark.parametrize("kind", ["peft", "e-paup"])
+def test_layers_that_are_wrapped_one_by_one_give_the_same_files(wrap, kind):
+    model = adapted(unfrozen=["1.input_layernorm"]) if kind == "peft" else tiny.trained()
+    expected = read_adapter(model)
+    layers = model.model.model.layers
+    layers[1] = wrap(layers[1])
+    found = read_adapter(torch.compile(model))
+    assert (found.files, found.live_base.files) == (expected.files, expected.live_base.files)
+
+
+def test_a_trained_tensor_that_peft_passes_over_is_refused(monkeypatch):
+    def all_but_the_last(*given, **options):
+        return dict(list(peft.get_peft_model_state_dict(*given, **options).items())[:-2])
+
+    monkeypatch.setattr(selection, "get_peft_model_state_dict", all_but_the_last)
+    with pytest.raises(InputError, match=r"does not save .*1\.self_attn\.v_proj\.lora_A"):
+        read_adapter(adapted())
 
 
 def test_a_buffer_is_reused_only_when_nothing_refers_to_it(plans_made):

@@ -1,5 +1,6 @@
 """The base model inside a live one, and where it differs from what a receiver would load."""
 
+import functools
 from typing import Any
 
 import torch
@@ -64,10 +65,14 @@ class LiveBase:
         if is_adapted or prefix == self.prefix or isinstance(self._modules[prefix], _CONTAINERS):
             return []
         # PEFT would take any module whose name ends the same for another one to save.
-        ending = prefix.removeprefix(self.prefix)
-        if any(other.endswith(ending) and other != prefix for other in self._modules):
+        ending = self.plain(prefix)
+        if any(other.endswith(ending) and other != ending for other in self._plain_modules):
             return []
         return inside
+
+    @functools.cached_property
+    def _plain_modules(self) -> set[str]:
+        return {self.plain(prefix) for prefix in self._modules}
 
     def _is_adapters(self, name: str, adapters: set[str]) -> bool:
         """PEFT keeps what it adds in dictionaries, by the adapter's name."""

@@ -32,6 +32,7 @@ from epaup_tx.read.live.ranks import is_first_rank
 from epaup_tx.read.live.selection import refuse_left_out, saved_by_peft, select
 from epaup_tx.read.live.sharding import Weights
 from epaup_tx.read.live.snapshot import ON_ANOTHER_RANK, Snapshot
+from epaup_tx.read.live.tree import uncompiled
 from epaup_tx.read.stock import stock_adapter
 
 _FACTORS = {"left": "lora_B", "right": "lora_A"}
@@ -107,10 +108,11 @@ class EpaupPlan:
         refuse_left_out(live, [*live.changed_vocabulary(), *live.changed()])
         self._identity = _identify(model, live, weights, ())
         self._embedding = loaded_embedding(model.get_input_embeddings().weight)
+        names = {uncompiled(name): name for name in weights.tree.tensors}
         self._names = []
         for key in state.sides:
             module, _, side = key.rpartition(".")
-            self._names.append(f"{PREFIX}{module}.{_FACTORS[side]}.{adapter}.coefficients")
+            self._names.append(names[f"{PREFIX}{module}.{_FACTORS[side]}.{adapter}.coefficients"])
         like = dict(zip(state.sides, weights.gather(self._names), strict=True))
         self._copier = Copier(like, dict.fromkeys(like, "float32"))
 

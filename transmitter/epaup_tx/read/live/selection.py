@@ -15,6 +15,7 @@ from torch import Tensor
 from epaup.errors import InputError
 from epaup.lora import PREFIX
 from epaup_tx.read.live.base import LiveBase
+from epaup_tx.read.live.tree import uncompiled
 
 _NAMES_SHOWN = 3
 
@@ -41,6 +42,8 @@ def select(model: Any, adapter: str, base: LiveBase, is_sharded: bool) -> Select
     sources.update(_by_key(base, base.changed_vocabulary()))
 
     shipped = {id(base.described[name]) for name in sources.values()}
+    if not is_computed:
+        _check_all_saved(adapter, base, shipped)
     left_out = [name for name in base.changed() if id(base.tensors[name]) not in shipped]
     config = model.peft_config[adapter]
     if config.is_prompt_learning or not hasattr(config, "modules_to_save"):
@@ -57,9 +60,8 @@ def saved_by_peft(model: Any, adapter: str, tensors: Mapping[str, Tensor]) -> di
     """By their keys in the file."""
     # Left to itself, PEFT asks the Hub whether to save the embedding.
     saved = get_peft_model_state_dict(model, dict(tensors), adapter, save_embedding_layers=False)
-    if hasattr(model, "get_base_model"):
-        return dict(saved)
-    return {PREFIX + key: tensor for key, tensor in saved.items()}
+    prefix = "" if hasattr(model, "get_base_model") else PREFIX
+    return {prefix + uncompiled(key): tensor for key, tensor in saved.items()}
 
 
 def refuse_left_out(base: LiveBase, names: list[str]) -> None:
@@ -92,8 +94,19 @@ def _saved_from_shards(model: Any, adapter: str, base: LiveBase) -> dict[str, Te
     )
 
 
+def _check_all_saved(adapter: str, base: LiveBase, shipped: set[int]) -> None:
+    """PEFT finds the adapter's tensors by their names, and says nothing if it misses some."""
+    for name, tensor in base.described.items():
+        is_adapters = name not in base.tensors and adapter in name.split(".")[1:]
+        if is_adapters and tensor.requires_grad and id(tensor) not in shipped:
+            raise InputError(
+                f"PEFT does not save {name}, though it is trained",
+                "unwrap the layer that holds it, and publish again",
+            )
+
+
 def _by_key(base: LiveBase, names: list[str]) -> dict[str, str]:
-    return {PREFIX + name.removeprefix(base.prefix): name for name in names}
+    return {PREFIX + uncompiled(name.removeprefix(base.prefix)): name for name in names}
 
 
 def _outermost(modules: list[str]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""A model's modules and tensors, under the names that they have with no wrappers."""
+"""A model's modules and tensors, under the names that `state_dict` would give them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +11,9 @@ from epaup_tx.read.adapter import not_an_adapter
 
 FSDP_INNER = "_fsdp_wrapped_module"
 
-_INNER_NAMES = frozenset({FSDP_INNER, "_checkpoint_wrapped_module", "_orig_mod"})
-_OUTER_NAMES = ("module", FSDP_INNER, "_orig_mod")
+_COMPILED_INNER = "_orig_mod"
+_HIDDEN_NAMES = (FSDP_INNER, "_checkpoint_wrapped_module")
+_OUTER_NAMES = ("module", FSDP_INNER, _COMPILED_INNER)
 
 
 class Tree:
@@ -21,9 +22,8 @@ class Tree:
     def __init__(self, root: Module, root_prefix: str = "") -> None:
         self.modules = [root]
         self.prefixes = [root_prefix]
-        """For each module, its name and a dot. A wrapper shares its inner module's."""
+        """For each module, its name and a dot. FSDP's wrapper shares its inner module's."""
         self.tensors: dict[str, Tensor] = {}
-        """What `state_dict` would hold."""
         # Both lists grow as they are read, until every child has been visited.
         for prefix, module in zip(self.prefixes, self.modules, strict=True):
             if module._modules:
@@ -38,7 +38,7 @@ class Tree:
         for name, child in module._modules.items():
             if child is not None:
                 self.modules.append(child)
-                self.prefixes.append(prefix if name in _INNER_NAMES else f"{prefix}{name}.")
+                self.prefixes.append(prefix if name in _HIDDEN_NAMES else f"{prefix}{name}.")
 
     def _add_tensors(self, prefix: str, module: Module) -> None:
         for name, parameter in module._parameters.items():
@@ -47,6 +47,11 @@ class Tree:
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 self.tensors[prefix + name] = buffer
+
+
+def uncompiled(name: str) -> str:
+    """A name without what torch.compile has put in it."""
+    return name.replace(f"{_COMPILED_INNER}.", "")
 
 
 def layers_around(source: Any) -> list[Any]:
