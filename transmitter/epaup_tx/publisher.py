@@ -209,7 +209,7 @@ class Publisher(Client):
         self._signer.locator.set_up()
         with self._signer.session(name, request.timeout) as session:
             session.sign(session.current.target)  # A key that may not sign fails before any work.
-            request.check_name(session, original)
+            request.check_default_name(session, original)
             earlier = self._last_releases.load(session, progress)
             previous = earlier[0].files if earlier else None
             adapter = reduce_adapter(original, budget, previous, progress)

@@ -64,7 +64,7 @@ class Request:
 
         return default_name(snapshot.finish(self.progress))
 
-    def check_name(self, session: Session, adapter: Adapter) -> None:
+    def check_default_name(self, session: Session, adapter: Adapter) -> None:
         """A name that was made, not given, must not replace another folder's adapter."""
         if self.name is None:
             from epaup_tx.heads.naming import check_default_name

@@ -11,14 +11,14 @@ from epaup.errors import InputError
 from epaup.formats.base_model import find_base, shards, within_rounding
 from epaup.formats.dtypes import first_non_finite
 from epaup.formats.safetensors import write_tensors
-from epaup.lora import PREFIX, plain_config
+from epaup.lora import CONFIG, PREFIX, WEIGHTS, plain_config
 from epaup.system.progress import Progress, silent
 from epaup_tx.linalg.svd import Array, thin_svd
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.e_paup.settings import SCALE
 from epaup_tx.read.e_paup.state import EMBEDDING, State, Table, guarded, read_state
 from epaup_tx.read.embedding import stored_embedding
-from epaup_tx.read.files import config_bytes
+from epaup_tx.read.files import config_bytes, snapshot
 from epaup_tx.read.stock import stock_adapter
 
 
@@ -33,13 +33,16 @@ def from_folder(folder: Path, base: str | None = None, progress: Progress = sile
             raise InputError(f"{folder} does not name its base model", "give it with --base")
         embedding = stored_embedding(name, state.table.module)
         check_table(state, embedding, name)
-    return to_lora(dataclasses.replace(state, base=name), embedding, progress)
+    factored = to_lora(dataclasses.replace(state, base=name), embedding, progress)
+    config, weights = bytes(snapshot(factored.files[CONFIG])), factored.files[WEIGHTS]
+    adapter = stock_adapter(config, weights, None, progress, factored.changes)
+    return dataclasses.replace(adapter, expansions=factored.expansions)
 
 
 def to_lora(
     state: State[Floats], embedding: Embedding | None, progress: Progress = silent
 ) -> Adapter:
-    """Each layer's update as U = u √s and V = v √s, at a scale of 1."""
+    """Each layer's update as U = u √s and V = v √s, at a scale of 1. It is not checked yet."""
     _check_finite(state)
     rank = state.settings.rank
     tensors, expansions = {}, {}
@@ -67,8 +70,8 @@ def to_lora(
         inference_mode=True,
     )
     change = f"projected the E-PAUP adapter ({state.settings.form}) and factored it at rank {rank}"
-    adapter = stock_adapter(config_bytes(config), write_tensors(tensors), None, progress, [change])
-    return dataclasses.replace(adapter, expansions=expansions)
+    files = {CONFIG: config_bytes(config), WEIGHTS: write_tensors(tensors)}
+    return Adapter(files, changes=(change,), expansions=expansions)
 
 
 def describe_table(model: Any) -> Table:

@@ -68,7 +68,8 @@ class State(Generic[T]):
     def converted(self, convert: Callable[[T], U]) -> State[U]:
         coefficients = {key: convert(tensor) for key, tensor in self.coefficients.items()}
         frozen = {key: convert(tensor) for key, tensor in self.frozen.items()}
-        return State(**vars(self) | {"coefficients": coefficients, "frozen": frozen})
+        fields: dict[str, Any] = {**vars(self), "coefficients": coefficients, "frozen": frozen}
+        return State(**fields)
 
 
 def guarded(factor: Any, guard: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from epaup import lora
-from epaup.formats.base_model import SavedModel
+from epaup.formats.base_model import Matrix, SavedModel
 from epaup.formats.base_weights import IN_A_LAYER, plain_name
 from epaup.formats.model_names import WeightNames
 from epaup_tx.read.live.sharding import Weights, has_counted
@@ -27,7 +27,7 @@ class LiveBase:
         self._weights = weights
         self._modules = dict(zip(weights.tree.prefixes, weights.tree.modules, strict=True))
         adapters = set(model.peft_config)
-        self._has_other_values = _adapted_layers_differ(model, weights)
+        self._adapted_layers_differ = _adapted_layers_differ(model, weights)
         self.tensors = {
             name: tensor
             for name, tensor in self.described.items()
@@ -51,11 +51,16 @@ class LiveBase:
         trained = [name for name, tensor in self.tensors.items() if tensor.requires_grad]
         return [*trained, *self._weights.agree(self._moved_or_missing)]
 
-    def unchanged_weights(self) -> list[str]:
-        """The floating-point parameters that should still hold the base's own values."""
-        if self._has_other_values:
-            return [name for name in self._float_parameters() if ".base_layer." not in name]
-        return self._float_parameters()
+    def sample(self) -> dict[str, Matrix]:
+        """For the fingerprint, the first rows of the weights that only all ranks together hold."""
+        names = [
+            name
+            for name, tensor in self.tensors.items()
+            if tensor.dtype in _PLAIN_FLOATS and tensor.numel() and self._is_parameter(name)
+        ]
+        if self._adapted_layers_differ:
+            names = [name for name in names if ".base_layer." not in name]
+        return {self.plain(name): rows for name, rows in self._weights.sample(names).items()}
 
     def whole_module(self, name: str) -> list[str]:
         """Every tensor of the module that holds this one. Empty if PEFT could not save it."""
@@ -83,13 +88,6 @@ class LiveBase:
                 if hasattr(type(parent), "keys"):
                     return True
         return "original_module" in parts
-
-    def _float_parameters(self) -> list[str]:
-        return [
-            name
-            for name, tensor in self.tensors.items()
-            if tensor.dtype in _PLAIN_FLOATS and tensor.numel() and self._is_parameter(name)
-        ]
 
     def _is_parameter(self, name: str) -> bool:
         end = name.rfind(".") + 1

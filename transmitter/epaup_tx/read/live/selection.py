@@ -5,7 +5,7 @@ files lack, would be left out, and the fleet would answer as another model. Such
 added to `modules_to_save`, which stock PEFT loads.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,14 +67,19 @@ def saved_by_peft(model: Any, adapter: str, tensors: Mapping[str, Tensor]) -> di
 def refuse_left_out(base: LiveBase, names: list[str]) -> None:
     if not names:
         return
-    shown = ", ".join(map(base.plain, names[:_NAMES_SHOWN]))
-    if len(names) > _NAMES_SHOWN:
-        shown += f" and {len(names) - _NAMES_SHOWN} more"
+    shown = listed([base.plain(name) for name in names])
     raise InputError(
         f"this adapter cannot hold {shown}, which the model trains or the base's files lack",
         "if they are unchanged, freeze them with requires_grad_(False); "
         "if not, save the base as it is now and serve that",
     )
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    if len(names) > _NAMES_SHOWN:
+        shown += f" and {len(names) - _NAMES_SHOWN} more"
+    return shown
 
 
 def _saved_from_shards(model: Any, adapter: str, base: LiveBase) -> dict[str, Tensor]:
