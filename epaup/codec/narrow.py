@@ -21,7 +21,7 @@ _BITS = (1, 2, 4, 8)
 _SAMPLED_COLUMNS = 64
 # How large a byte is: about the bits in its distance from the centre.
 _MAGNITUDES = np.log2(1 + np.abs(np.arange(256) - CENTRE), dtype=np.float32)
-# The mean magnitudes above which a row takes 2, 4 and 8 bits. Measured on steps of Adam.
+# The mean magnitudes above which a row takes 2, 4 and 8 bits. Tuned on simulated steps of Adam.
 _THRESHOLDS = np.array([0.1, 0.55, 1.5])
 
 

@@ -93,7 +93,7 @@ def test_the_steps_of_a_run_share_their_pieces_which_end_on_whole_frames():
     for _ in range(2):
         old, new = snapshot(training), snapshot(training.step())
         plans.append(cut(new, read_structures(new.files), read_structures(old.files)))
-    assert all(first is second for first, second in zip(*plans, strict=True))
+    assert all(a is b for a, b in zip(*plans, strict=True) if a.file == WEIGHTS)
     starts = [piece.offset for piece in plans[0] if piece.file == WEIGHTS]
     assert starts[2:] == [MIB, 2 * MIB, 3 * MIB]
 

@@ -86,11 +86,11 @@ def cut(
     pieces: list[Piece] = []
     for name, structure in structures.items():
         codings = frozenset(whole.items() if name == WEIGHTS else ())
-        pieces += _cut_file(name, structure, source.get(name), codings)
+        cut_file = _cut_tensors if structure.layout else _cut_file
+        pieces += cut_file(name, structure, source.get(name), codings)
     return pieces
 
 
-@functools.lru_cache(maxsize=16)  # So that a training run's pieces are planned once.
 def _cut_file(
     name: str, new: Structure, old: Structure | None, whole: frozenset[tuple[str, Coding]]
 ) -> tuple[Piece, ...]:
@@ -104,6 +104,10 @@ def _cut_file(
         else:
             cutter.add_planes(part, old_start)
     return tuple(cutter.pieces)
+
+
+# So that a training run's pieces are planned once. Each entry keeps a whole header alive.
+_cut_tensors = functools.lru_cache(maxsize=4)(_cut_file)
 
 
 def _parts(new: Structure, old: Structure | None) -> Iterator[tuple[TensorEntry, int | None]]:
