@@ -60,7 +60,15 @@ class _Run:
     vetter: Vetter
     prober: Prober
     takes_templates: bool | None = None
-    is_over: bool = False
+    was_unreachable: bool = False
+
+    def goes_on(self, source: str, name: str, loaded: set[Claim], listed: set[str]) -> bool:
+        """Whether the server that now has this base, and lists these names, is still this run."""
+        if (self.facts.base_root, self.facts.base_name) != (source, name):
+            return False
+        if loaded:
+            return any(claim.name in listed for claim in loaded)
+        return not self.was_unreachable  # With nothing loaded, a restart leaves no other sign.
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,27 +235,22 @@ class RemoteEngine:
 
     def _look(self) -> tuple[_Run, set[str]]:
         """The server's present run, and the names that it lists from our folder."""
-        run, loaded_before = self._run, self._folders.loaded()
+        loaded_before = self._folders.loaded()
         try:
             card, listed = self._list_models()
         except UnavailableError:
-            if run and not loaded_before:
-                run.is_over = True  # With nothing loaded, a restart would leave no other sign.
+            if self._run:
+                self._run.was_unreachable = True
             raise
         source = self.base_source(card)
         with self._describing:
-            expected = loaded_before & self._folders.loaded()
-            run = self._run
-            has_restarted = bool(expected) and listed.isdisjoint(each.name for each in expected)
-            is_same_base = run and (run.facts.base_root, run.facts.base_name) == (
-                source,
-                card["id"],
-            )
-            if run and is_same_base and not (run.is_over or has_restarted):
-                return run, listed
-            self._run = self._describe(card, source)
-            for claim in expected:
-                claim.is_loaded = False
+            loaded = loaded_before & self._folders.loaded()
+            if self._run and self._run.goes_on(source, card["id"], loaded, listed):
+                self._run.was_unreachable = False
+            else:
+                self._run = self._describe(card, source)
+                for claim in loaded:
+                    claim.is_loaded = False
             return self._run, listed
 
     def _list_models(self) -> tuple[dict[str, Any], set[str]]:
@@ -278,9 +281,7 @@ class RemoteEngine:
         if chat.templates and not run.takes_templates:
             hint = "start the engine with --trust-request-chat-template and no --chat-template"
             if not run.base.config:
-                hint = (
-                    f"if it is the base's, let the receiver read {run.base.names[0]}; else {hint}"
-                )
+                hint += ", or if it is the base's, let the receiver read the base's files"
             chat = chat.refusing(f"{self.kind} does not take its chat template", hint)
         if chat.end_tokens and not self.takes_stop_tokens:
             chat = replace(chat, end_tokens=frozenset()).refusing(
