@@ -79,7 +79,7 @@ def verdict(engine: str, config: Config, tensors: Tensors, modules: Sequence[Mod
         except RefusedError as refusal:
             return Verdict("refuses", (refusal.message,))
         return Verdict("serves")
-    refusals = (*_beyond_lora(config, tensors, modules), *_unreadable(engine, modules))
+    refusals = (*_beyond_lora(engine, config, tensors, modules), *_unreadable(engine, modules))
     if refusals:
         return Verdict("refuses", refusals)
     if engine == "llama.cpp":
@@ -134,12 +134,15 @@ def missing_partners(modules: Sequence[Module]) -> list[str]:
     return list(missing)
 
 
-def _beyond_lora(config: Config, tensors: Tensors, modules: Sequence[Module]) -> Iterator[str]:
-    """What no external engine can compute."""
+def _beyond_lora(
+    engine: str, config: Config, tensors: Tensors, modules: Sequence[Module]
+) -> Iterator[str]:
+    """What is more than low-rank updates to a model of the engine's own."""
     if not lora.is_lora(config):
         yield f"it is {config.get('peft_type')}, not LoRA"
         return
-    if config.get("task_type") not in (None, "CAUSAL_LM"):
+    embeds_on_vllm = (engine, config.get("task_type")) == ("vllm", "FEATURE_EXTRACTION")
+    if config.get("task_type") not in (None, "CAUSAL_LM") and not embeds_on_vllm:
         yield f"its task is {config['task_type']}, not CAUSAL_LM"
     used = lora.features(config, tensors)
     beyond = [reason for feature, reason in _BEYOND_LORA.items() if feature in used]

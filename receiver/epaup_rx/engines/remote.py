@@ -31,7 +31,7 @@ from epaup.transport.inference.routes import OPENAI_ROUTES
 from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines.checks.describe import ServedBase, describe_base
 from epaup_rx.engines.checks.probe import Prober, Subject, make_trial
-from epaup_rx.engines.checks.questions import Ask, Question, takes_templates
+from epaup_rx.engines.checks.questions import Ask, Question, ask_server, takes_templates
 from epaup_rx.engines.checks.structure import EngineNeeds
 from epaup_rx.engines.checks.vetting import Vetted, Vetter
 from epaup_rx.engines.convert.low_rank import Updates
@@ -337,8 +337,7 @@ class RemoteEngine:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _ask(self, model: str, question: Question) -> Response:
-        body = {**question.body, "model": model}
-        return self.server.call(question.route, body, timeout=LOAD_SECONDS)
+        return ask_server(self.server, model, question, LOAD_SECONDS)
 
     def _drop(self, name: str) -> bool:
         """Never waits long and never fails: `_tidy` finishes what this leaves."""

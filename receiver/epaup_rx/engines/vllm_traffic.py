@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection, Mapping
 
 from epaup.errors import UnavailableError
-from epaup_rx.engines.checks.questions import ABOUT_TEXT
+from epaup_rx.engines.checks.questions import ABOUT_TEXT, ask_server
 from epaup_rx.engines.remote import ASK_SECONDS, TIDY_SECONDS
 from epaup_rx.engines.upstream import Upstream
 
@@ -51,8 +51,7 @@ class Traffic:
 
     def _wait_for_first_tokens(self, base: str) -> bool:
         """An adapter is named only from a request's first token on. Prompts are read in order."""
-        request = {**ABOUT_TEXT.body, "model": base}
-        return self._server.call(ABOUT_TEXT.route, request, timeout=ASK_SECONDS).is_success
+        return ask_server(self._server, base, ABOUT_TEXT, ASK_SECONDS).is_success
 
     def _adapters_in_use(self) -> set[str] | None:
         """A series' value is the time at which its adapters last ran. None if it takes too long."""

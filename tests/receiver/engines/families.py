@@ -103,6 +103,14 @@ def llava_adapter(base, folder, seed=1, trains_tower=True, targets=("q_proj", "v
     return model, models.release(models.save(model, folder / f"v{seed}"), base, seed)
 
 
+def embedding_adapter(base, folder):
+    """On the model without its head, as retrievers are trained."""
+    model = tf.AutoModel.from_pretrained(base, dtype=torch.float32)
+    config = peft.LoraConfig(task_type="FEATURE_EXTRACTION", target_modules=["q_proj", "up_proj"])
+    model = models.randomise(peft.get_peft_model(model, config).eval(), 1, 0.1)
+    return model, models.release(models.save(model, folder / "v1"), base)
+
+
 def save_mixture(folder, model_type):
     tf.logging.disable_progress_bar()
     torch.manual_seed(0)

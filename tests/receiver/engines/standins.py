@@ -141,7 +141,7 @@ class VllmStandIn(StandIn):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         self.running, self.waiting, self.has_metrics, self._series = [], 0, True, {}
-        self.ranks, self.server_info = 1, None
+        self.ranks, self.server_info, self.pools = 1, None, False
 
     def guard(self, path, key):
         if self.key and path.startswith("/v1") and key != self.key:
@@ -160,12 +160,18 @@ class VllmStandIn(StandIn):
         if path == "/v1/unload_lora_adapter":
             found = self.paths.pop(body["lora_name"], None)
             return (200, "Success") if found else self.error(404, "cannot be found.")
+        if self.pools and path != "/pooling":
+            return 404, {"detail": "Not Found"}
         model = body["model"]
         if model != self.served_name and model not in self.paths:
             return self.error(404, f"The model `{model}` does not exist.")
         if body.get("max_tokens", 1) < 1:
             return self.error(400, "max_tokens must be at least 1")
-        return self.complete(model, model if model in self.paths else None, body)
+        status, answer = self.complete(model, model if model in self.paths else None, body)
+        if self.pools:
+            (top,) = answer["choices"][0]["logprobs"]["top_logprobs"]
+            return status, {"data": [{"data": list(top.values())}]}
+        return status, answer
 
     @staticmethod
     def error(status, message):

@@ -1,4 +1,4 @@
-"""Multimodal models and mixtures of experts on real vLLM. `make test-engines` runs these."""
+"""Multimodal models, retrievers and experts on real vLLM. `make test-engines` runs these."""
 
 import contextlib
 import subprocess
@@ -12,13 +12,18 @@ from epaup.errors import RefusedError
 from epaup_rx.engines.checks.questions import about_an_image
 from epaup_rx.engines.registry import open_engine
 from tests.receiver.engines import families, models
-from tests.receiver.engines.calls import ask, live, rewrite
+from tests.receiver.engines.calls import ask, live, relay, rewrite
 from tests.receiver.engines.real import INSTALLED, KEY, RealVllm, needs_engines
 from tests.receiver.engines.standins import VllmStandIn
 
 pytestmark = [needs_engines, pytest.mark.timeout(1800)]
 
 TOLERANCE = 2e-3
+# vLLM's LLaVA imports this for another tower. It needs torchvision, which the CPU build lacks.
+WITHOUT_PIXTRAL = """
+import sys, unittest.mock
+sys.modules["transformers.models.pixtral.image_processing_pixtral"] = unittest.mock.Mock()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -28,8 +33,12 @@ def base(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(base, tmp_path_factory):
-    with RealVllm(base, tmp_path_factory.mktemp("vllm") / "log") as server:
-        yield server
+    folder = tmp_path_factory.mktemp("vllm")
+    (folder / "sitecustomize.py").write_text(WITHOUT_PIXTRAL)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder))
+        with RealVllm(base, folder / "log") as server:
+            yield server
 
 
 @pytest.fixture
@@ -82,6 +91,25 @@ def test_a_trained_tower_is_applied_with_its_flag(engine, server, base, tmp_path
     targets = ["q_proj", "v_proj", "fc1", "linear_1"]
     model, release = families.llava_adapter(base, tmp_path, targets=targets)
     assert_equals_peft(engine, live(engine, release), model)
+
+
+def test_a_retrievers_embeddings_equal_pefts(tmp_path):
+    base = models.save_model(tmp_path / "tiny")
+    model, release = families.embedding_adapter(base, tmp_path)
+    tokens = list(range(60, 84))
+    with RealVllm(base, tmp_path / "log", "--runner", "pooling", "--convert", "embed") as server:
+        engine = open_engine(f"vllm={server.url}", store=tmp_path, api_key=KEY)
+        with contextlib.closing(engine):
+            answer = relay(engine, live(engine, release), "/v1/embeddings", input=tokens)
+
+    @torch.no_grad()
+    def distance():
+        last = model(input_ids=torch.tensor([tokens])).last_hidden_state[0, -1]
+        return torch.dist(torch.tensor(answer["data"][0]["embedding"]), last / last.norm())
+
+    assert distance() < TOLERANCE
+    with model.disable_adapter():
+        assert distance() > 10 * TOLERANCE
 
 
 def test_vllms_loader_reads_the_experts_that_peft_computes(tmp_path):

@@ -25,7 +25,7 @@ from epaup_rx.engines.checks.questions import (
     about_an_image,
     distance,
     is_finite,
-    read_logprobs,
+    read_scores,
 )
 from epaup_rx.engines.checks.structure import kind_of
 from epaup_rx.engines.checks.values import Values
@@ -72,13 +72,13 @@ class Prober:
         has_unproven = bool(self._unproven(adapter))
         if not has_unproven and not self._has_jumped(adapter):
             return
-        answer = read_logprobs(subject.adapter(ABOUT_TEXT))
+        answer = read_scores(subject.adapter(ABOUT_TEXT))
         if not is_finite(answer):
             raise _not_a_number(adapter, subject)
         if has_unproven:
             with self._proving:
                 self._prove(self._unproven(adapter), adapter, subject)
-        elif answer == read_logprobs(subject.base(ABOUT_TEXT)):
+        elif answer == read_scores(subject.base(ABOUT_TEXT)):
             # Rounding may hide an early step. Or the engine is not what it was.
             self._prove(self.trials_needed(adapter), adapter, subject)
         self._last_probed[adapter.release.name] = (adapter.structure.identity, adapter.values)
@@ -136,8 +136,8 @@ def _answers_differ(kind: str, changed: Ask, unchanged: Ask) -> bool:
     with_change, without = [], []
     # In turns, so that other requests in the batch cannot disturb one side alone.
     for _ in range(_REPEATS):
-        without.append(read_logprobs(unchanged(question)))
-        with_change.append(read_logprobs(changed(question)))
+        without.append(read_scores(unchanged(question)))
+        with_change.append(read_scores(changed(question)))
         if not is_finite(without[-1]):
             raise _base_is_broken()
         if distance(with_change[-1], without[-1]) > _BEYOND_ROUNDING:
@@ -149,7 +149,7 @@ def _answers_differ(kind: str, changed: Ask, unchanged: Ask) -> bool:
 
 
 def _not_a_number(adapter: Vetted, subject: Subject) -> Exception:
-    if not is_finite(read_logprobs(subject.base(ABOUT_TEXT))):
+    if not is_finite(read_scores(subject.base(ABOUT_TEXT))):
         return _base_is_broken()
     return RefusedError(
         f"with {adapter.release.label} the engine computes NaN",

@@ -7,8 +7,11 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from epaup.errors import UnavailableError
 from epaup.transport.inference.client import Response, complaint
+from epaup_rx.engines.upstream import Upstream
 
 _IMAGE_SIDE = 64
 
@@ -23,14 +26,23 @@ class Question(NamedTuple):
 Ask = Callable[[Question], Response]
 """Puts a question to one model in an engine."""
 
-Logprobs = dict[Any, float]
-"""Of the likeliest tokens."""
+Scores = dict[Any, float]
+"""The log-probabilities of the likeliest tokens, or the values of an embedding."""
 
 # Token ids, which every model has, so that no tokenizer can fold the prompt into one token.
+_TOKENS = list(range(40, 56))
 ABOUT_TEXT = Question(
-    "/v1/completions",
-    {"prompt": list(range(40, 56)), "max_tokens": 1, "temperature": 0, "logprobs": 5},
+    "/v1/completions", {"prompt": _TOKENS, "max_tokens": 1, "temperature": 0, "logprobs": 5}
 )
+_ABOUT_POOLED_TEXT = Question("/pooling", {"input": _TOKENS})
+
+
+def ask_server(server: Upstream, model: str, question: Question, timeout: float) -> Response:
+    """A vLLM that embeds or classifies has no completions, and is asked for its vector instead."""
+    response = server.call(question.route, {**question.body, "model": model}, timeout=timeout)
+    if response.status_code == 404 and question is ABOUT_TEXT:
+        return ask_server(server, model, _ABOUT_POOLED_TEXT, timeout)
+    return response
 
 
 def about_an_image() -> Question:
@@ -60,19 +72,14 @@ def takes_templates(ask: Ask) -> bool:
     return len(lengths) == 2
 
 
-def read_logprobs(response: Response) -> Logprobs:
-    """From either of OpenAI's two layouts. Raises UnavailableError for any other answer."""
+def read_scores(response: Response) -> Scores:
+    """Raises UnavailableError for an answer that has none."""
     if not response.is_success:
         if "not JSON compliant" in response.text:  # How a server fails to write NaN.
             return {"": math.nan}
         raise _failed(response)
     try:
-        found = response.json()["choices"][0]["logprobs"]
-        if "content" in found:
-            entries = found["content"][0]["top_logprobs"]
-            top = {entry.get("id", entry.get("token")): entry["logprob"] for entry in entries}
-        else:
-            top = dict(found["top_logprobs"][0])
+        top = _scores_in(response.json())
     except (ValueError, LookupError, TypeError, AttributeError):
         top = {}
     if not top:
@@ -83,11 +90,11 @@ def read_logprobs(response: Response) -> Logprobs:
     return {token: math.nan if value is None else value for token, value in top.items()}
 
 
-def is_finite(answer: Logprobs) -> bool:
+def is_finite(answer: Scores) -> bool:
     return all(math.isfinite(value) for value in answer.values())
 
 
-def distance(first: Logprobs, second: Logprobs) -> float:
+def distance(first: Scores, second: Scores) -> float:
     """The largest change of a token. One that an answer lacks counts as its least likely."""
     if not (is_finite(first) and is_finite(second)):
         return math.inf
@@ -97,6 +104,19 @@ def distance(first: Logprobs, second: Logprobs) -> float:
         for token in first | second
     ]
     return max(changes)
+
+
+def _scores_in(answer: dict[str, Any]) -> Scores:
+    if "data" in answer:
+        vector = np.array(answer["data"][0]["data"], np.float64).reshape(-1)
+        largest = np.abs(vector).max() or 1.0
+        return dict(enumerate((vector / largest).tolist()))
+    # Completions and chats have a layout each.
+    found = answer["choices"][0]["logprobs"]
+    if "content" not in found:
+        return dict(found["top_logprobs"][0])
+    entries = found["content"][0]["top_logprobs"]
+    return {entry.get("id", entry.get("token")): entry["logprob"] for entry in entries}
 
 
 def _failed(response: Response) -> UnavailableError:

@@ -82,9 +82,15 @@ def check_structure(
     found = verdict(engine.kind, contents.config, layout.tensors, kept)
     if found.outcome == "refuses":
         return Structure((), {}, {}, found, False, (), 0)
+    # A decoder that was loaded without its head names its modules one level down.
+    is_headless = contents.config.get("task_type") == "FEATURE_EXTRACTION" and base.complete
+    modules = []
     for module in kept:
-        _check_shape(module, base)
-    modules = [module._replace(name=engine.module_name(module.name)) for module in kept]
+        name = module.name
+        if is_headless and name not in base.shapes:
+            name = f"model.{name}"
+        _check_shape(module._replace(name=name), base)
+        modules.append(module._replace(name=engine.module_name(name)))
     zeros = _zero_shapes(engine.zeros_beside(modules), base)
     changes = []
     if untrained:

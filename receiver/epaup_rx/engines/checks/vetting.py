@@ -99,6 +99,8 @@ class Vetter:
         config, weights = release.path / CONFIG, release.path / WEIGHTS
         if not (config.is_file() and weights.is_file()):
             raise self._cannot_run(release, [f"it has no {CONFIG} with an {WEIGHTS}"])
+        if (release.path / "modules.json").exists():
+            raise self._cannot_run(release, ["it has sentence-transformers modules of its own"])
         check_limit(f"bytes in {CONFIG}", config.stat().st_size, LIMITS.config_bytes)
         contents = self._contents(config.read_bytes(), read_layout(weights))
         tensors = {}

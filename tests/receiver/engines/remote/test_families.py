@@ -129,3 +129,16 @@ def test_gpt2s_transposed_layers_fit_whatever_the_config_says(engine, server, tm
     rewrite(release, lambda key, t: (key, t[:64] if "c_attn.lora_B" in key else t))
     with pytest.raises(RefusedError, match=r"c_attn is \(64, 32\), but \(96, 32\)"):
         engine.load(release)
+
+
+def test_a_server_that_only_embeds_is_probed_by_its_vectors(engine, server, base, tmp_path):
+    server.pools, server.ignored_modules = True, ["up_proj"]
+    model, release = families.embedding_adapter(base, tmp_path)
+    with pytest.raises(RefusedError, match="up_proj it answers"):
+        live(engine, release)
+    server.ignored_modules = []
+    read = server.updates[live(engine, release).name]
+    assert read.keys() == {f"model.{name}" for name in models.updates(model)}
+    (release.path / "modules.json").write_text("[]")
+    with pytest.raises(RefusedError, match="sentence-transformers modules"):
+        engine.load(release)
