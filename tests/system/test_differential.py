@@ -3,7 +3,7 @@
 Each adapter is published, and served on its base as a module and by name. It must give the
 trainer's outputs, and may be refused only if stock PEFT does not give them either.
 
-A seeded sample runs by default. All of it takes about half an hour:
+A seeded sample runs by default. This runs all of it:
 
     EPAUP_TEST_CASES=all pytest tests/system/test_differential.py
 """

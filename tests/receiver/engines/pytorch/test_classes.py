@@ -130,3 +130,35 @@ def test_a_grown_vocabulary_that_peft_did_not_save_is_refused_with_that_cause(tm
         go_live(engine, tmp_path)
     model.save_pretrained(tmp_path / "whole", save_embedding_layers=True)
     assert go_live(engine, tmp_path / "whole").model(TOKENS).logits.shape[-1] == 136
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "listed"),
+    [
+        (r".*language_model.*[qv]_proj", {"target_modules": ["q_proj", "v_proj"]}),
+        (
+            r".*language_model.*q_proj",
+            {"target_modules": ".*_proj", "exclude_modules": ".*[^q]_proj"},
+        ),
+        (r".*language_model.*self_attn.*_proj", {"target_modules": "all-linear"}),
+    ],
+)
+def test_a_config_may_name_a_whole_part_that_was_not_trained(trained_on, listed, tmp_path):
+    base = saved_base("llava")
+    model = trained(ARCHITECTURES["llava"].load(base), lora(trained_on), tmp_path / "exact")
+    engine = PyTorchEngine(str(base), "cpu")
+
+    assert_served(go_live(engine, edited(tmp_path / "exact", tmp_path / "wider", **listed)), model)
+
+    def torn(tensors):
+        return {key: tensor for key, tensor in tensors.items() if ".layers.1." not in key}
+
+    with pytest.raises(RefusedError, match=r"lack .*language_model\.layers\.1"):
+        go_live(engine, edited(tmp_path / "exact", tmp_path / "torn", torn, **listed))
+
+
+def test_a_pattern_ties_the_head_as_a_list_does(tmp_path):
+    base = saved_base("llama-tied")
+    config = lora(".*(embed_tokens|q_proj)", ensure_weight_tying=True)
+    model = trained(ARCHITECTURES["llama-tied"].load(base), config, tmp_path)
+    assert_served(go_live(PyTorchEngine(str(base), "cpu"), tmp_path), model)

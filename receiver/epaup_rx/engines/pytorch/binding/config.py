@@ -9,13 +9,15 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from peft import PeftConfig
+from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from torch import nn
 
 from epaup import lora
 from epaup.errors import RefusedError
-from epaup_rx.engines.pytorch.binding.renaming import layers_of
+from epaup_rx.engines.pytorch.binding.renaming import has_separate_experts, layers_of
 
 _PLAIN = re.compile(r"[\w.-]{1,512}")
+_NUMBER = re.compile(r"\.\d+\.")
 _MOST_NAMES = 256
 
 Names = Mapping[str, str]
@@ -23,7 +25,7 @@ Names = Mapping[str, str]
 
 
 def peft_config(
-    given: lora.Config, base: nn.Module, keys: Iterable[str], renamed: Mapping[str, str]
+    given: lora.Config, base: nn.Module, keys: Collection[str], renamed: Mapping[str, str]
 ) -> PeftConfig:
     """The config for inference on `base`, with no pattern left that the adapter's author wrote.
 
@@ -36,11 +38,15 @@ def peft_config(
     else:
         parameters = bool(given.get("target_parameters"))
         names = {name: name for name in _names(base, keys, parameters)}
+    if given.get("ensure_weight_tying"):  # PEFT ties layers if the pattern matches a bare name.
+        names = {name: name for name in EMBEDDING_LAYER_NAMES} | names
     if config["peft_type"] != "ADAPTION_PROMPT":  # Its target is an ending, not a pattern.
         _resolve_targets(config, names, always=bool(renamed))
     for option in ("exclude_modules", "feedforward_modules"):
         if config.get(option) and isinstance(config[option], str):
             config[option] = _exactly(_matching(_rules(config[option]), names))
+    if lora.is_lora(given) and not renamed:
+        _exclude_unsaved(config, base, keys)
     _check_plain("modules_to_save", config.get("modules_to_save") or (), _MOST_NAMES)
     if renamed and config.get("modules_to_save"):
         config["modules_to_save"] = _renamed_wholes(config["modules_to_save"], renamed)
@@ -94,6 +100,38 @@ def _resolve_targets(config: dict[str, Any], names: Names, always: bool) -> None
     config["target_modules"] = _exactly(matched)
     for option in ("layers_pattern", "layers_to_transform"):
         config.pop(option, None)
+
+
+def _exclude_unsaved(config: dict[str, Any], base: nn.Module, keys: Iterable[str]) -> None:
+    """Some exporters name more layers than were trained. PEFT leaves those as they are.
+
+    Only a whole stack may be absent, such as a vision tower, or under "all-linear" a whole kind of
+    layer. Anything less is a torn save, and is refused later.
+    """
+    if config.get("init_lora_weights") is False:  # PEFT would give them random values.
+        return
+    group = _kind if str(config.get("target_modules")).lower() == "all-linear" else _stack
+    adapted = layers_of(key for key in keys if ".lora_" in key)
+    saved = {group(layer) for layer in adapted}
+    layers = [name for name, module in base.named_modules() if "weight" in module._parameters]
+    unsaved = [name for name in layers if group(name) and group(name) not in saved]
+    if not unsaved or not adapted & set(layers) or has_separate_experts(adapted):
+        return
+    excluded = config.get("exclude_modules") or ()
+    if isinstance(excluded, str):
+        config["exclude_modules"] = f"{excluded}|{_exactly(unsaved)}"
+    else:
+        config["exclude_modules"] = [*excluded, *unsaved]
+
+
+def _stack(name: str) -> str:
+    """The numbered layers that it is part of, if any: "model.layers"."""
+    match = _NUMBER.search(name)
+    return name[: match.start()] if match else ""
+
+
+def _kind(name: str) -> str:
+    return _NUMBER.sub(".", name)
 
 
 def _resolve_table(table: dict[str, Any], names: Names) -> dict[str, Any]:
