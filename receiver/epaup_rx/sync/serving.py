@@ -23,6 +23,8 @@ class Serving:
     def __init__(self, services: Services, name: str) -> None:
         self.is_announcing = False
         """The user's callbacks are being told of a change."""
+        self.is_suspect = False
+        """Something on disk has been touched."""
         self._services = services
         self._store = services.store
         self._slots = services.slots
@@ -31,7 +33,6 @@ class Serving:
         self._linked: Choice | None = None
         self._in_ledger: Choice | None = None
         self._announced: StoredRelease | None = None
-        self._is_suspect = False
         self._has_run = False
 
     @property
@@ -64,26 +65,26 @@ class Serving:
         """From any thread: whether something on disk has been touched. The next step mends it."""
         slots = self._slots.usable(self._name)
         if not all(self._store.is_untouched(self._name, slot.release.digest) for slot in slots):
-            self._is_suspect = True
+            self.is_suspect = True
         linked = self._linked
         if linked and not self._store.has_state(self._name, linked.pointer):
-            self._is_suspect = True
-        return self._is_suspect
+            self.is_suspect = True
+        return self.is_suspect
 
-    def check(self, choices: Choices) -> bool:
-        """Withdraw what is damaged, or what the engine no longer takes. False if the disk was touched."""
+    def withdraw_if_refused(self, choices: Choices) -> None:
+        """An engine that has restarted may no longer take the live version."""
         slot = self._slot
         if slot and isinstance(slot.failure, RefusedError):
             choices.refuse(slot.pointer, slot.failure)
             self._slots.withdraw([slot])
-        if not self._is_suspect:
-            return True
-        self._is_suspect = False
+
+    def withdraw_damaged(self) -> None:
+        """Hash what has been touched, and have the link and the ledger written again."""
+        self.is_suspect = False
         self._linked = None
         self._in_ledger = None
         damaged = [slot for slot in self._slots.usable(self._name) if not self._is_intact(slot)]
         self._slots.withdraw(damaged, damaged=True)
-        return False
 
     def restore(self, keyring: TrustedKeyring, choices: Choices, held_at: int | None) -> None:
         """If nothing is serving, after a start or damage on disk, serve the last good version."""

@@ -65,9 +65,8 @@ class Updater:
     def step(self, desired: DesiredState) -> float:
         """Do what can be done now. Gives the seconds after which to step again, even if not woken."""
         if desired.keyring is None:
-            self._services.slots.set_outlook(
-                self.name, Outlook(), settled=desired.link is Link.DOWN
-            )
+            is_offline = desired.link is Link.DOWN
+            self._services.slots.set_outlook(self.name, Outlook(), settled=is_offline)
             return math.inf
         self._step_began = time.monotonic()
         self._notice_recoveries(desired)
@@ -97,9 +96,10 @@ class Updater:
         newest = self._heads.newest
         if newest is self._choices.head or self._must_finish_first(keyring, newest):
             return
-        self._choices = Choices(newest, [])
         if newest and not self._held:
             self._choices = Choices.of(newest, self._services.receiver_id)
+        else:
+            self._choices = Choices(newest, [])
         self._retry_at = -math.inf
         best = self._best_choice(keyring)
         if self._delivery and best and self._delivery.choice.pointer == best.pointer:
@@ -132,7 +132,9 @@ class Updater:
             self._collect()
             self._recover()
             return
-        if not self.serving.check(self._choices):
+        self.serving.withdraw_if_refused(self._choices)
+        if self.serving.is_suspect:
+            self.serving.withdraw_damaged()
             self._heads.save_again()
         if not (self._delivery and self._delivery.is_proposed):
             self.serving.restore(keyring, self._choices, self._held.version if self._held else None)
@@ -145,6 +147,7 @@ class Updater:
             self._recover()
 
     def _pursue(self, keyring: TrustedKeyring) -> None:
+        """Start a delivery of the best choice, or carry on with the one under way."""
         best = self._best_choice(keyring)
         if self._delivery is None and best and self.serving.serves(best.pointer):
             # A fallback stays in the name of whoever introduced it, should this key be revoked.
@@ -176,6 +179,7 @@ class Updater:
                 raise
 
     def _advance(self, delivery: Delivery) -> None:
+        """Download, load, switch and link, as far as that goes without waiting."""
         try:
             delivery.check()
         finally:
@@ -201,8 +205,8 @@ class Updater:
     def _download(self, delivery: Delivery) -> None:
         if self._is_downloading() or self.serving.is_announcing:
             return
-        record, self.record_at_hand = self.record_at_hand, b""
-        delivery.download(record, has_run=self.serving.has_run())
+        delivery.download(self.record_at_hand, has_run=self.serving.has_run())
+        self.record_at_hand = b""
 
     def _count(self, delivery: Delivery) -> None:
         """Take over what a download that has ended fetched, and found damaged."""
@@ -350,7 +354,10 @@ class Updater:
             return seconds  # The next attempt carries on from what is there.
         if self._delivery and not self._delivery.is_proposed:
             return seconds
-        keep = [*slots.needed(self.name), *(choice.pointer for choice in self._choices.ranked)]
+        keep = slots.needed(self.name)
+        ranked = [choice.pointer for choice in self._choices.ranked]
+        if ranked and not self.serving.serves(ranked[0]):
+            keep += ranked  # For the next attempt, or as the source of the next delta.
         if not store.collect(self.name, keep):
             return min(seconds, 2)  # Another process has borrowed one.
         return seconds

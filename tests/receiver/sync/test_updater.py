@@ -291,7 +291,7 @@ def test_the_store_holds_no_more_than_its_bound_however_fast_versions_come(stage
     receiver = stage.receiver(keep_versions=3)
     pointers = []
     for version in range(1, 13):
-        pointers.append(stage.publish(version))
+        pointers.append(stage.publish(version, fallback=pointers[0] if pointers else None))
         stage.says("live", version)
     eventually(lambda: on_disk(receiver) == {pointer.release for pointer in pointers[-3:]})
     eventually(lambda: not list(receiver.store.glob("staging/*/*")))
