@@ -82,7 +82,8 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> None:
     """`pwrite`, until all is written: on a filling disk it may write only part."""
     while data:
         written = os.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written
+        data = data[written:]
+        offset += written
 
 
 def read_file(path: Path) -> bytes | None:
@@ -137,10 +138,13 @@ def _names_in(folder: Path) -> list[str]:
 @contextlib.contextmanager
 def lock(path: Path, *, wait: bool = True, shared: bool = False) -> Iterator[None]:
     """Hold `flock` on a file or folder. Without `wait`, BlockingIOError if another does."""
-    descriptor, owner = os.open(path, os.O_RDONLY), os.getpid()
+    descriptor = os.open(path, os.O_RDONLY)
+    owner = os.getpid()
     try:
         kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-        fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
+        if not wait:
+            kind |= fcntl.LOCK_NB
+        fcntl.flock(descriptor, kind)
         yield
     finally:
         # Closing is not enough: a child forked meanwhile shares the lock, and would keep it.

@@ -53,19 +53,16 @@ def sign(payload_type: str, payload: bytes, *keys: PrivateKey) -> Envelope:
 def is_signed_by(envelope: Envelope, payload_type: str, public: bytes) -> bool:
     keyid = digest_of(public)
     signature = next((s.sig for s in envelope.signatures if s.keyid == keyid), None)
-    if (
-        signature is None
-        or len(signature) > _SIGNATURE_BYTES
-        or envelope.payload_type != payload_type
-    ):
+    if signature is None or len(signature) > _SIGNATURE_BYTES:
         return False
-    return _holds(
-        signature, hashlib.sha256(_to_sign(payload_type, envelope.payload)).digest(), public
-    )
+    if envelope.payload_type != payload_type:
+        return False
+    digest = hashlib.sha256(_to_sign(payload_type, envelope.payload)).digest()
+    return _is_valid(signature, digest, public)
 
 
 @functools.lru_cache(maxsize=256)  # One keyring and one head are judged at several points.
-def _holds(signature: bytes, digest: bytes, public: bytes) -> bool:
+def _is_valid(signature: bytes, digest: bytes, public: bytes) -> bool:
     try:
         load_public(public).verify(signature, digest, ec.ECDSA(utils.Prehashed(hashes.SHA256())))
     except InvalidSignature:

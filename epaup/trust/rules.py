@@ -111,9 +111,9 @@ def open_keyring(*line: Envelope) -> TrustedKeyring:
 
 def newer_of(held: TrustedKeyring | None, anchor: Anchor) -> Anchor:
     """Where to start from: what was accepted before, unless a later invite has gone further."""
-    return (
-        held if held and held.fleet == anchor.fleet and held.version >= anchor.version else anchor
-    )
+    if held and held.fleet == anchor.fleet and held.version >= anchor.version:
+        return held
+    return anchor
 
 
 def accept_keyring(known: Anchor, offered: Sequence[Envelope]) -> TrustedKeyring:
@@ -130,8 +130,8 @@ def accept_keyring(known: Anchor, offered: Sequence[Envelope]) -> TrustedKeyring
             continue
         if not is_signed_by(envelope, KEYRING_TYPE, known.root):
             raise TrustError(f"keyring {newest} is not signed by the fleet's root key", INVESTIGATE)
-        held = known.envelope.payload if isinstance(known, TrustedKeyring) else envelope.payload
-        if newest == known.version and envelope.payload != held:
+        is_rival = isinstance(known, TrustedKeyring) and envelope.payload != known.envelope.payload
+        if newest == known.version and is_rival:
             raise TrustError(f"two different keyrings have version {newest}", RECOVER)
         known = keyring
     if newest < known.version or not isinstance(known, TrustedKeyring):
@@ -179,7 +179,8 @@ def accept_head(
     """A verified head that is no step back. With `now`, it has not expired either."""
     head = verify_head(keyring, name, envelope)
     sequence = head.body.sequence
-    if floor := highest(keyring, name, floors):
+    floor = highest(keyring, name, floors)
+    if floor:
         if sequence < floor.body.sequence:
             raise TrustError(
                 f"head {sequence} of {name!r} is older than head {floor.body.sequence}, "

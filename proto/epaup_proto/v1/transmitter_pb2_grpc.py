@@ -194,6 +194,7 @@ class TransmitterServicer(object):
 
     def Upload(self, request_iterator, context):
         """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames.
+        ABORTED: the bytes before `offset` are not here.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -90,7 +90,9 @@ class TransmitterStub:
         epaup_proto.v1.transmitter_pb2.UploadRequest,
         epaup_proto.v1.transmitter_pb2.UploadResponse,
     ]
-    """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames."""
+    """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames.
+    ABORTED: the bytes before `offset` are not here.
+    """
 
     Uploaded: grpc.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.UploadedRequest,
@@ -197,7 +199,9 @@ class TransmitterAsyncStub:
         epaup_proto.v1.transmitter_pb2.UploadRequest,
         epaup_proto.v1.transmitter_pb2.UploadResponse,
     ]
-    """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames."""
+    """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames.
+    ABORTED: the bytes before `offset` are not here.
+    """
 
     Uploaded: grpc.aio.UnaryUnaryMultiCallable[
         epaup_proto.v1.transmitter_pb2.UploadedRequest,
@@ -324,7 +328,9 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[epaup_proto.v1.transmitter_pb2.UploadRequest],
         context: _ServicerContext,
     ) -> typing.Union[epaup_proto.v1.transmitter_pb2.UploadResponse, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.UploadResponse]]:
-        """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames."""
+        """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames.
+        ABORTED: the bytes before `offset` are not here.
+        """
 
     @abc.abstractmethod
     def Uploaded(

@@ -7,7 +7,10 @@ import sys
 import pytest
 
 from epaup.errors import ConflictError
+from epaup_tx import Admin
 from tests.synthetic import Training, square, weights_of
+from tests.system.test_faults import brittle_link
+from tests.transmitter.steps import Trainer
 
 SUSPENDED = """
 import sys
@@ -38,3 +41,16 @@ def test_a_suspended_trainer_holds_up_no_rollback_and_no_publish_for_ever(traine
             suspended.send_signal(signal.SIGCONT)
         assert suspended.communicate()[0] == b"4\n"
     assert weights_of(trainer.fetch("a")) == weights_of(folder)
+
+
+def test_an_upload_resumes_on_a_link_that_never_lasts_for_a_whole_frame(fleet, tmp_path):
+    with brittle_link(fleet.address, 300_000) as address, Admin() as admin:
+        far = {
+            "home": tmp_path / "far",
+            "invite": admin.invite("publish", address=address).invite,
+            "key": fleet.home / "keys/publisher.pem",
+        }
+        with Trainer(tmp_path / "a", width=32768, **far) as trainer:
+            assert trainer.step().wire_bytes > 4 * 300_000
+        assert weights_of(admin.fetch("a")) == trainer.contents[1]
+    assert list(fleet.home.glob("transmitter/blobs/.uploads/*")) == []

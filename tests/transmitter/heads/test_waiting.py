@@ -36,7 +36,7 @@ class Puppet:
         self._connection.close()
 
 
-class Scene:
+class Rig:
     def __init__(self, fleet, name, stack):
         self.fleet = fleet
         self._name = name
@@ -76,56 +76,56 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture
-def scene(shared, request):
+def rig(shared, request):
     with contextlib.ExitStack() as stack:
-        yield Scene(shared, request.node.name[5:45], stack)
+        yield Rig(shared, request.node.name[5:45], stack)
 
 
-def test_each_copy_of_one_store_is_waited_for(scene):
-    first, second = scene.receiver(instance="1"), scene.receiver(instance="2")
-    published = scene.publish()
+def test_each_copy_of_one_store_is_waited_for(rig):
+    first, second = rig.receiver(instance="1"), rig.receiver(instance="2")
+    published = rig.publish()
     first.say(1)
-    eventually(lambda: (1, 2) in scene.counts)
+    eventually(lambda: (1, 2) in rig.counts)
     assert not published.done()
     second.say(1)
     assert [r.instance for r in published.result().receivers] == ["1", "2"]
     assert published.result().followers == 2
 
 
-def test_a_receiver_that_restarts_takes_its_own_place(scene):
-    before = scene.receiver(secret=b"r", instance="1")
-    published = scene.publish()
+def test_a_receiver_that_restarts_takes_its_own_place(rig):
+    before = rig.receiver(secret=b"r", instance="1")
+    published = rig.publish()
     before.close()
-    eventually(lambda: not scene.receivers()[0].connected)
-    scene.receiver(secret=b"r", instance="2").say(1)
+    eventually(lambda: not rig.receivers()[0].connected)
+    rig.receiver(secret=b"r", instance="2").say(1)
     assert [r.instance for r in published.result().receivers] == ["2"]
-    assert len(scene.receivers()) == 1
+    assert len(rig.receivers()) == 1
 
 
-def test_another_base_and_a_held_version_are_not_waited_for(scene):
-    ours, other, held = (scene.receiver(secret=secret) for secret in (b"a", b"b", b"c"))
-    published = scene.publish()
+def test_another_base_and_a_held_version_are_not_waited_for(rig):
+    ours, other, held = (rig.receiver(secret=secret) for secret in (b"a", b"b", b"c"))
+    published = rig.publish()
     other.say(1, pb.PHASE_OTHER_BASE)
     held.say(0, pb.PHASE_FETCHING, held_at=7)
     ours.say(1)
     assert [r.state for r in published.result().receivers] == ["live"]
-    assert "1 of 1 receivers current" in scene.fleet.tx("status", published.result().name).stdout
+    assert "1 of 1 receivers current" in rig.fleet.tx("status", published.result().name).stdout
 
 
-def test_a_base_that_no_follower_has_is_a_refusal(scene):
-    other = scene.receiver(secret=b"o")
-    published = scene.publish()
+def test_a_base_that_no_follower_has_is_a_refusal(rig):
+    other = rig.receiver(secret=b"o")
+    published = rig.publish()
     other.say(1, pb.PHASE_OTHER_BASE, reason="it is for another model")
     with pytest.raises(RefusedError, match="another model"):
         published.result()
 
 
-def test_a_canary_that_reached_no_receiver_fails(scene):
-    receiver = scene.receiver(secret=b"n")
-    published = scene.publish()
+def test_a_canary_that_reached_no_receiver_fails(rig):
+    receiver = rig.receiver(secret=b"n")
+    published = rig.publish()
     receiver.say(1)
     published.result()
-    published = scene.publish(canary=1e-9)
+    published = rig.publish(canary=1e-9)
     receiver.say(2, runs=1)
     with pytest.raises(WaitError, match="reached no receiver"):
         published.result()
@@ -134,14 +134,14 @@ def test_a_canary_that_reached_no_receiver_fails(scene):
 @pytest.mark.parametrize("end", ["stop", "kill"])
 def test_receivers_from_before_a_restart_are_waited_for(shared, end):
     with contextlib.ExitStack() as stack:
-        scene = Scene(shared, end, stack)
-        quick, slow = (scene.receiver(secret=f"{end}{n}".encode()) for n in range(2))
+        rig = Rig(shared, end, stack)
+        quick, slow = (rig.receiver(secret=f"{end}{n}".encode()) for n in range(2))
         getattr(shared.server, end)()
         shared.serve()
         quick.connect()
-        published = scene.publish()
+        published = rig.publish()
         quick.say(1)
-        eventually(lambda: (1, 2) in scene.counts)
+        eventually(lambda: (1, 2) in rig.counts)
         assert not published.done()
         slow.connect()
         slow.say(1)

@@ -66,7 +66,7 @@ def test_of_racing_commits_exactly_one_wins(home, repository, publish, tmp_path)
 def test_a_failed_write_leaves_nothing(repository, publish):
     publish()
     with pytest.raises(ZeroDivisionError), writing(repository.database) as catalog:
-        catalog.keep_records("support", [])
+        catalog.keep_records("support", set())
         assert catalog.records("support") == {}
         raise ZeroDivisionError
     with reading(repository.database) as catalog:

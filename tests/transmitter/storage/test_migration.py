@@ -15,6 +15,7 @@ from epaup_tx import Admin, Publisher
 from epaup_tx.fleet.home import Home
 from epaup_tx.storage import migration, schema
 from epaup_tx.storage.catalog import reading
+from epaup_tx.storage.retention import set_retention
 from tests.cluster.fixtures import use_cluster
 from tests.synthetic import weights_of
 
@@ -77,6 +78,14 @@ def test_the_tables_are_a_new_catalogs_and_damage_is_remembered(old_home):
         return {t.name: (t.c.keys(), {index.name for index in t.indexes}) for t in tables}
 
     assert shape(found) == shape(schema.metadata)
+
+
+def test_all_that_is_there_is_kept_until_a_server_says_how_much(old_home, monkeypatch):
+    monkeypatch.setattr(migration, "KEEP_VERSIONS", 2)
+    with Admin() as admin, contextlib.closing(old_home.open_repository()) as repository:
+        assert admin.gc().keep == 3
+        set_retention(repository.database, None)
+        assert admin.gc().keep == 20
 
 
 def test_a_migration_that_is_cut_short_is_run_again(old_home, monkeypatch):

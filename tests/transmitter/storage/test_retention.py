@@ -77,12 +77,12 @@ def test_publishing_with_no_server_collects_and_a_server_collects_the_rest(train
     trainer.step()
     keep(2)
     steps(trainer, COLLECT_AFTER_HEADS + 1)
-    assert trainer.kept() == [15, 16, 17, 18]
+    assert trainer.kept() == [19, 20, 21, 22]
     with Fleet(tmp_path):
-        eventually(lambda: trainer.kept() == [17, 18], 20)
+        eventually(lambda: trainer.kept() == [21, 22], 20)
         # Fast publishing does not have to wait for the next half minute.
         steps(trainer, COLLECT_AFTER_HEADS)
-        eventually(lambda: trainer.kept() == [33, 34], 10)
+        eventually(lambda: trainer.kept() == [41, 42], 10)
 
 
 def test_a_shared_folder_is_swept_by_age_since_locks_do_not_cross_machines(tmp_path):

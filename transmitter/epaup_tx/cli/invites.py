@@ -1,3 +1,5 @@
+"""The verbs that make, list and revoke invites."""
+
 import sys
 
 from click import argument, command, option

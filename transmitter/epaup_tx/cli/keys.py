@@ -1,3 +1,5 @@
+"""The `keys` verbs."""
+
 import sys
 from pathlib import Path
 
@@ -84,16 +86,23 @@ def revoke(
     from epaup_tx.admin import Admin
 
     with Admin(key=key, root_key=root_key) as admin:
-        if resign is None and (names := admin.signed_by(id)):
-            signed = f"this key signed what is serving as {', '.join(names)}"
-            if not sys.stdin.isatty():
-                raise InputError(
-                    signed, "add --resign to vouch for those, or --no-resign to stop them"
-                )
-            resign = confirm(f"{signed}.\nSign those anew, so that they keep serving?", err=True)
-        names = admin.revoke_key(id, resign=bool(resign))
-    fate = f"; {'signed anew' if resign else 'stopped'}: {', '.join(names)}" if names else ""
-    report({"names": names, "resigned": bool(resign)}, f"the key is revoked{fate}", as_json)
+        if resign is None:
+            resign = _ask_to_resign(admin.signed_by(id))
+        names = admin.revoke_key(id, resign=resign)
+    text = "the key is revoked"
+    if names:
+        fate = "signed anew" if resign else "stopped"
+        text += f"; {fate}: {', '.join(names)}"
+    report({"names": names, "resigned": resign}, text, as_json)
+
+
+def _ask_to_resign(names: list[str]) -> bool:
+    if not names:
+        return False
+    signed = f"this key signed what is serving as {', '.join(names)}"
+    if not sys.stdin.isatty():
+        raise InputError(signed, "add --resign to vouch for those, or --no-resign to stop them")
+    return confirm(f"{signed}.\nSign those anew, so that they keep serving?", err=True)
 
 
 @keys.command()

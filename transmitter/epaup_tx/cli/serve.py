@@ -1,3 +1,5 @@
+"""The `serve` verb."""
+
 from click import command
 
 from epaup.cli.command import become_daemon, log_json_option, setting

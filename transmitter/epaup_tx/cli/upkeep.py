@@ -4,7 +4,7 @@ from pathlib import Path
 
 from click import FloatRange, argument, command, option
 
-from epaup.cli.command import PATH, json_option
+from epaup.cli.command import PATH, json_option, setting
 from epaup.cli.terminal import count, print_json, print_table, progress_bar, report
 from epaup.system.progress import format_bytes
 from epaup_tx.cli.options import blobs_option, catalog_option, key_option
@@ -12,7 +12,7 @@ from epaup_tx.defaults import UPLOAD_GRACE_SECONDS
 
 
 @command()
-@option("--keep", type=int, metavar="N", help="Versions to keep this time. Default: the fleet's.")
+@setting("--keep", type=int, metavar="N", help="Versions to keep this time. Default: the fleet's.")
 @option("--dry-run", is_flag=True, help="Only say what would be deleted.")
 @option(
     "--grace",

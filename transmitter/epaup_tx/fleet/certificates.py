@@ -15,43 +15,39 @@ from epaup.trust.invite import SERVER_NAME
 from epaup_tx.fleet.key_files import private_pem
 from epaup_tx.storage.access import Tls
 
-_AUTHORITY_DAYS, _SERVER_DAYS = 30 * 365, 5 * 365
+_AUTHORITY = "epaup fleet"
+_AUTHORITY_DAYS = 30 * 365
+_SERVER_DAYS = 5 * 365
 
 
 def issue(authority_key: PrivateKey) -> Tls:
     """A new server key and certificate. Invites trust any that the same authority key issues."""
-    authority = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "epaup fleet")])
-    server = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, SERVER_NAME)])
-
-    def certificate(
-        subject: x509.Name, key: PrivateKey, days: int, *uses: x509.ExtensionType
-    ) -> x509.Certificate:
-        now = datetime.now(UTC)
-        builder = x509.CertificateBuilder(
-            issuer_name=authority,
-            subject_name=subject,
-            public_key=key.public_key(),
-            serial_number=x509.random_serial_number(),
-        )
-        # Backdated, for receivers whose clocks run behind.
-        builder = builder.not_valid_before(now - timedelta(30)).not_valid_after(
-            now + timedelta(days)
-        )
-        for use in uses:
-            builder = builder.add_extension(use, isinstance(use, x509.BasicConstraints))
-        return builder.sign(authority_key, hashes.SHA256())
-
     key = new_key()
-    root = certificate(authority, authority_key, _AUTHORITY_DAYS, x509.BasicConstraints(True, 0))
-    leaf = certificate(
-        server,
-        key,
-        _SERVER_DAYS,
-        x509.BasicConstraints(False, None),
-        x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]),
-        x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
+    root = (
+        _draft(_AUTHORITY, authority_key, _AUTHORITY_DAYS)
+        .add_extension(x509.BasicConstraints(True, 0), critical=True)
+        .sign(authority_key, hashes.SHA256())
+    )
+    leaf = (
+        _draft(SERVER_NAME, key, _SERVER_DAYS)
+        .add_extension(x509.BasicConstraints(False, None), critical=True)
+        .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .sign(authority_key, hashes.SHA256())
     )
     return Tls(root.public_bytes(Encoding.DER), leaf.public_bytes(Encoding.PEM), private_pem(key))
+
+
+def _draft(subject: str, key: PrivateKey, days: int) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    builder = x509.CertificateBuilder(
+        issuer_name=x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, _AUTHORITY)]),
+        subject_name=x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, subject)]),
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+    )
+    # Backdated, for receivers whose clocks run behind.
+    return builder.not_valid_before(now - timedelta(30)).not_valid_after(now + timedelta(days))
 
 
 def adopt(chain: Path, key: Path, authority: Path) -> Tls:

@@ -73,7 +73,7 @@ class Home:
         return Home(self.path, backends.recorded(self._backends_file))
 
     def remember(self, chosen: Backends) -> None:
-        backends.record(self._backends_file, chosen)
+        backends.remember(self._backends_file, chosen)
 
     def open_blobs(self) -> Blobs:
         return self.backends.open_blobs(self.data)

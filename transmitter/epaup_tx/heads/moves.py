@@ -55,9 +55,9 @@ def rolled_back(session: Session, to: int | None) -> Target:
     _, kept = session.versions()
     chosen = _version_before(current, kept) if to is None else find_version(kept, current.name, to)
     # The version that is being left is no fallback, unless nothing else is known to run.
-    fallbacks = [v for v in best_before(kept, chosen.number) if not v.hearsay.retired]
-    if not chosen.hearsay.ran and not any(version.hearsay.ran for version in fallbacks):
-        fallbacks[:0] = [version for version in current.fallbacks if version.hearsay.ran]
+    fallbacks = [v for v in best_before(kept, chosen.number) if not v.reported.retired]
+    if not chosen.reported.ran and not any(version.reported.ran for version in fallbacks):
+        fallbacks[:0] = [version for version in current.fallbacks if version.reported.ran]
     session.build_on(replace(current, fallbacks=fallbacks))
     return Target(
         chosen.pointer,
@@ -110,7 +110,7 @@ def _version_before(current: CurrentHead, kept: Sequence[KeptVersion]) -> KeptVe
         if stable and current.head.canary:
             return stable
         # After `rollback --to` a version that is refused, the fleet runs a later one.
-        if stable and not stable.hearsay.ran and fallback and fallback.number > number:
+        if stable and not stable.reported.ran and fallback and fallback.number > number:
             return fallback
     earlier = best_before(kept, number)
     if not earlier:

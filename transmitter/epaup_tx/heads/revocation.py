@@ -72,14 +72,14 @@ def sign_anew(session: Session, keyid: str, *, resign: bool) -> None:
     _, kept = session.versions()
     theirs = {version.number for version in kept if version.head.keyid == keyid}
     target = current.target
-    others = [v for v in kept if v.number not in theirs and not v.hearsay.retired]
+    others = [v for v in kept if v.number not in theirs and not v.reported.retired]
     fallbacks = best_before(others, math.inf)
     if resign:
         vouched = [p.version for p in current.head.pointers if p.version in theirs]
         target = replace(target, vouched=vouched)
         # While the stable version is refused, it is the fallback that is in service.
-        if any(v.pointer == target.stable and not v.hearsay.ran for v in kept):
-            fallbacks[:0] = [v for v in current.fallbacks if v.hearsay.ran]
+        if any(v.pointer == target.stable and not v.reported.ran for v in kept):
+            fallbacks[:0] = [v for v in current.fallbacks if v.reported.ran]
     else:
         target = without(target, theirs)
     session.build_on(replace(current, fallbacks=fallbacks))

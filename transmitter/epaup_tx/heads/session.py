@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from epaup.errors import ConflictError, UnavailableError
+from epaup.errors import ConflictError
 from epaup.formats.release import blob_id
 from epaup.store import Store
 from epaup.system import disk
@@ -20,13 +20,11 @@ from epaup_proto.v1.transmitter_pb2 import CommitRequest, State
 from epaup_tx.fleet.key_files import load_key
 from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.heads.next_head import CurrentHead, Target, current_head
+from epaup_tx.heads.upload import upload_blob
 from epaup_tx.heads.versions import KeptVersion, trusted_versions
 
 # Long enough for a transmitter to restart. Every call that is retried is safe to repeat.
 RETRY_SECONDS = 4
-_RECONNECT_SECONDS = 30
-_LARGE_BLOB = 64 << 20
-_MOST_STALLS = 5
 
 
 class Signer:
@@ -101,26 +99,11 @@ class Session:
         return self.current.sign(target, self.key)
 
     def upload(self, recipe: Recipe, blob: Path) -> None:
-        """Over a link that drops, it resumes for as long as the attempts get further."""
-        if not self.locator.given:
-            retry(lambda: self.locator.blobs().put(self.name, blob_id(recipe), blob), RETRY_SECONDS)
-            return
-        connection = self.locator.connection
-        ask_offset = functools.partial(connection.uploaded, self.name, blob_id(recipe))
-        # Asking costs a round trip, which only a large blob is worth before its first attempt.
-        offset = retry(ask_offset, RETRY_SECONDS) if blob.stat().st_size > _LARGE_BLOB else 0
-        furthest = offset
-        stalls = 0
-        while True:
-            try:
-                connection.upload(self.name, recipe, blob, offset)
-                return
-            except UnavailableError:
-                offset = retry(ask_offset, _RECONNECT_SECONDS)
-                stalls = 0 if offset > furthest else stalls + 1
-                furthest = max(furthest, offset)
-                if stalls == _MOST_STALLS:
-                    raise
+        if self.locator.given:
+            send = functools.partial(upload_blob, self.locator.connection, self.name, recipe, blob)
+        else:
+            send = functools.partial(self.locator.blobs().put, self.name, blob_id(recipe), blob)
+        retry(send, RETRY_SECONDS)
 
     def commit(self, head: TrustedHead, record: bytes = b"", *, verify: bool = False) -> list[str]:
         """Make a head current, and return the ids of the receivers that follow the name."""

@@ -19,8 +19,8 @@ class KeptVersion:
 
     pointer: Pointer
     head: TrustedHead
-    hearsay: Version
-    """What the transmitter says of it."""
+    reported: Version
+    """What the transmitter says of it, such as whether it ran. None of that is signed."""
 
     @property
     def number(self) -> int:
@@ -79,9 +79,9 @@ def find_version(kept: Iterable[KeptVersion], name: str, number: int) -> KeptVer
 
 def best_before(kept: Iterable[KeptVersion], number: float) -> list[KeptVersion]:
     """What was stable before a version: first those that ran, then those that no one refused."""
-    earlier = [v for v in kept if v.number < number and v.hearsay.standing]
-    usable = [v for v in earlier if v.hearsay.ran or not v.hearsay.refused]
-    return sorted(usable, key=lambda v: (v.hearsay.ran, v.number), reverse=True)
+    earlier = [v for v in kept if v.number < number and v.reported.standing]
+    usable = [v for v in earlier if v.reported.ran or not v.reported.refused]
+    return sorted(usable, key=lambda v: (v.reported.ran, v.number), reverse=True)
 
 
 def describe_version(keyring: TrustedKeyring, version: KeptVersion) -> VersionInfo:
@@ -93,7 +93,7 @@ def describe_version(keyring: TrustedKeyring, version: KeptVersion) -> VersionIn
         labels=version.labels,
         signed_by=head.signed_by,
         signed_at=head.signed_at,
-        ran=version.hearsay.ran,
-        refused=version.hearsay.refused,
-        pinned=version.hearsay.pinned,
+        ran=version.reported.ran,
+        refused=version.reported.refused,
+        pinned=version.reported.pinned,
     )

@@ -18,9 +18,8 @@ from epaup_tx.server.service import Service
 from epaup_tx.storage import presence
 from epaup_tx.storage.access import Tls
 from epaup_tx.storage.blobs import FolderBlobs
-from epaup_tx.storage.catalog import writing
 from epaup_tx.storage.repository import Repository
-from epaup_tx.storage.retention import check_keep
+from epaup_tx.storage.retention import check_keep, set_retention
 
 log = logging.getLogger("epaup.transmitter")
 
@@ -57,9 +56,7 @@ def serve(home: Home, options: Options) -> None:
                 )
             # This is the only server, so any that the catalog lists was killed.
             presence.sign_off(repository.database, None)
-        if options.keep is not None:
-            with writing(repository.database) as catalog:
-                catalog.set_keep(check_keep(options.keep))
+        set_retention(repository.database, options.keep)
         repository.blobs.sweep()
         asyncio.run(_run(home if serves_the_home else None, repository, options))
 

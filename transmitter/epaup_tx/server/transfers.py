@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from epaup.errors import CorruptError, UnavailableError
+from epaup.errors import ConflictError, CorruptError
 from epaup.formats.release import blob_id, check_frames
 from epaup.transport.channel import CHUNK_BYTES, chunks_of
 from epaup_proto.v1.release_pb2 import Recipe
@@ -81,7 +81,7 @@ class Upload:
         usable = [path for path, size in earlier.items() if size >= offset]
         if not usable:
             self._path.unlink()
-            raise UnavailableError("the start of this upload is not here", "upload it again")
+            raise ConflictError("the start of this upload is not here", "upload it again")
         left = offset
         try:
             for chunk in chunks_of(usable[0]):
@@ -90,9 +90,7 @@ class Upload:
                 if left <= 0:
                     break
         except CorruptError:  # As after a power cut.
-            raise UnavailableError(
-                "the start of this upload is damaged", "upload it again"
-            ) from None
+            raise ConflictError("the start of this upload is damaged", "upload it again") from None
         finally:
             for path in earlier:
                 path.unlink(missing_ok=True)

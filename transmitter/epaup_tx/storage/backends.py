@@ -77,7 +77,7 @@ def recorded(file: Path) -> Backends:
         ) from None
 
 
-def record(file: Path, backends: Backends) -> None:
+def remember(file: Path, backends: Backends) -> None:
     if backends != recorded(file):
         disk.write_file(file, json.dumps(asdict(backends)).encode())
 

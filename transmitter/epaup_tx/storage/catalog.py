@@ -1,7 +1,8 @@
 """Queries on heads, records, keyrings and tokens. The rules that use them are in repository.py."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import heapq
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 
 import sqlalchemy as sql
@@ -46,10 +47,8 @@ _KEYRINGS = (
     .where(keyrings.c.new_root | (keyrings.c.version == _NEWEST))
     .order_by(keyrings.c.version)
 )
-_CHANGED = (
-    sql.select(names.c.name, names.c.head, names.c.state)
-    .where(names.c.change > sql.bindparam("since"))
-    .order_by(names.c.change.desc())
+_CHANGED = sql.select(names.c.name, names.c.head, names.c.state, names.c.change).where(
+    names.c.change > sql.bindparam("since")
 )
 _NAMED = _CHANGED.where(names.c.name.in_(sql.bindparam("names", expanding=True)))
 _FLOORS = sql.select(names.c.floors).where(names.c.name == _NAME)
@@ -103,8 +102,12 @@ class Catalog:
         """How many stable versions of each name the fleet keeps."""
         return self._numbers().get("keep", KEEP_VERSIONS)
 
-    def set_keep(self, keep: int) -> None:
-        self._set_numbers(keep=keep)
+    def set_keep(self, keep: int, *, is_guess: bool = False) -> None:
+        self._set_numbers(keep=keep, keep_is_guess=int(is_guess))
+
+    def keep_is_guess(self) -> bool:
+        """Whether a migration set the retention, and no server has said since what it is."""
+        return bool(self._numbers().get("keep_is_guess"))
 
     def last_restore(self) -> Restore:
         numbers = self._numbers()
@@ -177,8 +180,10 @@ class Catalog:
         matching = [row for row in rows if row.name in wanted]
         chosen = [row for row in matching if row.state != "deleted"]
         if with_deleted:
-            chosen += [row for row in matching if row.state == "deleted"][: LIMITS.names]
-        return [NamedHead(name=name, head=Envelope.FromString(h)) for name, h, _ in sorted(chosen)]
+            deleted = [row for row in matching if row.state == "deleted"]
+            chosen += heapq.nlargest(LIMITS.names, deleted, key=lambda row: row.change)
+        chosen.sort(key=lambda row: row.name)
+        return [NamedHead(name=row.name, head=Envelope.FromString(row.head)) for row in chosen]
 
     def count_names(self, *states: str) -> int:
         query = sql.select(sql.func.count()).where(names.c.state.in_(states))
@@ -279,16 +284,15 @@ class Catalog:
         if rows:
             self.connection.execute(_MARK_WHOLE, rows)
 
-    def keep_records(self, name: str, kept: Collection[str]) -> None:
+    def keep_records(self, name: str, kept: Set[str]) -> None:
         """Delete the name's other records, and their versions."""
-        others = [
-            {"name": name, "digest": digest} for digest in self.record_digests(name) - {*kept}
-        ]
-        if not others:
-            return
-        for table, column in ((records, records.c.digest), (versions, versions.c.record)):
-            delete = table.delete().where(table.c.name == _NAME, column == _DIGEST)
+        others = [{"name": name, "digest": digest} for digest in self.record_digests(name) - kept]
+        if others:
+            delete = records.delete().where(records.c.name == _NAME, records.c.digest == _DIGEST)
             self.connection.execute(delete, others)
+        stored = sql.select(records.c.digest).where(records.c.name == name)
+        orphans = versions.delete().where(versions.c.name == name, versions.c.record.not_in(stored))
+        self.connection.execute(orphans)
 
     def close_for_good(self) -> None:
         """Refuse every later write, such as from a process that has yet to learn of a move."""

@@ -6,6 +6,7 @@ from epaup.formats.release import blob_id, blob_size, check_format, route_recipe
 from epaup.trust.rules import TrustedHead, signer
 from epaup_proto.v1.release_pb2 import Record
 from epaup_proto.v1.trust_pb2 import Envelope, Head
+from epaup_tx.defaults import KEEP_VERSIONS
 from epaup_tx.storage import schema
 from epaup_tx.storage.catalog import Catalog, state_of
 from epaup_tx.storage.database.base import Database
@@ -60,6 +61,9 @@ def _upgrade_from_format_1(database: Database, connection: sql.Connection) -> No
         f" SELECT DISTINCT name, blob FROM {prefix}records WHERE damaged"
     )
     connection.exec_driver_sql(f"ALTER TABLE {prefix}records DROP COLUMN damaged")
+    # Format 1 did not store `serve --keep`. Until a server starts, all that is there is kept.
+    counts = sql.select(sql.func.count()).select_from(schema.versions).group_by("name")
+    catalog.set_keep(max([KEEP_VERSIONS, *connection.scalars(counts)]), is_guess=True)
     connection.execute(schema.meta.update().values(format=CATALOG_FORMAT))
 
 

@@ -14,13 +14,13 @@ from epaup.formats.release import blob_id
 from epaup.limits import LIMITS
 from epaup_proto.v1.release_pb2 import Record
 from epaup_proto.v1.trust_pb2 import Head
-from epaup_tx.defaults import UPLOAD_GRACE_SECONDS
+from epaup_tx.defaults import KEEP_VERSIONS, UPLOAD_GRACE_SECONDS
 from epaup_tx.storage import presence
 from epaup_tx.storage.blobs import Blobs
 from epaup_tx.storage.catalog import Catalog, reading, writing
 from epaup_tx.storage.database.base import Database
 
-COLLECT_AFTER_HEADS = 16
+COLLECT_AFTER_HEADS = 20
 """A name is collected once it has had this many new heads, however quickly they came."""
 _TURN_SECONDS = 0.02  # Publishers wait while blobs are deleted.
 
@@ -41,6 +41,15 @@ def check_keep(keep: int) -> int:
     if keep < 2:
         raise InputError(f"keeping {keep} would leave nothing to roll back to", "keep 2 or more")
     return min(keep, LIMITS.history)
+
+
+def set_retention(database: Database, keep: int | None) -> None:
+    """What a server does with its `--keep`. With none, a retention that was chosen stays."""
+    with writing(database) as catalog:
+        if keep is not None:
+            catalog.set_keep(check_keep(keep))
+        elif catalog.keep_is_guess():
+            catalog.set_keep(KEEP_VERSIONS)
 
 
 def collect(
@@ -137,10 +146,13 @@ class _Collection:
     def _delete(self, name: str, spare: Mapping[str, int]) -> None:
         """As the catalog's one writer, so that no commit can name a blob as it goes."""
         left = list(spare)
+        last_turn = -1
         while left:
             with writing(self._database, durable=False) as catalog:
-                named = blobs_of(catalog.records(name).values())
-                left = [blob for blob in left if blob not in named]
+                if catalog.change != last_turn + 1:  # Someone else has written meanwhile.
+                    named = blobs_of(catalog.records(name).values())
+                    left = [blob for blob in left if blob not in named]
+                last_turn = catalog.change
                 turn_ends = time.monotonic() + _TURN_SECONDS
                 while left:
                     blob = left.pop()
@@ -150,6 +162,8 @@ class _Collection:
                     self.collected.freed_bytes += spare[blob]
                     if time.monotonic() > turn_ends:
                         break
+            if left:
+                time.sleep(_TURN_SECONDS)  # Locks are not fair, so a commit needs a gap to get in.
 
 
 def blobs_of(records: Iterable[bytes]) -> set[str]:

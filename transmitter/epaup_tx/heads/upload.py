@@ -1,0 +1,35 @@
+"""Uploading a blob over a link that may drop."""
+
+import functools
+from pathlib import Path
+
+from epaup.errors import ConflictError
+from epaup.formats.release import blob_id
+from epaup.system.retry import retry
+from epaup.transport.connection import Connection, LinkError
+from epaup_proto.v1.release_pb2 import Recipe
+
+_RECONNECT_SECONDS = 30
+_LARGE_BLOB = 64 << 20
+_MOST_STALLS = 5
+
+
+def upload_blob(connection: Connection, name: str, recipe: Recipe, blob: Path) -> None:
+    """Resume after each drop, for as long as the attempts get further."""
+    ask_offset = functools.partial(connection.uploaded, name, blob_id(recipe))
+    offset = 0
+    # An earlier run may have left a part. Only a large one is worth the round trip to ask.
+    if blob.stat().st_size > _LARGE_BLOB:
+        offset = ask_offset()
+    furthest = offset
+    stalls = 0
+    while True:
+        try:
+            connection.upload(name, recipe, blob, offset)
+            return
+        except (LinkError, ConflictError):  # The second, if another replica has the first part.
+            offset = retry(ask_offset, _RECONNECT_SECONDS, on=LinkError)
+            stalls = 0 if offset > furthest else stalls + 1
+            furthest = max(furthest, offset)
+            if stalls == _MOST_STALLS:
+                raise
