@@ -1,3 +1,4 @@
+import subprocess
 import threading
 
 import peft
@@ -7,7 +8,7 @@ from torch.testing import assert_close
 
 from epaup.errors import InputError, UnavailableError
 from epaup_tx import PublishCallback, Publisher
-from tests.fleet import eventually
+from tests.fleet import BIN, eventually
 from tests.forms import FORMS
 from tests.transmitter.method import tiny
 
@@ -66,6 +67,15 @@ def test_a_slow_link_stalls_nothing_skips_to_the_newest_and_gets_the_last(kind, 
         assert [version.labels["step"] for version in publisher.versions("live")] == list("982")
     for step, done in callback.published.items():
         assert_close(released_logits(f"live@{done.version}"), seen[step], atol=2e-4, rtol=0)
+
+
+def test_a_step_is_signed_so_that_model_signings_command_verifies_it(tmp_path):
+    callback = PublishCallback("live", every=1)
+    tiny.trainer(tiny.attached(), tmp_path, callbacks=[callback], max_steps=2).train()
+    with Publisher() as publisher:
+        folder, key = publisher.fetch("live@1"), publisher.home / "keys/publisher.pub"
+    options = ["--signature", folder / "model.sig", "--public_key", key]
+    subprocess.run([BIN / "model_signing", "verify", "key", folder, *options], check=True)
 
 
 def test_failures_do_not_stop_training_and_the_last_is_tried_again(tmp_path):

@@ -44,7 +44,8 @@ class PublishCallback(TrainerCallback):
         **options: Any,
     ) -> None:
         check_count("every", every, 1)
-        self._request = Request(name, **options)  # A wrong option fails now, not at the first step.
+        # A wrong option fails now, not at the first step.
+        self._request = Request(name, quick_signature=False, **options)
         self.name = name
         self.every = every
         self.published: dict[int, Published] = {}
@@ -73,8 +74,9 @@ class PublishCallback(TrainerCallback):
         step = state.global_step
         if not self._takes_part or step % self.every:
             return
+        options = self._options_at(step) | {"quick_signature": False}
         try:
-            future = self._publisher.submit(kwargs["model"], self.name, **self._options_at(step))
+            future = self._publisher.submit(kwargs["model"], self.name, **options)
         except EpaupError as error:  # No failure here is worth the training run.
             log.warning("step %d was not published: %s", step, error.line)
         else:

@@ -130,14 +130,24 @@ class Publisher(Client):
         snapshot = self._reader.snapshot(source, base, progress, include, request.plain_cast)
         return snapshot.run_once(functools.partial(self._send_now, snapshot, request))
 
-    def submit(self, source: Source, name: str | None = None, **options: Any) -> Future[Published]:
+    def submit(
+        self,
+        source: Source,
+        name: str | None = None,
+        *,
+        quick_signature: bool = True,
+        **options: Any,
+    ) -> Future[Published]:
         """Copy an adapter now, and publish it in the background. It takes what `publish` takes.
 
         A submission that has not begun gives way to a newer one for the same name, and its future
         gives the newer one's result. In a distributed run every rank may call, and with a sharded
         model each must. Rank 0 publishes, and the others' futures give None.
+
+        With `quick_signature`, model.sig holds BLAKE3 digests, which saves a pass of SHA-256. The
+        model_signing library verifies those, but its command does not.
         """
-        request = Request(name, **options)
+        request = Request(name, quick_signature=quick_signature, **options)
         if isinstance(source, str) and is_version(source):
             copy = functools.partial(self._copy, source, request)
             return self._submissions.add(name or source, copy)
@@ -147,7 +157,7 @@ class Publisher(Client):
         if snapshot is None:
             return left_to_first_rank()
         name = request.name_for(snapshot)
-        job = functools.partial(self._send, snapshot, name, request, quick_signature=True)
+        job = functools.partial(self._send, snapshot, name, request)
         return self._submissions.add(name, job)
 
     def rollback(
@@ -196,13 +206,11 @@ class Publisher(Client):
         name = request.name_for(snapshot)
         self._submissions.finish(name)
         try:
-            return self._send(snapshot, name, request, quick_signature=False)
+            return self._send(snapshot, name, request)
         finally:
             self._write_last_release(name)
 
-    def _send(
-        self, snapshot: Snapshot, name: str, request: Request, *, quick_signature: bool
-    ) -> Published:
+    def _send(self, snapshot: Snapshot, name: str, request: Request) -> Published:
         progress = request.progress
         original = snapshot.finish(progress)
         budget = EXACT if snapshot.is_cast else request.budget
@@ -215,10 +223,10 @@ class Publisher(Client):
             adapter = reduce_adapter(original, budget, previous, progress)
             kl = request.check.run(original, adapter, progress) if request.check else None
             try:
-                done = self._pack_and_commit(session, adapter, earlier, request, quick_signature)
+                done = self._pack_and_commit(session, adapter, earlier, request)
             except NotFoundError as error:
                 log.warning("%s; sending the whole adapter", error.message)
-                done = self._pack_and_commit(session, adapter, [], request, quick_signature)
+                done = self._pack_and_commit(session, adapter, [], request)
         return dataclasses.replace(
             self._wait(done, request),
             error=adapter.error,
@@ -228,20 +236,14 @@ class Publisher(Client):
         )
 
     def _pack_and_commit(
-        self,
-        session: Session,
-        adapter: Adapter,
-        earlier: list[Earlier],
-        request: Request,
-        quick_signature: bool,
+        self, session: Session, adapter: Adapter, earlier: list[Earlier], request: Request
     ) -> Committed:
         from epaup_tx.pack.packer import pack
 
         name, key, progress = session.name, session.key, request.progress
         with disk.scratch_folder(session.store.state(name)) as scratch:
-            packed = pack(
-                adapter, name, earlier, key, scratch, progress, quick_signature=quick_signature
-            )
+            quick = request.quick_signature
+            packed = pack(adapter, name, earlier, key, scratch, progress, quick_signature=quick)
             known = [held.release for held in earlier]
             done = commit_release(session, packed, known, request.rollout, progress)
             self._last_releases.keep(session, packed, done)

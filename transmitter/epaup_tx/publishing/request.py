@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Request:
-    """The arguments of `Publisher.publish`, which describes them."""
+    """The arguments of `Publisher.publish` and `submit`, which describe them."""
 
     name: str | None = None
     base: str | None = None
@@ -37,6 +37,7 @@ class Request:
     wait: bool = False
     timeout: float = 60
     progress: Progress = silent
+    quick_signature: bool = False
     rollout: Rollout = field(init=False)
     began: float = field(init=False, default_factory=time.monotonic)
 
