@@ -98,7 +98,8 @@ def measure(folder: Path, wire, steps: list[Path], arguments) -> dict[str, float
 
         rows = []
         for version, step in enumerate(steps, 1):
-            (plain, expected), (zipped, _) = (by_practice(step, z) for z in (None, arguments.dtype))
+            plain, expected = by_practice(step, None)
+            zipped, _ = by_practice(step, arguments.dtype)
             alone = peer.call("token_alone")
             settle(step)
             server.start("answer", version)

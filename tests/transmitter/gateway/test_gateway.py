@@ -208,6 +208,16 @@ def test_a_dead_sampler_is_passed_over_and_used_again_once_it_has_caught_up(run)
     assert run.versions_answering("trl-policy-v2") == {2}
 
 
+@pytest.mark.parametrize("status", [500, 503])
+def test_a_request_that_an_engine_fails_goes_to_another(run, status):
+    run.start_gateway().load(1)
+    survivor, victim = run.samplers
+    victim.engine.faults["/v1/completions"] = victim.engine.error(status, "EngineDeadError")
+
+    assert run.used_by("trl-policy-v1") == {survivor.engine.port}
+    assert run.sample("trl-policy-v1", "fail").status_code == 500
+
+
 def test_a_request_outlasts_the_death_of_every_sampler(run):
     run.start_gateway().load(1)
     for sampler in run.samplers:

@@ -82,7 +82,7 @@ class Pool:
                     failure = answer
                 else:
                     return answer
-            if failure:
+            if failure and not passing:
                 return failure
             if time.monotonic() > deadline:
                 if passing:
