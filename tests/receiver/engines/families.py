@@ -36,14 +36,15 @@ MIXTURES = {
 
 
 def save_llava(folder):
-    """A CLIP tower before the tiny Llama. Its processor takes an image of SIDE pixels as it is."""
+    """A SigLIP tower before the tiny Llama. Its processor takes an image of SIDE pixels as it is."""
     models.save_model(folder)
     text = tf.AutoConfig.from_pretrained(folder)
     text.tie_word_embeddings = False
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
-    vision = tf.CLIPVisionConfig(**sizes, num_hidden_layers=3, image_size=SIDE, patch_size=16)
+    vision = tf.SiglipVisionConfig(**sizes, num_hidden_layers=3, image_size=SIDE, patch_size=16)
+    vision.vision_use_head = False
     config = tf.LlavaConfig(text_config=text, vision_config=vision, image_token_index=IMAGE_TOKEN)
-    config.image_seq_length = 16
+    config.image_seq_length, config.vision_feature_select_strategy = 16, "full"
     torch.manual_seed(0)
     tf.LlavaForConditionalGeneration(config).save_pretrained(folder)
     weights = {}
@@ -65,17 +66,15 @@ def _save_processor(folder):
     files = {
         "tokenizer.json": words,
         "preprocessor_config.json": {
-            "image_processor_type": "CLIPImageProcessor",
-            "size": {"shortest_edge": SIDE},
-            "crop_size": {"height": SIDE, "width": SIDE},
+            "image_processor_type": "SiglipImageProcessor",
+            "size": {"height": SIDE, "width": SIDE},
             "image_mean": [0.5] * 3,
             "image_std": [0.5] * 3,
         },
         "processor_config.json": {
             "processor_class": "LlavaProcessor",
             "patch_size": 16,
-            "num_additional_image_tokens": 1,
-            "vision_feature_select_strategy": "default",
+            "vision_feature_select_strategy": "full",
         },
     }
     for name, content in files.items():
