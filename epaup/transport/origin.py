@@ -73,13 +73,18 @@ class FrameCutter:
         """The frames that this chunk completes."""
         rest = memoryview(chunk)
         while self._missing is not None:
-            part, rest = rest[: self._missing], rest[self._missing :]
+            part = rest[: self._missing]
+            rest = rest[self._missing :]
             self._parts.append(part)
             self._missing -= len(part)
             if self._missing:
                 return
-            parts, self._parts = self._parts, []
+            parts = self._parts
+            self._parts = []
             self._missing = next(self._sizes, None)
-            yield parts[0] if len(parts) == 1 else b"".join(parts)
+            if len(parts) == 1:
+                yield parts[0]  # With no copy.
+            else:
+                yield b"".join(parts)
         if rest:
             raise CorruptError("a blob is longer than its signed recipe says")
