@@ -111,7 +111,8 @@ def _call_a_silent_port() -> None:
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with grpc.insecure_channel(address, [_NO_PROXY]) as channel, suppress(grpc.RpcError):
-            channel.unary_unary("/probe")(b"", timeout=0.05)
+            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/probe")
+            call(b"", timeout=0.05)
 
 
 def chunks_of(

@@ -64,11 +64,6 @@ class FrameCutter:
     def done(self) -> bool:
         return self._missing is None
 
-    @property
-    def unfinished(self) -> bytes:
-        """What has come of the next frame."""
-        return b"".join(self._parts)
-
     def feed(self, chunk: bytes) -> Iterator[bytes | memoryview]:
         """The frames that this chunk completes."""
         rest = memoryview(chunk)

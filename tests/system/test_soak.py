@@ -246,7 +246,8 @@ def test_each_of_many_names_answers_as_itself_from_a_few_places(fleet, tmp_path,
                 return number, reply.json()["choices"][0]["text"]
 
             eventually(lambda: front.get("/readyz").is_success, 1200)
-            assert len(front.get("/v1/models").json()["data"]) == tenants
+            listed = [card["id"] for card in front.get("/v1/models").json()["data"]]
+            assert sorted(listed) == sorted([str(base), *(f"t{number}" for number in numbers)])
             answers = dict(pool.map(ask, random.Random(0).sample(numbers, tenants)))
             assert f"epaup_rx_loaded {places}.0" in front.get("/metrics").text
         process = psutil.Process(receiver.pid)
