@@ -15,12 +15,14 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -232,13 +234,18 @@ def _met(is_met):
     return "yes" if is_met else "no"
 
 
-def default_rows(on_gpu):
-    rows = ["bfloat16", "float32", "max-error"]
-    if on_gpu:
-        return [*rows, "rank-128"]
-    if links.can_shape():
-        return [*rows, "1gbit", FOLDER_ROW]
-    print("Shaped links need Linux, iproute2 and root, so their rows are left out.")
+def choose_rows(asked, on_gpu):
+    """Without those that this machine cannot run, so that no one finds out after minutes."""
+    slow_rows = ["rank-128"] if on_gpu else ["1gbit", FOLDER_ROW]
+    rows = []
+    for name in asked or ["bfloat16", "float32", "max-error", *slow_rows]:
+        is_shaped = name == FOLDER_ROW or ROWS[name].link != "loopback"
+        if is_shaped and not (shutil.which("nginx") and links.can_shape()):
+            print(f"{name} is left out: it needs Linux, root, iproute2 and nginx")
+        elif name == FOLDER_ROW and not find_spec("zipnn"):
+            print(f"{name} is left out: it needs `pip install '.[bench]'`")
+        else:
+            rows.append(name)
     return rows
 
 
@@ -254,7 +261,7 @@ def main():
     parser.add_argument("--folder", default="2GB", help=f"a smaller size for {FOLDER_ROW}: 10MB")
     args = parser.parse_args()
     on_gpu = args.device != "cpu"
-    names = args.rows or default_rows(on_gpu)
+    names = choose_rows(args.rows, on_gpu)
     by_setup = defaultdict(list)
     for name in names:
         if name in ROWS:
