@@ -65,10 +65,12 @@ def why_not_factored(config: Config, tensors: Tensors) -> str:
     """Why the update is not a known multiple of B A, or nothing if it is."""
     if not lora.is_lora(config):
         return f"{config.get('peft_type')} is not a LoRA"
-    for option in (*sorted(_INEXACT), "ensure_weight_tying"):
+    for option in sorted(_INEXACT):
         if config.get(option):
             return f"it sets {option}"
     modules = lora.modules(config, tensors)
+    if config.get("ensure_weight_tying") and any(m.kind == "embedding" for m in modules):
+        return "it sets ensure_weight_tying"
     for module in modules:
         if math.isnan(module.scale):
             return f"its patterns give the parameters of {module.name} different scales"
