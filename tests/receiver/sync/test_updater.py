@@ -18,7 +18,7 @@ from epaup_rx.sync import follower, updater
 from tests.fleet import eventually
 from tests.receiver.stage import on_disk, versions
 from tests.receiver.stand_in import StandInEngine
-from tests.simulator import NAME, honest_chunks
+from tests.simulator import NAME
 from tests.synthetic import BASE, WEIGHTS, weights_of
 
 
@@ -147,11 +147,8 @@ def test_a_fetch_is_finished_across_dropped_links_while_newer_versions_come(stag
     receiver.on_change(lambda name, release: heard.append(release.version))
     stage.offer(1, first)
     assert eventually(lambda: heard)[0] == 1
-    stage.tx.chunks = honest_chunks
-    newest = newer[-1]
-    newer.clear()
-    stage.offer(41, newest)
-    stage.says("live", 41)
+    # It took four attempts or more, each of which brought a head. It then skips to the newest.
+    assert eventually(lambda: heard[1:])[0] >= 5
 
 
 def test_a_fetch_under_way_is_reported_so_that_its_blobs_are_kept(stage):
@@ -297,10 +294,6 @@ def test_the_store_holds_no_more_than_its_bound_however_fast_versions_come(stage
     eventually(lambda: not list(receiver.store.glob("staging/*/*")))
 
 
-def remove(path):
-    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-
-
 @pytest.mark.parametrize(
     "lost",
     [
@@ -320,7 +313,7 @@ def test_whatever_is_deleted_from_a_running_store_comes_back(stage, monkeypatch,
     link = receiver.store / "adapters/support/current"
     weights = weights_of(link)
     eventually(lambda: verify_store(receiver.store))
-    remove(receiver.store / lost)
+    (receiver.store / lost).rename(stage.folder / "lost")
     eventually(lambda: [check.problem for check in verify_store(receiver.store)] == [None])
     eventually(link.exists)
     receiver.close()
