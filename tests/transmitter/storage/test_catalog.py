@@ -184,3 +184,25 @@ def test_a_backup_is_an_embedded_home(publish, tmp_path, monkeypatch):
     with Publisher(copy) as restored:
         assert weights_of(restored.fetch("support")) == weights_of(tmp_path / "a")
     assert (copy / "transmitter/catalog.db").exists()
+
+
+def test_a_replica_that_was_taken_for_dead_lists_its_receivers_again(repository):
+    database = repository.database
+
+    async def stall_and_return():
+        writer = PresenceWriter(database, lambda: None)
+        task = asyncio.create_task(writer.run())
+        await writer.heartbeat()
+        async with writer.session(pb.ReceiverIdentity(secret=b"s" * 32), ["*"]):
+            with database.writing() as connection:
+                connection.execute(schema.servers.update().values(seen_at=0))
+            presence.end_lapsed_sessions(database)
+            presence.heartbeat(database, "another")
+            assert presence.followers(database, "a") == []
+            written = writer.written
+            await writer.heartbeat()
+            await asyncio.wait_for(written.wait(), 30)
+            assert len(presence.followers(database, "a")) == 1
+        task.cancel()
+
+    asyncio.run(stall_and_return())
