@@ -100,7 +100,7 @@ def _identify_saved(name: str, saved: SavedModel) -> BaseIdentity:
 
 
 def _names_of_each_weight(model: Any) -> Iterable[list[str]]:
-    names = defaultdict(list)
+    names: dict[int, list[str]] = defaultdict(list)
     for name, weight in model.named_parameters(remove_duplicate=False):
         if plain_name(name) not in names[id(weight)]:
             names[id(weight)].append(plain_name(name))

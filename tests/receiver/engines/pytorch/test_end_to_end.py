@@ -113,7 +113,7 @@ def test_the_daemon_answers_the_openai_client_as_stock_peft_would(fleet, tmp_pat
     )
     found = chunk.choices[0].logprobs.content[0]
     assert (chunk.model, (found.token, found.logprob)) == ("support@1", best(folders[0]))
-    assert [model.id for model in client.models.list()] == ["support"]
+    assert [model.id for model in client.models.list()] == ["support", str(base)]
     for unknown in ("other", "support@3"):
         with pytest.raises(openai.NotFoundError):
             client.completions.create(model=unknown, prompt="w5")
