@@ -17,18 +17,20 @@ from tests.synthetic import Training, square, weights_of
 
 
 class Trainer(Publisher):
-    def __init__(self, folder, seed=0, width=256, **options):
+    def __init__(self, folder, seed=0, layers=2, width=256, **options):
         super().__init__(**options)
         self.folder = Path(folder)
         self.contents = {}
-        self._trainings = (Training(square(2, width), seed=(seed, n)) for n in itertools.count())
+        self._trainings = (
+            Training(square(layers, width), seed=n) for n in itertools.count(1000 * seed)
+        )
         self._training = next(self._trainings)
 
-    def step(self, name="a", *, whole=False, **options):
+    def step(self, name="a", *, rate=1e-5, whole=False, **options):
         """A small step, which travels as a delta. With `whole`, an unrelated adapter."""
         if whole:
             self._training = next(self._trainings)
-        published = self.publish(self._training.step().save(self.folder), name, **options)
+        published = self.publish(self._training.step(rate).save(self.folder), name, **options)
         self.contents[published.version] = weights_of(self.folder)
         return published
 

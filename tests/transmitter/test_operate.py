@@ -1,6 +1,7 @@
 """Rollback, canaries, keys, collection, backup and recovery, with real receivers."""
 
 import contextlib
+import functools
 import json
 import shutil
 import stat
@@ -22,18 +23,10 @@ from epaup_tx.heads.next_head import CurrentHead
 from epaup_tx.heads.session import Session
 from epaup_tx.keys import make_publisher_key
 from tests.fleet import Fleet, eventually
-from tests.synthetic import Training, square, weights_of
+from tests.synthetic import weights_of
+from tests.transmitter import steps
 
-
-class Trainer(Publisher):
-    def __init__(self, folder, **options):
-        super().__init__(**options)
-        self.contents, self._training, self._folder = {}, Training(square(4, 1024)), folder
-
-    def step(self, name="a", rate=1e-5, **options):
-        published = self.publish(self._training.step(rate).save(self._folder), name, **options)
-        self.contents[published.version] = weights_of(self._folder)
-        return published
+Trainer = functools.partial(steps.Trainer, layers=4, width=1024)
 
 
 @pytest.fixture
@@ -148,11 +141,12 @@ def test_expiry_is_signed_and_carried_through_a_rollback(trainer):
 def test_collection_keeps_every_route_that_is_needed(fleet, trainer, tmp_path):
     with Receiver():
         trainer.step(wait=True)  # This receiver goes silent, running version 1.
-    for _ in range(24):
-        trainer.step(rate=1e-4)
+    published = [trainer.step(rate=1e-4) for _ in range(24)]
     trainer.step(canary="10%")
     collected = fleet.json("epaup-tx", "gc", "--keep", "3")
-    assert collected["releases"] > 15 and collected["freed_bytes"] > 0
+    route_start = max(p.version for p in published if "full" in p.recipes and p.version <= 23)
+    assert trainer.kept() == [1, *range(route_start, 27)]
+    assert route_start > 10 and collected["freed_bytes"] > 0
     for version in (1, 23, 24, 25, 26):
         assert (
             weights_of(trainer.fetch(f"a@{version}", tmp_path / f"s{version}"))

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from epaup.trust.dsse import KEYRING_TYPE, PrivateKey, public_bytes, sign
 from epaup.trust.invite import anchor_of, encode_invite
 from epaup.trust.labels import check_text
 from epaup.trust.rules import TrustedKeyring, accept_keyring
-from epaup_proto.v1.trust_pb2 import Envelope, Keyring, PublisherKey
+from epaup_proto.v1.trust_pb2 import Keyring, PublisherKey
 from epaup_tx.defaults import LISTEN, UPLOAD_GRACE_SECONDS
 from epaup_tx.fleet import certificates
 from epaup_tx.fleet.backup import Moved, back_up, move
@@ -138,7 +138,7 @@ class Admin(Client):
                 "add those with --names, or first publish them with another key",
             )
         entry = PublisherKey(key=public, label=label, names=patterns)
-        self._change_keyring(lambda publishers: publishers | {keyid: entry})
+        self._change_keyring(enrol=entry)
         return KeyInfo(keyid, "publisher", entry.label, patterns)
 
     def signed_by(self, key: str) -> list[str]:
@@ -159,9 +159,7 @@ class Admin(Client):
         # Signed anew first, so that no receiver has a gap.
         for name in to_sign:
             sign_anew(self._signer.unlocked_session(name), keyid, resign=resign)
-        self._change_keyring(
-            lambda publishers: {id: p for id, p in publishers.items() if id != keyid}
-        )
+        self._change_keyring(revoke=keyid)
         return [found.name for found in involved if found.is_serving]
 
     def rotate_root(self) -> KeyInfo:
@@ -169,7 +167,7 @@ class Admin(Client):
         self._root()
         pending = self._root_path.with_suffix(".next.pem")
         successor = ensure_key(pending)
-        self._change_keyring(lambda publishers: publishers, successor)
+        self._change_keyring(successor=successor)
         self._root()
         return self.keys()[0]
 
@@ -259,24 +257,28 @@ class Admin(Client):
 
     def _change_keyring(
         self,
-        change: Callable[[dict[str, PublisherKey]], dict[str, PublisherKey]],
+        *,
+        enrol: PublisherKey | None = None,
+        revoke: str = "",
         successor: PrivateKey | None = None,
     ) -> None:
         root = self._root()
         known = self._current_keyring()
         with writing(self._database()) as catalog:
             current = accept_keyring(known, catalog.keyrings())
+            publishers = {id: key for id, key in current.publishers.items() if id != revoke}
+            if enrol:
+                publishers[digest_of(enrol.key)] = enrol
             body = Keyring(
                 fleet=current.fleet,
                 version=current.version + 1,
                 root=public_bytes(successor or root),
-                publishers=change(dict(current.publishers)).values(),
+                publishers=publishers.values(),
             )
-            envelope: Envelope = sign(
-                KEYRING_TYPE, body.SerializeToString(), root, *filter(None, [successor])
-            )
+            roots = [root, successor] if successor else [root]
+            envelope = sign(KEYRING_TYPE, body.SerializeToString(), *roots)
             catalog.add_keyring(accept_keyring(current, [envelope]), successor is not None)
-        self._current_keyring()
+        self._current_keyring()  # So that this account remembers it.
 
     def _pick_key(self, key: str) -> str:
         labels = {
@@ -294,15 +296,13 @@ class Admin(Client):
 
 def _pick(what: str, text: str, labels: dict[str, str], verb: str) -> str:
     """The one id that starts with `text`, or has it as its label."""
-    found = [
-        id
-        for id, label in labels.items()
-        if text and (text == label or (len(text) >= 6 and id.startswith(text)))
-    ]
+    found = {id for id, label in labels.items() if text and text == label}
+    if len(text) >= 6:
+        found.update(id for id in labels if id.startswith(text))
     if len(found) != 1:
         kind: type[EpaupError] = InputError if found else NotFoundError
         raise kind(f"{text!r} names {len(found)} {what}s", f"take an id from `epaup-tx {verb}`")
-    return found[0]
+    return found.pop()
 
 
 def _describe_grant(grant: Grant) -> InviteInfo:
