@@ -200,11 +200,11 @@ def test_a_name_retired_by_a_revoked_key_stays_retired(fleet, trainer, tmp_path)
         trainer.step(wait=True)
         other.retire("a", wait=True)
         fleet.json("epaup-tx", "keys", "revoke", "trainer", "--no-resign")
-        eventually(lambda: trainer.status("a")[0].receivers[0].state == "refused")
+        eventually(lambda: trainer.status("a")[0].receivers[0].sequence == 3)
     fleet.server.stop()
     with (
         Receiver(store=tmp_path / "store") as receiver,
-        pytest.raises(NotFoundError, match="revoked"),
+        pytest.raises(NotFoundError, match="retired"),
     ):
         receiver.use("a", timeout=1).__enter__()
 
@@ -247,6 +247,7 @@ def test_a_name_is_won_back_from_a_key_that_exhausted_it(fleet, trainer, tmp_pat
             trainer.step()
         fleet.json("epaup-tx", "keys", "revoke", "trainer", "--no-resign")
         eventually(lambda: running(receiver) is None)
+        assert trainer.head().action == "resign"
         # The thief's versions are unknown, so the clock gives the next number.
         assert 10**12 < trainer.step(wait=True).version == running(receiver) < 10**13
 

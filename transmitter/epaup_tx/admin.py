@@ -1,6 +1,7 @@
 """Running a fleet: invites, keys, collection, backup and recovery. It needs the transmitter's home."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Iterable
@@ -26,7 +27,7 @@ from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.fleet.setup import make_invite
 from epaup_tx.fleet.tokens import new_token
 from epaup_tx.heads.recovery import Recovered, recover
-from epaup_tx.heads.revocation import Involvement, involvements, sign_anew
+from epaup_tx.heads.revocation import involvements, revoke
 from epaup_tx.heads.session import Signer
 from epaup_tx.storage.access import Grant
 from epaup_tx.storage.catalog import reading, writing
@@ -143,24 +144,16 @@ class Admin(Client):
 
     def signed_by(self, key: str) -> list[str]:
         """The names in service with a head or a release that a key signed. `key` is an id or label."""
-        return [found.name for found in self._involvements(self._pick_key(key)) if found.is_serving]
+        repository = self._signer.locator.repository()
+        involved = involvements(repository, self._current_keyring(), self._pick_key(key))
+        return [found.name for found in involved if found.is_serving]
 
     def revoke_key(self, key: str, *, resign: bool) -> list[str]:
-        """Gives the names that it had signed. Unless they are signed anew, its releases stop."""
+        """Gives the names that it was serving. Unless they are signed anew, its releases stop."""
         keyid = self._pick_key(key)
-        self._root()
-        involved = self._involvements(keyid)
-        to_sign = [found.name for found in involved if found.needs_a_head(resign)]
-        if to_sign and digest_of(public_bytes(self._signer.key)) == keyid:
-            raise InputError(
-                "the key to revoke is the one that would sign again",
-                "make and enrol another, and give it with --key",
-            )
-        # Signed anew first, so that no receiver has a gap.
-        for name in to_sign:
-            sign_anew(self._signer.unlocked_session(name), keyid, resign=resign)
-        self._change_keyring(revoke=keyid)
-        return [found.name for found in involved if found.is_serving]
+        self._root()  # If it is not at hand, fail before anything is signed.
+        remove_key = functools.partial(self._change_keyring, drop=keyid)
+        return revoke(self._signer, self._current_keyring(), keyid, resign, remove_key)
 
     def rotate_root(self) -> KeyInfo:
         """Replace the root key, in its own file. Receivers follow, since the old one signs the new."""
@@ -227,9 +220,6 @@ class Admin(Client):
         """After a restore, sign each name again above any head that the fleet can have seen."""
         return recover(self._signer)
 
-    def _involvements(self, keyid: str) -> list[Involvement]:
-        return involvements(self._signer.locator.repository(), self._current_keyring(), keyid)
-
     def _database(self) -> Database:
         return self._signer.locator.repository().database
 
@@ -259,14 +249,14 @@ class Admin(Client):
         self,
         *,
         enrol: PublisherKey | None = None,
-        revoke: str = "",
+        drop: str = "",
         successor: PrivateKey | None = None,
     ) -> None:
         root = self._root()
         known = self._current_keyring()
         with writing(self._database()) as catalog:
             current = accept_keyring(known, catalog.keyrings())
-            publishers = {id: key for id, key in current.publishers.items() if id != revoke}
+            publishers = {id: key for id, key in current.publishers.items() if id != drop}
             if enrol:
                 publishers[digest_of(enrol.key)] = enrol
             body = Keyring(

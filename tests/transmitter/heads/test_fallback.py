@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from epaup.errors import NotFoundError, RefusedError
+from epaup.errors import InputError, NotFoundError, RefusedError
 from epaup_rx import Receiver
 from epaup_tx import Admin
 from epaup_tx.fleet.locator import HomeLocator
@@ -134,3 +134,49 @@ def test_a_version_that_was_signed_anew_can_be_rolled_back_to(trainer, tmp_path)
     assert trainer.head().fallback_version == 2
     assert trainer.rollback("a").version == 2
     assert 1 not in trainer.kept()
+
+
+@pytest.mark.parametrize(
+    ("options", "said", "stays"),
+    [
+        ({"canary": "50%"}, {"runs": 2}, 1),
+        ({}, {"refuses": 2}, 1),
+        ({}, {"runs": 2}, None),
+    ],
+)
+def test_a_revoked_keys_own_head_is_replaced_by_what_the_fleet_may_go_on_serving(
+    trainer, tmp_path, options, said, stays
+):
+    report(runs=trainer.step(labels={"step": 1}).version)
+    with Trainer(tmp_path / "b", seed=1, key=enrol(tmp_path)) as thief, Admin() as admin:
+        thief.step(expires="1h", **options)
+        report(**said)
+        assert admin.revoke_key("other", resign=False) == ["a"]
+    head = trainer.head()
+    assert (head.action, head.version, head.canary_version) == ("resign", stays, None)
+    assert (head.labels, head.expires_at) == ({"step": "1"} if stays else {}, None)
+
+
+def test_a_thiefs_release_under_anothers_version_number_is_not_signed_anew(trainer, tmp_path):
+    trainer.step()
+    key = enrol(tmp_path)
+    with Trainer(tmp_path / "b", seed=1, key=key) as thief:
+        thief.step()
+    with contextlib.closing(HomeLocator(None, None)) as locator, Admin() as admin:
+        session = Signer(locator, key).unlocked_session("a")
+        forged = session.current.target
+        forged.stable.version = 1
+        session.build_on(replace(session.current, fallbacks=()))
+        session.commit(session.sign(forged))
+        admin.revoke_key("other", resign=False)
+    assert trainer.head().version is None
+
+
+def test_with_no_other_key_a_head_lapses_and_that_is_said(trainer, caplog):
+    trainer.step()
+    with Admin() as admin:
+        own = admin.keys()[1].id
+        with pytest.raises(InputError, match="other than the one to revoke"):
+            admin.revoke_key(own, resign=True)
+        assert admin.revoke_key(own, resign=False) == ["a"]
+    assert "revoked" in trainer.head().problem and "no valid head" in caplog.text

@@ -91,7 +91,7 @@ def revoke(
         names = admin.revoke_key(id, resign=resign)
     text = "the key is revoked"
     if names:
-        fate = "signed anew" if resign else "stopped"
+        fate = "signed anew" if resign else "its releases stopped"
         text += f"; {fate}: {', '.join(names)}"
     report({"names": names, "resigned": resign}, text, as_json)
 

@@ -110,6 +110,11 @@ def sequence_above(sequence: int) -> int:
     return max(sequence + 1, time.time_ns() // 1_000_000)
 
 
+def is_exhausted(sequence: int) -> bool:
+    """Whether a key has set out to use up a name's sequence. No honest one gets this far."""
+    return sequence >= LIMITS.sequence // 2
+
+
 def current_head(
     keyring: TrustedKeyring, name: str, prepared: Prepared, memory: Ledger
 ) -> CurrentHead:
@@ -125,7 +130,7 @@ def current_head(
         if keyring.allows(signer(envelope), name):
             head = judge_head(keyring, name, envelope, memory, None)
         # Numbering goes on from a revoked key's head too, unless that key set out to exhaust it.
-        if head or claimed_sequence(envelope) < LIMITS.sequence // 2:
+        if head or not is_exhausted(claimed_sequence(envelope)):
             reached = max(reached, claimed_sequence(envelope))
         else:
             may_be_behind = True

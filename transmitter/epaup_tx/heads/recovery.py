@@ -22,7 +22,6 @@ from epaup.trust.rules import TrustedHead, TrustedKeyring, accept_keyring, open_
 from epaup_proto.v1.transmitter_pb2 import FleetStatus
 from epaup_proto.v1.trust_pb2 import Action, Ledger
 from epaup_tx.heads.next_head import CurrentHead, Target, current_head, sequence_above
-from epaup_tx.heads.revocation import without
 from epaup_tx.heads.session import Session, Signer
 from epaup_tx.heads.versions import trusted_versions
 from epaup_tx.storage.catalog import writing
@@ -115,7 +114,11 @@ def _still_trusted(repository: Repository, current: CurrentHead) -> Target:
         return Target(None)
     offered = repository.versions(current.name).versions
     trusted = {v.number for v in trusted_versions(current.keyring, current.name, offered)}
-    return without(current.target, {p.version for p in current.head.pointers} - trusted)
+    if current.head.stable.version not in trusted:
+        return Target(None)
+    if current.head.canary and current.head.canary.version not in trusted:
+        return replace(current.target, canary=None, canary_share=0.0, canary_labels={})
+    return current.target
 
 
 def _missed_keyrings(

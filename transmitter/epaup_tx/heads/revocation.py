@@ -1,95 +1,150 @@
-"""Signing heads anew before a key is revoked, so that nothing of that key's lives on by accident."""
+"""Signing heads anew when a key is revoked, so that every receiver ends up running the same."""
 
 from __future__ import annotations
 
+import logging
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from epaup.errors import InputError
+from epaup.names import digest_of
 from epaup.status import inspect_head
+from epaup.trust.dsse import public_bytes
 from epaup.trust.rules import TrustedHead, TrustedKeyring
 from epaup_proto.v1.trust_pb2 import Action
-from epaup_tx.heads.next_head import Target
-from epaup_tx.heads.session import Session
-from epaup_tx.heads.versions import best_before
+from epaup_tx.heads.next_head import CurrentHead, Target, is_exhausted
+from epaup_tx.heads.session import Session, Signer
+from epaup_tx.heads.versions import KeptVersion, best_before
 from epaup_tx.storage.catalog import reading
 
 if TYPE_CHECKING:
     from epaup_tx.storage.repository import Repository
 
+log = logging.getLogger("epaup.admin")
+
 
 @dataclass(frozen=True)
 class Involvement:
-    """What a key has to do with one name's current head."""
+    """A name whose current head a key signed, or names a version that the key answers for."""
 
-    head: TrustedHead
-    keyid: str
-    introduced: frozenset[int]
-    """Those of the head's versions, its fallback included, that the key answers for."""
+    name: str
+    signed_the_head: bool
+    is_serving: bool
+    """Whether the name is in service by this key's head, or with a release of this key's."""
 
-    @property
-    def name(self) -> str:
-        return self.head.body.name
 
-    @property
-    def is_serving(self) -> bool:
-        """Whether the name is in service by this key's head, or with a release of this key's."""
-        if self.head.stable is None:
-            return False
-        versions = {pointer.version for pointer in self.head.pointers}
-        return self.head.keyid == self.keyid or bool(versions & self.introduced)
+@dataclass(frozen=True)
+class _Replacement:
+    target: Target
+    fallbacks: Sequence[KeptVersion] = ()
 
-    def needs_a_head(self, resign: bool) -> bool:
-        """The key's own heads lapse with it. Those of other keys that carry its releases do not."""
-        return resign or self.head.keyid != self.keyid
+    def commit(self, session: Session) -> None:
+        session.build_on(replace(session.current, fallbacks=self.fallbacks))
+        session.commit(session.sign(self.target))
 
 
 def involvements(repository: Repository, keyring: TrustedKeyring, keyid: str) -> list[Involvement]:
-    with reading(repository.database) as catalog:
-        heads = catalog.current(["*"], with_deleted=True)
-        signed = catalog.versions.signed_by(keyid)
     found = []
-    for named in heads:
-        head, _ = inspect_head(keyring, named)
-        if head is None:
-            continue
-        versions = [head.body.stable.version, head.body.canary.version, head.body.fallback.version]
-        introduced = frozenset(v for v in versions if (named.name, v) in signed)
-        if introduced or head.keyid == keyid:
-            found.append(Involvement(head, keyid, introduced))
+    with reading(repository.database) as catalog:
+        theirs = catalog.versions.signed_by(keyid)
+        for named in catalog.current(["*"], with_deleted=True):
+            head, _ = inspect_head(keyring, named)
+            if head is None:
+                continue
+            name = named.name
+            signed_the_head = head.keyid == keyid
+            is_serving = any(signed_the_head or (name, p.version) in theirs for p in head.pointers)
+            is_fallback = (name, head.body.fallback.version) in theirs
+            if is_fallback and not is_serving:
+                stable = catalog.versions.find(name, head.body.stable.version)
+                is_serving = stable is not None and stable.refused
+            if signed_the_head or is_serving or is_fallback:
+                found.append(Involvement(name, signed_the_head, is_serving))
     return found
 
 
-def sign_anew(session: Session, keyid: str, *, resign: bool) -> None:
-    """With `resign`, answer for the key's releases that are in service. Otherwise drop them."""
+def revoke(
+    signer: Signer,
+    keyring: TrustedKeyring,
+    keyid: str,
+    resign: bool,
+    remove_key: Callable[[], None],
+) -> list[str]:
+    """Sign anew around `remove_key`. Gives the names that the key was serving.
+
+    With `resign`, the signer answers for the key's releases that are in service. Otherwise they
+    are dropped.
+    """
+    involved = involvements(signer.locator.repository(), keyring, keyid)
+    own_keyid = digest_of(public_bytes(signer.key)) if signer.has_key() else keyid
+    unsigned = [i for i in involved if own_keyid == keyid or not keyring.allows(own_keyid, i.name)]
+    # The key's own heads lapse with it. Those of other keys that carry its releases do not.
+    needed = [i.name for i in unsigned if resign or not i.signed_the_head]
+    if needed:
+        raise InputError(
+            f"{', '.join(needed)} must be signed again, by a key other than the one to revoke",
+            "make and enrol another for those names, and give it with --key",
+        )
+    postponed = {}
+    for name in [i.name for i in involved if i not in unsigned]:
+        session = signer.unlocked_session(name)
+        head = session.current.head
+        if head is None:
+            continue
+        replacement = _replacement(session, head, keyid, resign)
+        # Signed first, so that no receiver has a gap. But a sequence that the key has exhausted
+        # is undone only once the key has gone.
+        if head.keyid == keyid and is_exhausted(head.body.sequence):
+            postponed[name] = replacement
+        else:
+            replacement.commit(session)
+    remove_key()
+    for name, replacement in postponed.items():
+        replacement.commit(signer.unlocked_session(name))
+    if unsigned:
+        log.warning(
+            "no other key was at hand, so these names have no valid head, and receivers may "
+            "differ on them: %s. Publish, roll back or retire each with another key",
+            ", ".join(i.name for i in unsigned),
+        )
+    return [i.name for i in involved if i.is_serving]
+
+
+def _replacement(session: Session, head: TrustedHead, keyid: str, resign: bool) -> _Replacement:
+    if head.is_deletion:
+        return _Replacement(Target(None, action=Action.ACTION_DELETE))
     current = session.current
-    if current.head is None:
-        return
-    if current.head.is_deletion:
-        session.commit(session.sign(Target(None, action=Action.ACTION_DELETE)))
-        return
     _, kept = session.versions()
-    theirs = {version.number for version in kept if version.head.keyid == keyid}
-    target = current.target
-    others = [v for v in kept if v.number not in theirs and not v.reported.retired]
-    fallbacks = best_before(others, math.inf)
+    others = [version for version in kept if version.head.keyid != keyid]
+    stable_ran = any(v.pointer == head.stable and v.reported.ran for v in kept)
+    fallbacks = best_before([v for v in others if not v.reported.retired], math.inf)
     if resign:
-        vouched = [p.version for p in current.head.pointers if p.version in theirs]
-        target = replace(target, vouched=vouched)
-        # While the stable version is refused, it is the fallback that is in service.
-        if any(v.pointer == target.stable and not v.reported.ran for v in kept):
-            fallbacks[:0] = [v for v in current.fallbacks if v.reported.ran]
+        theirs = {version.number for version in kept if version.head.keyid == keyid}
+        vouched = [pointer.version for pointer in head.pointers if pointer.version in theirs]
+        target = replace(current.target, vouched=vouched)
+        if not stable_ran:  # Then it is the fallback that is in service.
+            fallbacks[:0] = [version for version in current.fallbacks if version.reported.ran]
     else:
-        target = without(target, theirs)
-    session.build_on(replace(current, fallbacks=fallbacks))
-    session.commit(session.sign(replace(target, action=Action.ACTION_RESIGN)))
+        target = _only_others(current, head, others, stable_ran)
+        if head.keyid == keyid:
+            target = replace(target, lifetime=None)  # A thief may have chosen it.
+        if target.stable and target.stable != head.stable:
+            fallbacks = [v for v in fallbacks if v.number < target.stable.version]
+    return _Replacement(replace(target, action=Action.ACTION_RESIGN), fallbacks)
 
 
-def without(target: Target, versions: Collection[int]) -> Target:
-    """The target with these versions taken out of service."""
-    if target.stable is None or target.stable.version in versions:
+def _only_others(
+    current: CurrentHead, head: TrustedHead, others: Sequence[KeptVersion], stable_ran: bool
+) -> Target:
+    """What stays in service. The head may be a thief's, so its pointers and labels are not believed."""
+    stable = next((version for version in others if version.pointer == head.stable), None)
+    canary = next((version for version in others if version.pointer == head.canary), None)
+    if stable and canary:
+        return replace(current.target, labels=stable.labels, canary_labels=canary.labels)
+    if stable is None and not stable_ran:
+        stable = next((version for version in others if version.pointer == head.fallback), None)
+    if stable is None:
         return Target(None)
-    if target.canary and target.canary.version in versions:
-        return replace(target, canary=None, canary_share=0.0, canary_labels={})
-    return target
+    return Target(stable.pointer, lifetime=current.target.lifetime, labels=stable.labels)

@@ -39,6 +39,9 @@ class Signer:
     def key(self) -> PrivateKey:
         return load_key(self._key_path, "make one with `epaup-tx keys make`, and have it enrolled")
 
+    def has_key(self) -> bool:
+        return self._key_path.exists()
+
     def store(self) -> Store:
         """This account's memory of the heads that it saw, and its copy of the last releases."""
         root = self.locator.home / "published" / self.locator.invite().fleet[:16]
