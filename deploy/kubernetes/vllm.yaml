@@ -27,7 +27,7 @@ spec:
             - --enable-lora
             - --max-lora-rank=64
             - --max-loras=4
-            - --max-cpu-loras=33
+            - --max-cpu-loras=34
           env:
             - {name: VLLM_ALLOW_RUNTIME_LORA_UPDATING, value: "True"}
           # Inside the container, since the kubelet cannot reach its loopback.

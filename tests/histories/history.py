@@ -83,9 +83,9 @@ class History:
             failure = error
         version = self._newest(name, content_of(folder), is_good, key, is_canary=bool(share))
         if share:
-            name.canary, name.share, name.signer = version, share, key
+            name.canary, name.share = version, share
         else:
-            name.make_stable(version, key)
+            name.make_stable(version)
         if wait and all_hear:
             self._check_wait(name, version, failure)
         return folder
@@ -99,12 +99,12 @@ class History:
 
     def promote(self, name):
         if name.canary:
-            key, publisher = self._someone()
+            _, publisher = self._someone()
             publisher.promote(name.name)
-            name.make_stable(name.canary, key)
+            name.make_stable(name.canary)
 
     def rollback(self, name):
-        key, publisher = self._someone()
+        _, publisher = self._someone()
         target = name.stable if name.canary else name.last_that_ran(self.revoked)
         if target is None or target.key in self.revoked:
             return
@@ -113,14 +113,14 @@ class History:
         except NotFoundError:
             assert target not in self._promised(name), f"{target} was collected"
             return
-        name.roll_back_to(target, key)
+        name.roll_back_to(target)
         self.log[-1] += f" to {target.number}"
 
     def retire(self, name):
         if name.stable:
-            key, publisher = self._someone()
+            _, publisher = self._someone()
             publisher.retire(name.name)
-            name.retire(key)
+            name.retire()
 
     def pin(self, name):
         if len(name.pinned) >= 2:
@@ -148,12 +148,14 @@ class History:
         self.world.enrol_guest()
         self._backup = None  # The model does not follow keys that a restore forgets.
         for name in self.names.values():
-            if name.stable and name.signer == guest:
-                name.make_stable(None, OWNER)  # Its head lapses.
-            elif name.stable and name.stable.key == guest:
-                name.retire(OWNER)
+            if name.stable and name.stable.key == guest:
+                fallback = name.fallback(self.revoked - {guest})
+                if name.stable not in name.ran and fallback and fallback.key != guest:
+                    name.roll_back_to(fallback)
+                else:
+                    name.retire()
             elif name.canary and name.canary.key == guest:
-                name.canary, name.signer = None, OWNER
+                name.canary = None
 
     def lose_a_blob(self, name):
         """A backup tells of it, and publishing the same adapter again mends it."""
@@ -169,7 +171,7 @@ class History:
             self.world.admin.backup(self.world.folder / "failed-backup")
         published = self.world.owner.publish(folder, name.name)
         if published.version != name.stable.number:
-            name.make_stable(self._newest(name, content_of(folder), True, OWNER), OWNER)
+            name.make_stable(self._newest(name, content_of(folder), True, OWNER))
         assert self.world.pull_from_nothing(name.name) == content_of(folder)
 
     def restart_receiver(self, _, *, keep_store=True):
@@ -220,8 +222,6 @@ class History:
                 assert "recover" in error.hint
         eventually(self._all_have_reported)
         self.world.admin.recover()
-        for restored in self.names.values():
-            restored.signer = OWNER
 
     def _someone(self):
         if self.random.random() < 0.3:

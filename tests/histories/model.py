@@ -19,7 +19,6 @@ class Name:
     stable: Version | None = None
     canary: Version | None = None
     share: float = 0.0
-    signer: str = ""
     earlier: list[Version] = field(default_factory=list)
     """The versions that were stable before, oldest first, less those that were rolled back."""
     ran: set[Version] = field(default_factory=set)
@@ -27,19 +26,19 @@ class Name:
     """Only a rollback brings these back. A refused publish does not."""
     pinned: set[Version] = field(default_factory=set)
 
-    def make_stable(self, version, signer):
+    def make_stable(self, version):
         if self.stable:
             self.earlier.append(self.stable)
-        self.stable, self.canary, self.signer = version, None, signer
+        self.stable, self.canary = version, None
 
-    def retire(self, signer):
-        self.make_stable(None, signer)
+    def retire(self):
+        self.make_stable(None)
         self.retired.update(self.earlier)
 
-    def roll_back_to(self, version, signer):
+    def roll_back_to(self, version):
         self.retired.discard(version)
         self.earlier = [old for old in self.earlier if old.number < version.number]
-        self.stable, self.canary, self.signer = version, None, signer
+        self.stable, self.canary = version, None
 
     def last_that_ran(self, revoked):
         """Of the versions before the stable one."""
