@@ -18,6 +18,7 @@ from epaup_tx.read.live import plans, selection
 from epaup_tx.read.reader import Reader, read_adapter
 from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.reducer import reduce_adapter
+from tests.architectures import ARCHITECTURES, saved_base
 from tests.forms import FORMS, IDS, form, imitate_training, lora
 from tests.loras import config_of, save
 from tests.transmitter.method import tiny
@@ -228,6 +229,14 @@ def test_a_layer_that_the_bases_files_lack_ships(tmp_path):
     assert "pooler.dense" in config_of(adapter)["modules_to_save"]
     served = peft.PeftModel.from_pretrained(base(), save(adapter, tmp_path / "out"))
     torch.testing.assert_close(tiny.logits(served), tiny.logits(model))
+
+
+def test_the_trained_bias_of_a_patch_embedding_brings_nothing_else():
+    model = peft.get_peft_model(
+        ARCHITECTURES["vit"].load(saved_base("vit")),
+        lora(ARCHITECTURES["vit"].targets, task_type=None, bias="all"),
+    )
+    assert tensors_of(read_adapter(model)).keys() == peft.get_peft_model_state_dict(model).keys()
 
 
 def test_a_batch_norm_ships_once_training_has_moved_it(tmp_path):

@@ -41,7 +41,9 @@ class LiveBase:
     def changed_vocabulary(self) -> list[str]:
         """The embedding's and the head's tensors, if the embedding is trained or resized."""
         embedding = self._tensors_of("get_input_embeddings")
-        is_trained = any(self.tensors[name].requires_grad for name in embedding)
+        # A vision model's input embedding is a convolution, and no vocabulary.
+        tables = [self.tensors[name] for name in embedding if self.tensors[name].ndim == 2]
+        is_trained = any(table.requires_grad for table in tables)
         if is_trained or self._weights.agree(self._is_resized):
             return [*embedding, *self._tensors_of("get_output_embeddings")]
         return []
