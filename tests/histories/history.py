@@ -46,6 +46,7 @@ class History:
         self.revoked = set()
         self.meanings = {}
         """What each version number has ever stood for. It outlives a restore."""
+        self.damaged = set()
         self.log = []
         self.counts = Counter()
         self._backup = None
@@ -167,7 +168,8 @@ class History:
                 blob.unlink()
             else:
                 blob.write_bytes(bytes(blob.stat().st_size))
-        with pytest.raises((CorruptError, NotFoundError)):
+        self.damaged.add(name.stable)
+        with pytest.raises(CorruptError):
             self.world.admin.backup(self.world.folder / "failed-backup")
         published = self.world.owner.publish(folder, name.name)
         if published.version != name.stable.number:
@@ -204,7 +206,11 @@ class History:
     def back_up(self, _):
         folder = self.world.folder / "backup"
         shutil.rmtree(folder, ignore_errors=True)
-        self._backup = self.world.admin.backup(folder), copy.deepcopy(self.names)
+        self._backup = None
+        try:
+            self._backup = self.world.admin.backup(folder), copy.deepcopy(self.names)
+        except CorruptError:
+            assert any(name.stable in self.damaged for name in self.names.values())
 
     def restore(self, name):
         if self._backup is None:

@@ -40,6 +40,17 @@ class Choices:
         """Those that have not been refused."""
         return [choice for choice in self.ranked if not self.refusal(choice.pointer)]
 
+    @property
+    def leave_nothing(self) -> bool:
+        """Whether all are refused, and the signer knew of nothing to fall back on.
+
+        What a receiver still serves then was retired while it was away. Format 1's heads, which
+        have no action, never name a fallback.
+        """
+        if self.head is None or not self.head.body.action or self.head.fallback:
+            return False
+        return bool(self.ranked) and not self.open
+
     def next_try(self, *, is_serving: bool) -> Choice | None:
         """The best. But while nothing serves, one that has failed lets the others have a turn."""
         choices = self.open

@@ -140,6 +140,8 @@ class Updater:
             self.serving.restore(keyring, self._choices, self._held.version if self._held else None)
         try:
             self._pursue(keyring)
+            if head and self._choices.leave_nothing and self.serving.version:
+                self.serving.retire(head)
         finally:
             self.serving.link(self._delivery)
         self._heads.save()  # Here, so that the disk is flushed while the download runs.

@@ -62,6 +62,22 @@ def test_a_replica_that_was_away_joins_its_peers_on_the_fallback(stage, engine):
         assert adapter.version == 2
 
 
+@pytest.mark.parametrize(
+    ("action", "expected"), [("ACTION_PUBLISH", {}), ("ACTION_UNSPECIFIED", {NAME: 1})]
+)
+def test_a_refused_head_with_no_fallback_ends_what_was_retired_meanwhile(
+    stage, engine, action, expected
+):
+    """A head of format 1 has no action, and says nothing by having no fallback."""
+    engine.refuses.add(3)
+    stage.publish(1)
+    receiver = stage.receiver(engine=engine)
+    stage.says("live", 1)
+    stage.publish(3, action=action)
+    stage.says("refused", expected.get(NAME, 0))
+    assert {name: release.version for name, release in receiver.live().items()} == expected
+
+
 def test_a_refused_canary_gives_way_to_the_stable_version(stage, engine):
     engine.refuses.add(3)
     old, stable, canary = (stage.release(version) for version in (1, 2, 3))

@@ -91,7 +91,7 @@ def test_an_unchanged_adapter_needs_no_model_but_a_real_file(prompts, tmp_path):
     assert Check(prompts).run(adapter, adapter) == 0
     with pytest.raises(InputError, match="there is no file"):
         Check(tmp_path / "missing.txt").run(adapter, adapter)
-    with pytest.raises(InputError, match="cannot load"):
+    with pytest.raises(InputError, match="could not be loaded"):
         Check(prompts).run(adapter, reduce_adapter(adapter, Budget(rank=1)))
 
 

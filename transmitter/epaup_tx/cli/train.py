@@ -77,6 +77,7 @@ def train(
     overwrite: bool,
     publish: bool,
     name: str | None,
+    reason: str,
     wait: bool,
     timeout: float,
     key: Path | None,
@@ -85,15 +86,17 @@ def train(
 ) -> None:
     """Train an E-PAUP adapter on a file of examples."""
     from epaup.names import check_name
+    from epaup.trust.labels import check_text
     from epaup_tx.method.training.job import Job
     from epaup_tx.method.training.run import run_job
     from epaup_tx.publisher import Publisher
     from epaup_tx.read.e_paup.settings import Settings
 
     collect_garbage_as_usual()
-    if (name or wait) and not publish:
-        raise InputError("--name and --wait are about publishing", "add --publish")
+    if (name or wait or reason) and not publish:
+        raise InputError("--name, --wait and --reason are about publishing", "add --publish")
     name = name if name is None else check_name(name)
+    check_text("the reason", reason)
     job = Job(
         base=base,
         data=data,
@@ -123,7 +126,7 @@ def train(
                 print(f"  held-out loss {losses} on {count(trained.held_out, 'sequence')}")
         with progress_bar() as progress:
             published = publisher and publisher.publish(
-                out, name, wait=wait, timeout=timeout, progress=progress
+                out, name, reason=reason, wait=wait, timeout=timeout, progress=progress
             )
     if as_json:
         print_json({**vars(trained), "published": published})

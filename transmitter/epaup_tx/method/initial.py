@@ -106,7 +106,9 @@ def _layers(model: Any, settings: Settings) -> tuple[dict[str, nn.Module], list[
                 "use the attention form",
             )
         targets += [name for name, module in linear.items() if module is head]
-    chosen = {name: layer for name, layer in linear.items() if set(targets) & set(endings(name))}
+    chosen: dict[str, nn.Module] = {
+        name: layer for name, layer in linear.items() if set(targets) & set(endings(name))
+    }
     return chosen, targets
 
 

@@ -29,6 +29,7 @@ from epaup_rx.engines.pytorch.copies import Copier, copy_tree
 
 # These read their first values while they are set up, or derive lasting ones from a seed.
 _NEED_FIRST_VALUES = ("ADALORA", "BOFT", "PVERA", "RANDLORA", "VERA")
+_NEED_PEFT_0_22 = ("PVERA", "TINYLORA", "UNILORA", "VERA")
 
 
 @dataclass
@@ -53,6 +54,7 @@ def draw_blueprint(base: BaseModel, given: lora.Config, file: Mapping[str, Tenso
     file = {key: tensor for key, tensor in file.items() if not _is_duplicate(key, file)}
     renamed = renamed_layers(base.module, file)
     config = peft_config(given, base.module, file, renamed)
+    _check_peft_version(config)
     tensors = {renamed_key(key, renamed): tensor for key, tensor in file.items()}
     tree = copy_tree(base.module)
     _detach_attention(tree)
@@ -82,6 +84,16 @@ def draw_blueprint(base: BaseModel, given: lora.Config, file: Mapping[str, Tenso
         general=not filler.converted and not filler.unplaced,
         stateful=_is_stateful(model, filler.modules),
     )
+
+
+def _check_peft_version(config: Any) -> None:
+    """Older releases copy these methods' tensors in by themselves, where we cannot map them."""
+    installed = tuple(int(part) for part in peft.__version__.split(".")[:2])
+    if installed < (0, 22) and (config.is_prompt_learning or config.peft_type in _NEED_PEFT_0_22):
+        raise RefusedError(
+            f"serving {config.peft_type.value} needs peft 0.22, and this is {peft.__version__}",
+            "upgrade peft on the receiver",
+        )
 
 
 def _check_trained(base: BaseModel, placed: Mapping[str, Tensor], is_prompt: bool) -> None:
