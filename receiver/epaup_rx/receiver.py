@@ -199,7 +199,7 @@ class Receiver:
         slot = self._slots.lease_at_once(*self._parse(name))
         if slot is None:
             acquire = functools.partial(self._acquire, name, timeout, load_timeout)
-            slot = await _in_thread(acquire, undo=self._slots.release)
+            slot = await _in_thread(acquire, undo=self._slots.end_lease)
         with self._holding(slot) as lease:
             yield lease
 
@@ -277,7 +277,7 @@ class Receiver:
             )
         finally:
             if os.getpid() == self._pid:
-                self._slots.release(slot)
+                self._slots.end_lease(slot)
 
     def _not_live(
         self, name: str, version: int | None, kind: type[EpaupError], hint: str = ""

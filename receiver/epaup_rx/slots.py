@@ -85,7 +85,7 @@ class Slots:
     # For requests.
 
     def lease_at_once(self, name: str, version: int | None) -> Slot | None:
-        """A lease, if there is nothing to wait for. End it with `release`."""
+        """A lease, if there is nothing to wait for. End it with `end_lease`."""
         with self._lock:
             slot = self._versions(name).find(version)
             if slot and self._is_decided(name, version) and self._can_lend(slot):
@@ -110,7 +110,7 @@ class Slots:
                 self._wait_for(lambda: self._is_decided(name, version), live_by)
             return None
 
-    def release(self, slot: Slot) -> None:
+    def end_lease(self, slot: Slot) -> None:
         with self._lock:
             slot.leases -= 1
             self._leases -= 1
@@ -325,7 +325,7 @@ class Slots:
         return [slot for slot in self._places.occupants if slot.state in at_rest]
 
     def _is_decided(self, name: str, version: int | None) -> bool:
-        """Whether a request has its version, or has no hope of it."""
+        """Whether a request can stop waiting: its version is here, or will never come."""
         versions = self._versions(name)
         is_settled = name not in self._unsettled
         if version is None:

@@ -123,9 +123,9 @@ def test_an_epaup_adapter_crosses_a_thin_link_that_keeps_dropping(base, tmp_path
             eventually(lambda: is_live() or wire.sent_bytes() > limit, 60)
 
         def break_connection():
-            before = receiver.log.count("cannot reach")
             wire.set_silent(True)
-            eventually(lambda: receiver.log.count("cannot reach") > before, 60)
+            connections = [*wire.far, "ss", "--no-header", "--tcp", "state", "established"]
+            eventually(lambda: not subprocess.check_output(connections), 90)
             wire.set_silent(False)
 
         # No connection lasts for the whole adapter, so it arrives only if the fetch resumes.

@@ -216,7 +216,7 @@ class Publisher(Client):
         budget = EXACT if snapshot.is_cast else request.budget
         self._signer.locator.set_up()
         with self._signer.session(name, request.timeout) as session:
-            session.sign(session.current.target)  # A key that may not sign fails before any work.
+            session.check_may_sign()
             request.check_default_name(session, original)
             earlier = self._last_releases.load(session, progress)
             previous = earlier[0].files if earlier else None

@@ -32,8 +32,8 @@ class Delivery:
         self._name = name
         self._began = time.monotonic()
         self._release: Release | None = None
-        self._download: Download | None = None
-        self._ended: Download | None = None
+        self._download: FetchJob | None = None
+        self._ended: FetchJob | None = None
 
     @property
     def seconds(self) -> float:
@@ -49,7 +49,7 @@ class Delivery:
 
     @property
     def is_downloading(self) -> bool:
-        """Or flushing what it downloaded."""
+        """True until the download and its flush have ended."""
         if self._download and self._download.is_cancelled:
             return not self._download.is_over
         return self._download is not None
@@ -77,7 +77,7 @@ class Delivery:
         self.is_flushed = download.error is None
 
     def take_ended_fetcher(self) -> Fetcher | None:
-        """That of a download which has ended, once."""
+        """The finished download's fetcher. Later calls give None."""
         ended, self._ended = self._ended, None
         return ended.fetcher if ended else None
 
@@ -91,7 +91,7 @@ class Delivery:
     def download(self, record: bytes, *, has_run: bool) -> None:
         """`record` may be the release's. `has_run` says that the name has been live here."""
         services = self._services
-        self._download = Download(services, self._name, self.choice.pointer, record, has_run)
+        self._download = FetchJob(services, self._name, self.choice.pointer, record, has_run)
         pool = services.later_downloads if has_run else services.first_downloads
         pool.submit(self._download.run)
 
@@ -120,7 +120,7 @@ class Delivery:
         return self._services.store.ledger(self._name).previous.release == slot.pointer
 
 
-class Download:
+class FetchJob:
     """One attempt at fetching. `run` sets each field once, and then wakes the name's updater."""
 
     def __init__(

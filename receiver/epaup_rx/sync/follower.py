@@ -75,7 +75,7 @@ class Follower:
             secret=store.secret(), label=following.label, instance=secrets.token_hex(8)
         )
         self.id = receiver_id(self._identity.secret)
-        # Two, since on a slow link a rollback would queue for seconds behind the weights in flight.
+        # Separate connections, so that on a slow link a rollback does not queue behind weights.
         self._for_heads = Connection(find_invite)
         self._for_weights = Connection(find_invite, mirror)
         self.reporter = Reporter(store, self._for_heads, self._identity)
@@ -180,7 +180,9 @@ class Follower:
         if state.keyrings or keyring is None:
             keyring = self._accept_keyring(state)
         is_rekeyed = before.keyring is None or keyring.version != before.keyring.version
-        heard = {named.name: named.head for named in state.heads if self._meet(keyring, named)}
+        heard = {
+            named.name: named.head for named in state.heads if self._ensure_updater(keyring, named)
+        }
         if before.link is Link.UP:
             heads = {**before.heads, **heard}
             connections = before.connections
@@ -232,7 +234,7 @@ class Follower:
                 self._saved_keyring = keyring
 
     def _withdraw_revoked(self, keyring: TrustedKeyring, heads: Mapping[str, Envelope]) -> None:
-        """At once, however many names are due. A release that is signed anew has no gap."""
+        """Stop the releases of revoked keys now, unless a valid key has signed them again."""
         for name, slot in self._slots.live().items():
             if name in heads and not keyring.allows(slot.keyid, name):
                 head = _verified(keyring, name, heads[name])
@@ -240,7 +242,7 @@ class Follower:
                     self._slots.set_signer(slot, head.keyid)
         self._slots.set_keyring(keyring)
 
-    def _meet(self, keyring: TrustedKeyring, named: pb.NamedHead) -> bool:
+    def _ensure_updater(self, keyring: TrustedKeyring, named: pb.NamedHead) -> bool:
         """Give a name an updater, unless it is none of this receiver's business."""
         name = named.name
         if name not in self._updaters:

@@ -123,12 +123,12 @@ class Serving:
     def retire(self, head: TrustedHead) -> None:
         # Before anything is written, since a full disk must not keep it serving.
         self._slots.withdraw_all(self._name)
-        self.link(None)
+        self.point_current(None)
         self._store.set_retired(head)
         self._in_ledger = None
         self._has_run = False
 
-    def link(self, delivery: Delivery | None) -> None:
+    def point_current(self, delivery: Delivery | None) -> None:
         """Point `current` at the live release, once that would last through a power cut."""
         live = self._live
         if live is None or self._slot is None:
@@ -147,7 +147,7 @@ class Serving:
         """As the receiver stops: leave on disk what it was serving."""
         if self._live:
             with contextlib.suppress(OSError):
-                self.link(None)
+                self.point_current(None)
                 self.write_ledger()
 
     def write_ledger(self) -> None:

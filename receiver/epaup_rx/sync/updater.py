@@ -41,7 +41,7 @@ class Updater:
     def __init__(self, services: Services, name: str, held_at: int | None = None) -> None:
         self.name = name
         self.record_at_hand = b""
-        """One that came with a head, unchecked. The follower sets it."""
+        """The unverified record that came with the newest head. The follower sets it."""
         self.fetched_bytes = 0
         """Since the receiver started."""
         self.serving = Serving(services, name)
@@ -109,7 +109,7 @@ class Updater:
             self._head_bytes = 0
 
     def _must_finish_first(self, keyring: TrustedKeyring, newest: TrustedHead | None) -> bool:
-        """Whether a delivery is under way that is a step forward, and so is the newest head."""
+        """Whether to finish a delivery first: yes, unless the head rolls back, retires or revokes."""
         if self._delivery is None or newest is None or self._held:
             return False
         choice = self._delivery.choice
@@ -143,7 +143,7 @@ class Updater:
             if head and self._choices.leave_nothing and self.serving.version:
                 self.serving.retire(head)
         finally:
-            self.serving.link(self._delivery)
+            self.serving.point_current(self._delivery)
         self._heads.save()  # Here, so that the disk is flushed while the download runs.
         if self._is_at_rest():
             self._recover()
@@ -152,7 +152,7 @@ class Updater:
         """Start a delivery of the best choice, or carry on with the one under way."""
         best = self._best_choice(keyring)
         if self._delivery is None and best and self.serving.serves(best.pointer):
-            # A fallback stays in the name of whoever introduced it, should this key be revoked.
+            # A fallback keeps its first signer, so revoking this head's key does not stop it.
             if best is self._choices.ranked[0]:
                 self.serving.keep(best)
             return
@@ -198,7 +198,7 @@ class Updater:
             self.serving.switch(delivery)
             delivery.stop_waiting_at = math.inf
         if not delivery.is_downloading:
-            self.serving.link(delivery)
+            self.serving.point_current(delivery)
             self._delivery = None
             label = f"{self.name}@{delivery.choice.pointer.version}"
             fetched = format_bytes(self._head_bytes)
@@ -336,7 +336,7 @@ class Updater:
             return self._is_at_rest() and (self.serving.can_answer or not self.serving.version)
         if self.serving.can_answer or not desired.connections:
             return True
-        # Its peers may be serving it. But one name that no one can run must not stop a whole fleet.
+        # Stay unready for a minute. After that, one name must not keep a whole fleet out of service.
         is_own_fault = desired.link is Link.UP and not desired.engine_fault and not self._held
         if self._failing_since is None or not is_own_fault:
             self._failing_since = time.monotonic()

@@ -61,7 +61,8 @@ def test_at_full_rank_the_adapter_answers_as_the_tuned_model_does(base, tmp_path
 
 @pytest.mark.parametrize(
     "budget",
-    [Budget(rank=4), Budget(max_error=0.02), Budget(max_error=0.2), Budget(max_size="12kB")],
+    # 12 kB for the adapter, and 1.5 kB for the base's fingerprint.
+    [Budget(rank=4), Budget(max_error=0.02), Budget(max_error=0.2), Budget(max_size="13.5kB")],
     ids=str,
 )
 def test_budgets_hold_against_the_whole_change(budget, tmp_path):

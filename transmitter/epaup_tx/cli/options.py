@@ -15,7 +15,11 @@ wait_option = option(
     "--wait", is_flag=True, help="Return once every receiver that follows the name has acted on it."
 )
 timeout_option = option(
-    "--timeout", type=FloatRange(0), default=60, metavar="SECONDS", help="How long --wait waits."
+    "--timeout",
+    type=FloatRange(0),
+    default=60,
+    metavar="SECONDS",
+    help="How long to wait for receivers, or behind another publish.",
 )
 key_option = setting(
     "--key", type=PATH, metavar="FILE", help="The publisher's key. Default: the home's."

@@ -49,7 +49,8 @@ def gc(keep: int | None, dry_run: bool, grace: float, as_json: bool) -> None:
 def backup(folder: Path, allow_damage: bool, as_json: bool) -> None:
     """Copy the catalog, blobs and keys, checking each blob, while serving.
 
-    DIR is a new folder. To restore, use it as EPAUP_HOME, and run `recover`.
+    DIR is a new folder. To restore, stop the server, replace the home's `transmitter` folder
+    with the backup's, start it, and run `recover`.
     """
     from epaup_tx.admin import Admin
 

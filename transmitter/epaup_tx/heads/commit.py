@@ -66,12 +66,13 @@ class Committed:
 def commit_release(
     session: Session, packed: Packed, known: Sequence[Release], rollout: Rollout, progress: Progress
 ) -> Committed:
-    """`known` are the releases that the current head names.
+    """Upload the blobs, then commit a head. `known` are the releases that the current one names.
 
     Content that is one of those keeps its version, unless it has new labels. Then it becomes a new
     version over the same blobs. Raises NotFoundError if a blob that it builds on is damaged.
     """
-    rollout.target(session.current, Pointer(), {})  # If it is to fail, before the upload.
+    # Refuse a canary with no stable version before uploading.
+    rollout.target(session.current, Pointer(), {})
     commit = functools.partial(_commit_once, session, packed, list(known), rollout)
     if _same_content(known, packed, rollout) is None:
         for place, blob in enumerate(packed.blobs):

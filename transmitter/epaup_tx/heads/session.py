@@ -89,7 +89,7 @@ class Session:
         return self._current
 
     def build_on(self, current: CurrentHead | None) -> None:
-        """Replace another head than the one that was read. With None, it is read again."""
+        """Set the head that the next one replaces. With None, it is read again."""
         self._current = current
 
     def versions(self) -> tuple[TrustedKeyring, list[KeptVersion]]:
@@ -97,6 +97,10 @@ class Session:
         listed = retry(lambda: self.locator.origin().versions(self.name), self._patience())
         keyring = self._accept_keyring(listed.state)
         return keyring, trusted_versions(keyring, self.name, listed.versions)
+
+    def check_may_sign(self) -> None:
+        """Fail before any work is done if the key may not sign this name."""
+        self.sign(self.current.target)
 
     def sign(self, target: Target) -> TrustedHead:
         return self.current.sign(target, self.key)

@@ -154,7 +154,7 @@ def full_size(adapter: Adapter) -> int:
 
 
 def _write_blobs(adapter: Adapter, earlier: Sequence[Earlier], writer: BlobWriter) -> Chain:
-    """Gives the route from nothing to the new release."""
+    """Write the blobs, and return the size of the chain since the last `full`."""
     chain = None
     for release, files in earlier:
         pieces = cut(adapter, writer.structures, read_structures(files))

@@ -13,6 +13,7 @@ from epaup import lora
 from epaup.errors import InputError
 from epaup.formats.dtypes import DTYPES
 from epaup.formats.safetensors import FileData, TensorEntry, read_layout
+from epaup.limits import LIMITS, MIB, check_limit
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, Config, Tensors
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.base_model import HEADS, OUTPUT, is_vocabulary, layer_of
@@ -117,6 +118,7 @@ def undeclared_heads(config: Config, modules: list[lora.Module], tensors: Tensor
 def note_no_effect(adapter: Adapter) -> Adapter:
     """Say so if a LoRA is as PEFT initialises it, as it is at an RL run's first step."""
     weights = adapter.files[WEIGHTS]
+    check_limit("bytes in a release", sum(adapter.sizes.values()), LIMITS.release_bytes)
     tensors = read_layout(weights).tensors
     # A layer's B starts at zero, but for an embedding, whose A does.
     starts_at_zero = (".lora_B.weight", ".lora_embedding_A", ".lora_B.bias")
@@ -130,14 +132,16 @@ def note_no_effect(adapter: Adapter) -> Adapter:
 
 
 def _is_zero(weights: FileData, tensor: TensorEntry) -> bool:
-    size = tensor.end - tensor.start
-    if isinstance(weights, Path):
-        raw = np.fromfile(weights, np.uint8, size, offset=tensor.start)
-    else:
-        raw = np.frombuffer(weights, np.uint8, size, tensor.start)
-    if len(raw) != size:  # It is being saved over, which the stamps will tell.
-        return False
-    return tensor.is_float and not raw.view(DTYPES[tensor.dtype]).any()
+    for start in range(tensor.start, tensor.end, MIB):
+        size = min(MIB, tensor.end - start)
+        if isinstance(weights, Path):
+            raw = np.fromfile(weights, np.uint8, size, offset=start)
+        else:
+            raw = np.frombuffer(weights, np.uint8, size, start)
+        # A short read means that it is being saved over, which the stamps will tell.
+        if len(raw) != size or not tensor.is_float or raw.view(DTYPES[tensor.dtype]).any():
+            return False
+    return True
 
 
 def _check_module(config: Config, module: lora.Module, tensors: Tensors) -> None:

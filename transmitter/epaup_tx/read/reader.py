@@ -70,7 +70,7 @@ class Reader:
         include: Sequence[str] = (),
         dtype: str | None = None,
     ) -> Snapshot | None:
-        """A snapshot that outlasts a change to its files. None if rank 0 takes it for this rank."""
+        """Like `snapshot`, but files are read into memory. None on ranks other than 0."""
         if _is_model(source) and self._live_models.is_spare_replica(source):
             return None
         taken = self.snapshot(source, base, progress, include, dtype)

@@ -70,6 +70,7 @@ class Feed:
         """Catch up with the catalog. Callers who come together share one read."""
         asked_during = self._reads
         async with self._reading:
+            # A read that was under way when we asked may be stale, so only the next one counts.
             if self._reads <= asked_during + 1:
                 try:
                     self._apply(await asyncio.to_thread(self._read))

@@ -137,7 +137,7 @@ class Repository:
         self.blobs.put(name, blob_id(recipe), blob)
 
     def commit(self, request: pb.CommitRequest) -> list[str]:
-        """Make a head current, and return its followers. For a process that has no server."""
+        """Make a head current, and return its followers. A server calls `write_head` instead."""
         head = self.write_head(request)
         if head and head.action == "delete":
             self.erase(request.name)
