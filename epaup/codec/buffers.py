@@ -13,7 +13,7 @@ MOST_CODERS = 10
 
 # Arrays are cut from blocks, since numpy asks for huge pages only for 4 MiB or more.
 _BLOCK_BYTES = 12 * MIB
-_LEAST_BYTES = 64
+_LEAST_IN_A_BLOCK = 128 << 10  # So that a small adapter takes no block.
 
 
 class Buffers(threading.local):
@@ -36,9 +36,9 @@ class Buffers(threading.local):
         return buffer[:size].view(dtype)
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
-        if size > _BLOCK_BYTES // 2:
+        if not _LEAST_IN_A_BLOCK <= size <= _BLOCK_BYTES // 2:
             return np.empty(size, np.uint8)
-        size = 1 << max(size - 1, _LEAST_BYTES - 1).bit_length()  # So that it seldom has to grow.
+        size = 1 << (size - 1).bit_length()  # So that it seldom has to grow.
         if size > len(self._spare):
             self._spare = np.empty(_BLOCK_BYTES, np.uint8)
         buffer = self._spare[:size]

@@ -56,6 +56,8 @@ class Fetcher:
     ) -> None:
         """`record` is one that is already at hand. It is used only if a pointer names it."""
         self.fetched_bytes = 0
+        self.blob_bytes = 0
+        """Those that are not fetched again after a failure, as records are."""
         self.damaged_records: set[str] = set()
         """The digests of the records that have a bad blob at the origin."""
         self._origin = origin
@@ -176,6 +178,7 @@ class Fetcher:
         with contextlib.closing(chunks):
             for chunk in chunks:
                 self.fetched_bytes += len(chunk)
+                self.blob_bytes += len(chunk)
                 self._progress(f"fetching {self._name}", self.fetched_bytes, self._expected_bytes)
                 yield chunk
                 self._cancellation.check()

@@ -108,7 +108,7 @@ def _fetch(
             return release, fetched_bytes + fetcher.fetched_bytes
         except LinkError:
             fetched_bytes += fetcher.fetched_bytes
-            if fetcher.fetched_bytes >= LIMITS.stall_bytes:
+            if fetcher.blob_bytes >= LIMITS.stall_bytes:
                 failures = 0
                 give_up_at = time.monotonic() + _OUTAGE_SECONDS
             if time.monotonic() >= give_up_at:

@@ -102,6 +102,14 @@ class Places:
         self._stop_making_room()
         return waiting
 
+    def spare(self, slot: Slot) -> bool:
+        """Stop draining a slot to make room, since it is wanted again. False if it was not."""
+        if slot is not self._drained_for_room or slot.state is not SlotState.DRAINING:
+            return False
+        self.rest(slot)
+        self._drained_for_room = None
+        return True
+
     def next_change(self, now: float) -> float:
         """When there may be something to do, if nothing else happens before."""
         times = [time for slot in self.occupants for time in (slot.unload_at, slot.retry_at)]

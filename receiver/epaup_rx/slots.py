@@ -176,6 +176,8 @@ class Slots:
     def load(self, slot: Slot, *, urgent: bool = True) -> None:
         """Have a slot loaded and probed. Once that has succeeded, its `must_load` is false."""
         with self._lock:
+            if self._places.spare(slot):
+                self._notify()
             if self._can_lend(slot):
                 return
             slot.must_load = True

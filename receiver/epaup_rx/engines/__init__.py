@@ -1,5 +1,5 @@
 """What runs a release. An engine of your own implements `Engine`."""
 
-from epaup_rx.engines.protocol import Answer, Endpoint, Engine, Loaded, StoredRelease
+from epaup_rx.engines.protocol import Answer, Endpoint, Engine, Loaded, StoredRelease, error_body
 
-__all__ = ["Answer", "Endpoint", "Engine", "Loaded", "StoredRelease"]
+__all__ = ["Answer", "Endpoint", "Engine", "Loaded", "StoredRelease", "error_body"]

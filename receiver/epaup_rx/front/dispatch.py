@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from epaup.errors import GoneError, InputError, NotFoundError, RefusedError, UnavailableError
-from epaup.names import split_version
+from epaup.names import is_name, split_version
 from epaup.transport.inference.answer import DIGEST_HEADER, VERSION_HEADER, Answer, NotYetError
 from epaup.transport.inference.request import ModelRequest
 from epaup.transport.inference.routes import OPENAI_ROUTES
@@ -41,6 +41,8 @@ class Dispatcher:
         facts = self.facts()
         if facts is None or model != facts.base_name:
             return False
+        if is_name(model) and not self._receiver.ready:
+            return False  # An adapter of that name may be on its way.
         return self._receiver.current(model) is None
 
     @asynccontextmanager

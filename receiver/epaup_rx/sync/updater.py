@@ -147,6 +147,8 @@ class Updater:
         self._heads.save()  # Here, so that the disk is flushed while the download runs.
         if self._is_at_rest():
             self._recover()
+            if self._services.callbacks:
+                self._collect()  # Before they are told, since the next download may follow at once.
 
     def _pursue(self, keyring: TrustedKeyring) -> None:
         """Start a delivery of the best choice, or carry on with the one under way."""
@@ -270,7 +272,7 @@ class Updater:
         head = self._heads.newest
         outlook = Outlook(report)
         if head:
-            coming = {choice.pointer.version for choice in self._choices.open}
+            coming = self._versions_on_their_way()
             coming.update(pointer.version for pointer in head.pointers)
             outlook = Outlook(
                 report,
@@ -283,6 +285,15 @@ class Updater:
         self.serving.announce(self._delivery)
         if report.phase:
             self._services.reporter.say(report)
+
+    def _versions_on_their_way(self) -> set[int]:
+        """A choice that ranks below the one that is serving will not be fetched."""
+        versions = set()
+        for choice in self._choices.open:
+            versions.add(choice.pointer.version)
+            if self.serving.serves(choice.pointer):
+                break
+        return versions
 
     def _report(self, desired: DesiredState) -> pb.NameReport:
         head = self._choices.head

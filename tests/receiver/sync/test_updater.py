@@ -78,6 +78,29 @@ def test_a_refused_head_with_no_fallback_ends_what_was_retired_meanwhile(
     assert {name: release.version for name, release in receiver.live().items()} == expected
 
 
+def test_a_fallback_that_is_not_needed_here_has_passed(stage):
+    stage.publish(2, fallback=stage.release(1))
+    receiver = stage.receiver()
+    stage.says("live", 2)
+    with pytest.raises(GoneError), receiver.use(f"{NAME}@1", timeout=5):
+        pass
+
+
+def test_a_slow_callback_does_not_let_old_releases_pile_up(stage):
+    receiver, held = stage.receiver(), []
+
+    @receiver.on_change
+    def publish_the_next(name, release):
+        held.append(len(list((receiver.store / "adapters" / name).glob("*/model.sig"))))
+        if release.version < 8:
+            stage.publish(release.version + 1)
+            stage.says("fetching")
+
+    stage.publish(1)
+    stage.says("live", 8)
+    assert max(held) <= 4  # With the link `current`.
+
+
 def test_a_refused_canary_gives_way_to_the_stable_version(stage, engine):
     engine.refuses.add(3)
     old, stable, canary = (stage.release(version) for version in (1, 2, 3))

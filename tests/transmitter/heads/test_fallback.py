@@ -157,8 +157,11 @@ def test_a_revoked_keys_own_head_is_replaced_by_what_the_fleet_may_go_on_serving
     assert (head.labels, head.expires_at) == ({"step": "1"} if stays else {}, None)
 
 
-def test_a_thiefs_release_under_anothers_version_number_is_not_signed_anew(trainer, tmp_path):
-    trainer.step()
+@pytest.mark.parametrize("carried_over", [False, True])
+def test_a_thiefs_release_under_anothers_version_number_is_not_signed_anew(
+    trainer, tmp_path, carried_over
+):
+    honest = trainer.step()
     key = enrol(tmp_path)
     with Trainer(tmp_path / "b", seed=1, key=key) as thief:
         thief.step()
@@ -168,8 +171,11 @@ def test_a_thiefs_release_under_anothers_version_number_is_not_signed_anew(train
         forged.stable.version = 1
         session.build_on(replace(session.current, fallbacks=()))
         session.commit(session.sign(forged))
+        if carried_over:
+            trainer.step(canary="10%")
         admin.revoke_key("other", resign=False)
-    assert trainer.head().version is None
+    # The canary's head has the honest version as its fallback.
+    assert trainer.head().digest == (honest.digest if carried_over else None)
 
 
 def test_with_no_other_key_a_head_lapses_and_that_is_said(trainer, caplog):

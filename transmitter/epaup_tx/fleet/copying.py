@@ -43,7 +43,7 @@ def copy_repository(source: Repository, target: Repository, progress: Progress) 
         with reading(source.database) as catalog:
             still_named = all_blobs(catalog, {name for name, _ in lost})
         # A blob that was collected meanwhile is not damage. The next snapshot does not name it.
-        if lost <= still_named.keys():
+        if all(still_named.get(blob) == needed[blob] for blob in lost):
             return lost
 
 
@@ -63,7 +63,7 @@ def all_blobs(catalog: Catalog, names: set[str] | None = None) -> dict[Blob, str
         names = {named.name for named in catalog.current(["*"])}
     found = {}
     for name in names:
-        for digest, data in catalog.records(name).items():
+        for digest, data in sorted(catalog.records(name).items()):
             for recipe in Record.FromString(data).recipes:
                 found[name, blob_id(recipe)] = digest
     return found

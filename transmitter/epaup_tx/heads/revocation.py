@@ -13,11 +13,12 @@ from epaup.names import digest_of
 from epaup.status import inspect_head
 from epaup.trust.dsse import public_bytes
 from epaup.trust.rules import TrustedHead, TrustedKeyring
-from epaup_proto.v1.trust_pb2 import Action
+from epaup_proto.v1.release_pb2 import Pointer
+from epaup_proto.v1.trust_pb2 import Action, Head
 from epaup_tx.heads.next_head import CurrentHead, Target, is_exhausted
 from epaup_tx.heads.session import Session, Signer
 from epaup_tx.heads.versions import KeptVersion, best_before
-from epaup_tx.storage.catalog import reading
+from epaup_tx.storage.catalog import Catalog, reading
 
 if TYPE_CHECKING:
     from epaup_tx.storage.repository import Repository
@@ -55,7 +56,10 @@ def involvements(repository: Repository, keyring: TrustedKeyring, keyid: str) ->
                 continue
             name = named.name
             signed_the_head = head.keyid == keyid
-            is_serving = any(signed_the_head or (name, p.version) in theirs for p in head.pointers)
+            is_serving = any(
+                signed_the_head or (name, p.version) in theirs or _is_forged(catalog, name, p)
+                for p in head.pointers
+            )
             is_fallback = (name, head.body.fallback.version) in theirs
             if is_fallback and not is_serving:
                 stable = catalog.versions.find(name, head.body.stable.version)
@@ -63,6 +67,13 @@ def involvements(repository: Repository, keyring: TrustedKeyring, keyid: str) ->
             if signed_the_head or is_serving or is_fallback:
                 found.append(Involvement(name, signed_the_head, is_serving))
     return found
+
+
+def _is_forged(catalog: Catalog, name: str, pointer: Pointer) -> bool:
+    """Whether no key answers for this release under this number."""
+    found = catalog.versions.find(name, pointer.version)
+    listed = Head.FromString(found.head.payload if found else b"")
+    return pointer not in (listed.stable, listed.canary)
 
 
 def revoke(
@@ -103,6 +114,8 @@ def revoke(
     remove_key()
     for name, replacement in postponed.items():
         replacement.commit(signer.unlocked_session(name))
+    if not resign and own_keyid != keyid:
+        _drop_late_fallbacks(signer, keyring, keyid, own_keyid)
     if unsigned:
         log.warning(
             "no other key was at hand, so these names have no valid head, and receivers may "
@@ -110,6 +123,16 @@ def revoke(
             ", ".join(i.name for i in unsigned),
         )
     return [i.name for i in involved if i.is_serving]
+
+
+def _drop_late_fallbacks(signer: Signer, keyring: TrustedKeyring, keyid: str, own: str) -> None:
+    """A publish that came just before the key went may have named its release as a fallback."""
+    for late in involvements(signer.locator.repository(), keyring, keyid):
+        if late.signed_the_head or not keyring.allows(own, late.name):
+            continue
+        session = signer.unlocked_session(late.name)
+        if session.current.head:
+            _replacement(session, session.current.head, keyid, resign=False).commit(session)
 
 
 def _replacement(session: Session, head: TrustedHead, keyid: str, resign: bool) -> _Replacement:

@@ -3,8 +3,8 @@
 import sqlalchemy as sql
 
 from epaup.formats.release import blob_id, blob_size, check_format, route_recipe
-from epaup.trust.rules import TrustedHead, signer
-from epaup_proto.v1.release_pb2 import Record
+from epaup.trust.rules import TrustedHead, TrustedKeyring, signer
+from epaup_proto.v1.release_pb2 import Pointer, Record
 from epaup_proto.v1.trust_pb2 import Envelope, Head
 from epaup_tx.defaults import KEEP_VERSIONS
 from epaup_tx.storage import schema
@@ -81,19 +81,19 @@ def _list_versions(catalog: Catalog, name: str) -> None:
     kept = catalog.record_digests(name)
     history = [_as_stored(named.head) for named in catalog.history(name, None)]
     listed = set()
+    before: list[Pointer] = []
     for head in reversed(history):
         for pointer in head.pointers:
             if pointer.record in kept and pointer.version not in listed:
                 catalog.versions.add(head, pointer)
                 listed.add(pointer.version)
+        # Format 1 did not mark a head that signed a revoked key's releases anew.
+        repeats_the_last = head.pointers == before and keyring.allows(head.keyid, name)
+        if repeats_the_last or head is history[0]:
+            _vouch_for_revoked(catalog, keyring, head)
         if listed:
             catalog.versions.follow(head)
-    # Format 1 did not mark a head that signed a revoked key's release anew.
-    current = history[0]
-    for pointer in current.pointers:
-        version = catalog.versions.find(name, pointer.version)
-        if version and not keyring.allows(signer(version.head), name):
-            catalog.versions.vouch(current, pointer.version)
+        before = head.pointers
     reported = sql.select(schema.reports.c.live).where(schema.reports.c.name == name)
     running = set(catalog.connection.scalars(reported))
     # Nor did it remember what ran. What was stable before a version that runs is taken to have.
@@ -105,9 +105,17 @@ def _list_versions(catalog: Catalog, name: str) -> None:
     )
     catalog.connection.execute(earlier.values(ran=True))
     row = schema.names.update().where(schema.names.c.name == name)
-    catalog.connection.execute(row.values(state=state_of(current)))
+    catalog.connection.execute(row.values(state=state_of(history[0])))
 
 
 def _as_stored(envelope: Envelope) -> TrustedHead:
     """A head that was verified when it was committed."""
     return TrustedHead(Head.FromString(envelope.payload), envelope, signer(envelope))
+
+
+def _vouch_for_revoked(catalog: Catalog, keyring: TrustedKeyring, head: TrustedHead) -> None:
+    name = head.body.name
+    for pointer in head.pointers:
+        version = catalog.versions.find(name, pointer.version)
+        if version and not keyring.allows(signer(version.head), name):
+            catalog.versions.vouch(head, pointer.version)

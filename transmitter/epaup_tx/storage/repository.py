@@ -28,6 +28,7 @@ from epaup.trust.rules import (
     accept_head,
     claimed_sequence,
     raise_floor,
+    signer,
     verify_head,
 )
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -261,6 +262,10 @@ def _replace_head(
             _check_route(catalog, name, pointer)
     if is_repeat:
         return None
+    if head.fallback and head.fallback != before.fallback:
+        listed = catalog.versions.find(name, head.fallback.version)
+        if listed and not keyring.allows(signer(listed.head), name):
+            raise ConflictError(f"a key of {name!r} was revoked meanwhile", "try again")
     if head.stable and not before.HasField("stable"):
         _check_room(catalog, is_new=not heads)
     catalog.set_head(head, raise_floor(floors, head))
