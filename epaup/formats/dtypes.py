@@ -72,14 +72,17 @@ def from_bfloat16(array: NDArray[Any], order: Literal["C", "K"] = "K") -> NDArra
     return np.left_shift(bits, 16, out=bits).view(np.float32)
 
 
-def first_non_finite(values: NDArray[Any]) -> int | None:
-    """The flat index of the first NaN or infinity, if there is one."""
-    code = CODES[values.dtype.name]
+def first_non_finite(values: NDArray[Any], code: str | None = None) -> int | None:
+    """The flat index of the first NaN or infinity, if there is one.
+
+    With `code`, `values` are the bytes of that dtype, so bfloat16 needs no import of ml_dtypes.
+    """
+    code = code or CODES[values.dtype.name]
     if not values.size or not (code in FLOATS or code == "C64"):
         return None
     if code in _EXPONENT_BITS:
-        return _first_with_all_bits(values.view(f"<u{values.itemsize}"), _EXPONENT_BITS[code])
-    finite = np.isfinite(values)
+        return _first_with_all_bits(values.view(f"<u{WIDTHS[code]}"), _EXPONENT_BITS[code])
+    finite = np.isfinite(values.view(DTYPES[code]))
     return None if finite.all() else int(finite.argmin())
 
 

@@ -12,14 +12,11 @@ from typing import Any
 import numpy as np
 
 from epaup import lora
-from epaup.client import Client
 from epaup.formats.safetensors import read_layout, read_tensors, write_tensors
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.lora.compatibility import Verdict, verdicts
 from epaup.names import is_name
 from epaup.system.progress import Progress, silent
-from epaup.trust.invite import given_invite
-from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.linalg.products import gram
 from epaup_tx.linalg.svd import core_svd
 from epaup_tx.pack.packer import full_size
@@ -154,6 +151,11 @@ def _read(source: Source, base: str | None, invite: Path | None, progress: Progr
         return read_adapter(source, base, progress)
     if not is_name(source.partition("@")[0]):
         return read_adapter(source, base, progress)
+    # Only here, since gRPC is slow to import.
+    from epaup.client import Client
+    from epaup.trust.invite import given_invite
+    from epaup_tx.fleet.locator import HomeLocator
+
     with Client(_locator=HomeLocator(None, given_invite(invite))) as client:
         adapter = read_adapter(client.fetch(source), base, progress)
     return replace(adapter, label=source, left_behind=())  # All that a release holds was shipped.

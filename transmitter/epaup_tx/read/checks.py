@@ -11,7 +11,6 @@ import numpy as np
 
 from epaup import lora
 from epaup.errors import InputError
-from epaup.formats.dtypes import DTYPES
 from epaup.formats.safetensors import FileData, TensorEntry, read_layout
 from epaup.limits import LIMITS, MIB, check_limit
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, Config, Tensors
@@ -139,7 +138,7 @@ def _is_zero(weights: FileData, tensor: TensorEntry) -> bool:
         else:
             raw = np.frombuffer(weights, np.uint8, size, start)
         # A short read means that it is being saved over, which the stamps will tell.
-        if len(raw) != size or not tensor.is_float or raw.view(DTYPES[tensor.dtype]).any():
+        if len(raw) != size or not tensor.is_float or raw.any():
             return False
     return True
 
