@@ -10,6 +10,7 @@ import pytest
 
 from epaup.errors import GoneError, InputError, NotFoundError, UnavailableError
 from epaup_rx import borrow, places
+from epaup_rx.slot import SlotState
 from tests.fleet import eventually
 from tests.receiver.stage import versions
 from tests.receiver.stand_in import StandInEngine
@@ -140,6 +141,22 @@ def test_an_update_that_finds_no_place_says_so_and_goes_live_later(stage, engine
         stage.publish(2, "a")
         assert "max-loaded" in stage.says("failing", 1, "a").reason
     stage.says("live", 2, "a")
+
+
+def test_a_rollback_takes_back_a_version_that_was_draining_to_make_room(stage, engine, monkeypatch):
+    monkeypatch.setattr(places, "_DRAIN_AFTER_SECONDS", 0.05)
+    receiver = stage.receiver(engine=engine, max_loaded=2, grace=0)
+    first = stage.publish(1)
+    with receiver.use(NAME):
+        stage.publish(2)
+        stage.says("live", 2)
+        with receiver.use(NAME):
+            stage.publish(1, "other")
+            eventually(lambda: receiver._slots._places.count(SlotState.DRAINING))
+            stage.offer(3, first)
+            stage.says("live", 1)
+            assert version_of(receiver, NAME, 0, 0) == 1
+    stage.says("live", 1, "other")
 
 
 def test_one_name_does_not_wait_for_the_load_of_another(stage, engine):

@@ -4,6 +4,7 @@ import pytest
 
 from epaup.errors import CorruptError
 from epaup_tx import Admin, Publisher
+from epaup_tx.fleet import copying
 from tests.synthetic import weights_of
 from tests.transmitter.steps import blob_path
 
@@ -69,6 +70,26 @@ def test_damage_to_an_old_version_fails_a_backup_unless_it_is_allowed(trainer, t
                 admin.backup(tmp_path / "backup")
         admin.backup(tmp_path / "backup", allow_damage=True)
     assert "the backup lacks a@1," in caplog.text
+
+
+def test_what_is_collected_during_a_backup_is_not_damage(trainer, tmp_path, monkeypatch):
+    trainer.step()
+    trainer.step(whole=True)
+    trainer.step(whole=True)
+    trainer.step(whole=True)
+    copy_blobs = copying.copy_blobs
+
+    def collect_first(*arguments):
+        admin.gc(keep=2, grace=0)
+        return copy_blobs(*arguments)
+
+    monkeypatch.setattr(copying, "copy_blobs", collect_first)
+    with Admin() as admin:
+        admin.backup(tmp_path / "backup")
+    assert 1 not in trainer.kept()
+    with Publisher(tmp_path / "backup") as restored:
+        assert sorted(version.version for version in restored.versions("a")) == trainer.kept()
+        assert weights_of(restored.fetch("a")) == trainer.contents[4]
 
 
 def test_a_blob_that_is_stored_again_mends_the_old_version_too(trainer):
