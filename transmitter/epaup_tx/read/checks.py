@@ -11,6 +11,7 @@ import numpy as np
 
 from epaup import lora
 from epaup.errors import InputError
+from epaup.formats.dtypes import WIDTHS
 from epaup.formats.safetensors import FileData, TensorEntry, read_layout
 from epaup.limits import LIMITS, MIB, check_limit
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, Config, Tensors
@@ -138,7 +139,10 @@ def _is_zero(weights: FileData, tensor: TensorEntry) -> bool:
         else:
             raw = np.frombuffer(weights, np.uint8, size, start)
         # A short read means that it is being saved over, which the stamps will tell.
-        if len(raw) != size or not tensor.is_float or raw.any():
+        if len(raw) != size or not tensor.is_float:
+            return False
+        without_signs = raw.view(f"<u{WIDTHS[tensor.dtype]}") << 1  # So that -0.0 is zero.
+        if without_signs.any():
             return False
     return True
 
