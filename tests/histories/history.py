@@ -110,10 +110,15 @@ class History:
         if target is None or target.key in self.revoked:
             return
         try:
-            assert publisher.rollback(name.name).version == target.number
+            reached = publisher.rollback(name.name).version
         except NotFoundError:
             assert target not in self._promised(name), f"{target} was collected"
             return
+        if target not in self._promised(name):
+            kept = {version.version for version in publisher.versions(name.name)}
+            collected = {old for old in name.earlier if old.number not in kept}
+            target = name.last_that_ran(self.revoked, without=collected)
+        assert reached == target.number
         name.roll_back_to(target)
         self.log[-1] += f" to {target.number}"
 

@@ -40,9 +40,10 @@ class Name:
         self.earlier = [old for old in self.earlier if old.number < version.number]
         self.stable, self.canary = version, None
 
-    def last_that_ran(self, revoked):
+    def last_that_ran(self, revoked, without=frozenset()):
         """Of the versions before the stable one."""
-        good = [old for old in self.earlier if old in self.ran and old.key not in revoked]
+        ran = self.ran - without
+        good = [old for old in self.earlier if old in ran and old.key not in revoked]
         return good[-1] if good else None
 
     def fallback(self, revoked):
