@@ -110,10 +110,23 @@ def write_tensors(
     tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None = None
 ) -> bytes:
     """A safetensors file whose bytes depend only on its content."""
+    return b"".join(piece.data for piece in _pieces(tensors, metadata))
+
+
+def write_large_tensors(
+    tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None = None
+) -> memoryview:
+    """The same file in numpy's memory, whose huge pages fill several times as fast."""
+    return np.concatenate(_pieces(tensors, metadata)).data.toreadonly()
+
+
+def _pieces(
+    tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None
+) -> list[NDArray[np.uint8]]:
     specs = {name: (CODES[array.dtype.name], array.shape) for name, array in tensors.items()}
     arrays = (np.ascontiguousarray(tensors[name]) for name in _file_order(specs))
-    data = [array.reshape(-1).view(np.uint8).data for array in arrays]
-    return b"".join([write_header(specs, metadata), *data])
+    header = np.frombuffer(write_header(specs, metadata), np.uint8)
+    return [header, *(array.reshape(-1).view(np.uint8) for array in arrays)]
 
 
 def _file_order(specs: Mapping[str, tuple[str, Shape]]) -> list[str]:
