@@ -72,17 +72,18 @@ def from_bfloat16(array: NDArray[Any], order: Literal["C", "K"] = "K") -> NDArra
     return np.left_shift(bits, 16, out=bits).view(np.float32)
 
 
-def first_non_finite(values: NDArray[Any], code: str | None = None) -> int | None:
-    """The flat index of the first NaN or infinity, if there is one.
+def first_non_finite(values: NDArray[Any]) -> int | None:
+    """The flat index of the first NaN or infinity, if there is one."""
+    return first_non_finite_in_bytes(values, CODES[values.dtype.name])
 
-    With `code`, `values` are the bytes of that dtype, so bfloat16 needs no import of ml_dtypes.
-    """
-    code = code or CODES[values.dtype.name]
-    if not values.size or not (code in FLOATS or code == "C64"):
+
+def first_non_finite_in_bytes(data: NDArray[Any], code: str) -> int | None:
+    """The same for an array's bytes, read as the dtype `code`. bfloat16 needs no ml_dtypes."""
+    if not data.size or not (code in FLOATS or code == "C64"):
         return None
     if code in _EXPONENT_BITS:
-        return _first_with_all_bits(values.view(f"<u{WIDTHS[code]}"), _EXPONENT_BITS[code])
-    finite = np.isfinite(values.view(DTYPES[code]))
+        return _first_with_all_bits(data.view(f"<u{WIDTHS[code]}"), _EXPONENT_BITS[code])
+    finite = np.isfinite(data.view(DTYPES[code]))
     return None if finite.all() else int(finite.argmin())
 
 

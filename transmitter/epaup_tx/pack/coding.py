@@ -7,7 +7,7 @@ from epaup.codec.buffers import Buffers
 from epaup.codec.entropy import Bytes, Payload
 from epaup.codec.frames import WORD_BYTES, read_spans
 from epaup.errors import InputError
-from epaup.formats.dtypes import WIDTHS, first_non_finite
+from epaup.formats.dtypes import WIDTHS, first_non_finite_in_bytes
 from epaup_proto.v1 import release_pb2 as pb
 from epaup_tx.pack.pieces import Piece
 from epaup_tx.read.adapter import Adapter, FileData
@@ -44,7 +44,7 @@ def encode_piece(
 
 
 def check_finite(piece: Piece, data: Bytes) -> None:
-    place = first_non_finite(data, piece.dtype)
+    place = first_non_finite_in_bytes(data, piece.dtype)
     if place is None:
         return
     offset = piece.offset + place * WIDTHS[piece.dtype]
