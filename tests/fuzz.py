@@ -45,7 +45,7 @@ FILE = write_tensors(
         f"base_model.model.q.lora_{f}.weight": m.astype("f4")
         for f, m in (("A", CODES), ("B", CODES.T))
     }
-)
+).tobytes()
 
 
 class Rows:

@@ -108,25 +108,14 @@ def write_header(
 
 def write_tensors(
     tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None = None
-) -> bytes:
-    """A safetensors file whose bytes depend only on its content."""
-    return b"".join(piece.data for piece in _pieces(tensors, metadata))
-
-
-def write_large_tensors(
-    tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None = None
 ) -> memoryview:
-    """The same file in numpy's memory, whose huge pages fill several times as fast."""
-    return np.concatenate(_pieces(tensors, metadata)).data.toreadonly()
-
-
-def _pieces(
-    tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None
-) -> list[NDArray[np.uint8]]:
+    """A safetensors file whose bytes depend only on its content."""
     specs = {name: (CODES[array.dtype.name], array.shape) for name, array in tensors.items()}
     arrays = (np.ascontiguousarray(tensors[name]) for name in _file_order(specs))
     header = np.frombuffer(write_header(specs, metadata), np.uint8)
-    return [header, *(array.reshape(-1).view(np.uint8) for array in arrays)]
+    pieces = [header, *(array.reshape(-1).view(np.uint8) for array in arrays)]
+    # numpy's huge pages fill several times as fast as a `bytes` does.
+    return np.concatenate(pieces).data.toreadonly()
 
 
 def _file_order(specs: Mapping[str, tuple[str, Shape]]) -> list[str]:

@@ -41,7 +41,9 @@ def make_folder(path: Path, mode: int = 0o777) -> Path:
     return path
 
 
-def write_file(path: Path, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
+def write_file(
+    path: Path, data: bytes | memoryview, *, mode: int = 0o600, durable: bool = True
+) -> None:
     """Replace a file in one step."""
     sweep(make_folder(path.parent))
     # In a folder, since NFS would lock a file only if it were open for writing.

@@ -31,7 +31,7 @@ def entry(shape, offsets, dtype="U8"):
 def test_it_agrees_with_the_safetensors_library_both_ways():
     plain = {name: tensor.copy() for name, tensor in TENSORS.items()}
     for found in (
-        safetensors.numpy.load(write_tensors(TENSORS)),
+        safetensors.numpy.load(bytes(write_tensors(TENSORS))),
         read_tensors(safetensors.numpy.save(plain)),
     ):
         np.testing.assert_equal(found, TENSORS)

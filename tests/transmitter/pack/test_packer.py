@@ -43,7 +43,7 @@ def new_folder(tmp_path):
 
 
 def snapshot(training):
-    return Adapter({WEIGHTS: memoryview(write_tensors(training.tensors())), "notes/a.txt": b"a"})
+    return Adapter({WEIGHTS: write_tensors(training.tensors()), "notes/a.txt": b"a"})
 
 
 def release_of(packed):

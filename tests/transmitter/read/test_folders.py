@@ -118,7 +118,7 @@ def test_a_whole_model_is_pointed_to_extract():
         ("tokenizer.json", b'{"model": {"vo', "cut short"),
         (WEIGHTS, b"", "no whole safetensors header"),
         (WEIGHTS, slice(-100), "but its header describes"),
-        (WEIGHTS, write_tensors({}), "hold no tensors"),
+        (WEIGHTS, bytes(write_tensors({})), "hold no tensors"),
         (CONFIG, slice(40), "not valid JSON"),
         (CONFIG, b"[]", "one JSON object"),
         (CONFIG, b"{}", "no peft_type"),

@@ -10,7 +10,7 @@ from epaup.codec.expand import Embedding, Expansion, Floats, exact_product
 from epaup.errors import InputError
 from epaup.formats.base_model import find_base, shards, within_rounding
 from epaup.formats.dtypes import first_non_finite
-from epaup.formats.safetensors import write_tensors
+from epaup.formats.safetensors import FileData, write_tensors
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, plain_config
 from epaup.system.progress import Progress, silent
 from epaup_tx.linalg.svd import Array, thin_svd
@@ -70,7 +70,7 @@ def to_lora(
         inference_mode=True,
     )
     change = f"projected the E-PAUP adapter ({state.settings.form}) and factored it at rank {rank}"
-    files = {CONFIG: config_bytes(config), WEIGHTS: write_tensors(tensors)}
+    files: dict[str, FileData] = {CONFIG: config_bytes(config), WEIGHTS: write_tensors(tensors)}
     return Adapter(files, changes=(change,), expansions=expansions)
 
 

@@ -11,7 +11,7 @@ from epaup import lora
 from epaup.codec.grid import GRID_DTYPES, MAX_EXPONENT
 from epaup.errors import InputError
 from epaup.formats.dtypes import CODES, DTYPES
-from epaup.formats.safetensors import read_layout, read_tensors, write_large_tensors
+from epaup.formats.safetensors import read_layout, read_tensors, write_tensors
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system.progress import Progress
 from epaup_tx.linalg.svd import Array
@@ -91,7 +91,7 @@ class OpenLora:
             told.append(f"kept {len(self.others)} other tensors exactly")
         if self.config.get("use_dora"):
             told.append("the error is that of B A, before DoRA rescales its rows")
-        weights = write_large_tensors({**self.others, **factors}, metadata)
+        weights = write_tensors({**self.others, **factors}, metadata)
         expansions = self.adapter.expansions
         return dataclasses.replace(
             self.adapter,

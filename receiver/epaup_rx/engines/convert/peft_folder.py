@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from epaup import lora
-from epaup.formats.safetensors import write_tensors
+from epaup.formats.safetensors import FileData, write_tensors
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.lora.experts import DOWN, GATE_UP
 from epaup_rx.engines.convert.low_rank import LowRank, Updates
@@ -64,7 +64,7 @@ def _target(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def _place(path: Path, content: bytes | Path) -> None:
+def _place(path: Path, content: FileData) -> None:
     """By a rename, since the server may be reading the folder."""
     draft = path.with_name(f".{path.name}.partial")
     draft.unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from epaup_tx.read.files import config_bytes, snapshot
 VISION_WEIGHTS = "vit.safetensors"
 
 
-def with_vision_weights(text: bytes, weights: FileData, file: Path) -> tuple[bytes, bytes]:
+def with_vision_weights(text: bytes, weights: FileData, file: Path) -> tuple[bytes, memoryview]:
     """The config and weights of one adapter that holds both, as PEFT's modules_to_save."""
     config = lora.read_config(text)
     read_layout(weights)  # So that an error names the file.
