@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from epaup_tx import Publisher
 from tests.fleet import Fleet
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -24,3 +25,16 @@ def fleet(tmp_path):
     """A running transmitter, in the home that the SDK finds by default."""
     with Fleet(tmp_path) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def shared_fleet(tmp_path_factory):
+    """One running transmitter for all of a module's tests, in a home of its own."""
+    with Fleet(tmp_path_factory.mktemp("fleet")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def shared_publisher(shared_fleet):
+    with Publisher(shared_fleet.home) as publisher:
+        yield publisher

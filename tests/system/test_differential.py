@@ -20,9 +20,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from epaup.errors import InputError, RefusedError
 from epaup.lora import PREFIX, WEIGHTS
 from epaup_rx import Receiver
-from epaup_tx import Publisher
 from tests.architectures import ARCHITECTURES, inputs_for, saved_base
-from tests.fleet import Fleet
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -102,18 +100,6 @@ def cases():
     return every if count == "all" else every[: int(count)]
 
 
-@pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    with Fleet(tmp_path_factory.mktemp("fleet")) as fleet:
-        yield fleet
-
-
-@pytest.fixture(scope="module")
-def publisher(fleet):
-    with Publisher(fleet.home) as publisher:
-        yield publisher
-
-
 @torch.no_grad()
 def outputs(model):
     return model.eval()(**inputs_for(model.get_base_model()), return_dict=True)[0]
@@ -187,7 +173,7 @@ def stock_is_exact(architecture, base, option, folder, expected):
 
 @pytest.mark.parametrize(("name", "option", "way"), cases())
 def test_what_was_trained_is_served_unless_stock_peft_fails_too(
-    fleet, publisher, name, option, way, tmp_path
+    shared_fleet, shared_publisher, name, option, way, tmp_path
 ):
     architecture, folder = ARCHITECTURES[name], tmp_path / "adapter"
     base = saved_base(name, original_names=way != "renamed-base")
@@ -202,8 +188,10 @@ def test_what_was_trained_is_served_unless_stock_peft_fails_too(
     published = f"{name}-{option}-{way}"
     for served in (architecture.load(base), str(base)):
         try:
-            publisher.publish(source, published)
-            with Receiver(served, [published], home=fleet.home, store=tmp_path / "store") as rx:
+            shared_publisher.publish(source, published)
+            with Receiver(
+                served, [published], home=shared_fleet.home, store=tmp_path / "store"
+            ) as rx:
                 rx.wait(published, timeout=120)
                 with rx.use(published) as lease:
                     found = outputs(lease.model)

@@ -15,7 +15,7 @@ from epaup_tx import Publisher
 from epaup_tx.gateway import sampler as sampler_module
 from epaup_tx.gateway.app import Gateway
 from epaup_tx.gateway.facts import EngineFlags
-from tests.fleet import Fleet, eventually
+from tests.fleet import eventually
 from tests.samplers import Sampler, http_client, save_adapter, save_base
 from tests.synthetic import Training, square, weights_of
 
@@ -24,21 +24,19 @@ NAMES = (f"policy{number}" for number in itertools.count())
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    with Fleet(tmp_path_factory.mktemp("gateway")) as running:
-        running.base = save_base(running.folder / "base")
-        yield running
+def base(tmp_path_factory):
+    return save_base(tmp_path_factory.mktemp("gateway") / "base")
 
 
 class Run:
     """Two samplers and a gateway, on a name of their own."""
 
-    def __init__(self, fleet, folder, stack):
+    def __init__(self, fleet, base, folder, stack):
         self.name = next(NAMES)
-        self.fleet, self.folder, self.stack = fleet, folder, stack
+        self.base, self.folder, self.stack = base, folder, stack
         self.publisher = stack.enter_context(Publisher(fleet.home))
         self.samplers = [
-            stack.enter_context(Sampler(fleet.home, fleet.base, folder / store, follow=self.name))
+            stack.enter_context(Sampler(fleet.home, base, folder / store, follow=self.name))
             for store in "ab"
         ]
 
@@ -49,11 +47,11 @@ class Run:
         )
         address = self.stack.enter_context(gateway.serving("127.0.0.1:0"))
         self.http = self.stack.enter_context(http_client(address))
-        eventually(lambda: len(self.used_by(str(self.fleet.base))) == 2)
+        eventually(lambda: len(self.used_by(str(self.base))) == 2)
         return self
 
     def load(self, number, route="/v1/load_lora_adapter", lora_name=None, rank=8):
-        folder = save_adapter(self.fleet.base, self.folder / f"step_{number}", number, rank)
+        folder = save_adapter(self.base, self.folder / f"step_{number}", number, rank)
         body = {"lora_name": lora_name or f"trl-policy-v{number}", "lora_path": str(folder)}
         response = self.http.post(route, json=body)
         shutil.rmtree(folder)
@@ -75,10 +73,10 @@ class Run:
 
 
 @pytest.fixture
-def run(fleet, tmp_path, monkeypatch):
+def run(shared_fleet, base, tmp_path, monkeypatch):
     monkeypatch.setattr(sampler_module, "_POLL_SECONDS", 0.05)
     with contextlib.ExitStack() as stack:
-        yield Run(fleet, tmp_path, stack)
+        yield Run(shared_fleet, base, tmp_path, stack)
 
 
 def test_trls_calls_in_trls_order(run):
@@ -88,7 +86,7 @@ def test_trls_calls_in_trls_order(run):
         return http.post("/v1/unload_lora_adapter", json={"lora_name": f"trl-policy-v{number}"})
 
     assert http.get("/health").status_code == 200
-    assert http.get("/v1/models").json()["data"][0]["id"] == str(run.fleet.base)
+    assert http.get("/v1/models").json()["data"][0]["id"] == str(run.base)
     config = http.get("/server_info?config_format=json").json()["vllm_config"]
     assert config["lora_config"] == {"max_lora_rank": 16, "max_loras": 2}
     assert config["parallel_config"]["data_parallel_size"] == 1
@@ -106,7 +104,7 @@ def test_trls_calls_in_trls_order(run):
 
     release = run.samplers[0].receiver.live()[run.name]
     assert release.labels == {"step": "3"}
-    saved = read_tensors(weights_of(save_adapter(run.fleet.base, run.folder / "again", 3)))
+    saved = read_tensors(weights_of(save_adapter(run.base, run.folder / "again", 3)))
     for key, sent in read_tensors(weights_of(release.path)).items():
         assert sent.dtype.name == "bfloat16" and (sent == saved[key].astype(sent.dtype)).all()
 
@@ -154,9 +152,7 @@ def test_a_trainer_may_load_each_step_under_one_name(run, route):
         assert run.versions_answering("r16-a32") == {version}
     release = run.samplers[0].receiver.live()[run.name]
     assert release.labels == {"step": "20"}
-    assert weights_of(release.path) == weights_of(
-        save_adapter(run.fleet.base, run.folder / "x", 20)
-    )
+    assert weights_of(release.path) == weights_of(save_adapter(run.base, run.folder / "x", 20))
 
 
 def test_a_load_returns_only_once_every_sampler_runs_it(run):
@@ -246,7 +242,7 @@ def test_what_it_cannot_do_gets_a_clear_error(run):
     for path in ("/init_weight_transfer_engine", "/update_weights", "/start_weight_update"):
         response = http.post(path, json=nccl)
         assert response.status_code == 400 and "only LoRA" in response.text
-    for path in ("org/adapter", "", 3, str(run.fleet.base)):
+    for path in ("org/adapter", "", 3, str(run.base)):
         response = http.post("/v1/load_lora_adapter", json={"lora_name": "a", "lora_path": path})
         assert response.status_code == 400, response.text
     assert run.sample("another-name").status_code == 404
@@ -255,14 +251,16 @@ def test_what_it_cannot_do_gets_a_clear_error(run):
     assert run.name not in [status.name for status in run.publisher.status()]
 
 
-def test_the_command_needs_a_key_off_loopback_and_says_why_no_sampler_answers(fleet):
+def test_the_command_needs_a_key_off_loopback_and_says_why_no_sampler_answers(shared_fleet):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         nobody = f"127.0.0.1:{probe.getsockname()[1]}"
     command = ("gateway", "--name", "policy", "--sampler", nobody, "--listen")
-    refused = fleet.tx(*command, "0.0.0.0:0")
+    refused = shared_fleet.tx(*command, "0.0.0.0:0")
     assert refused.returncode == InputError.exit_code and "EPAUP_API_KEY" in refused.stderr
 
-    daemon = fleet.spawn("epaup-tx", *command, "127.0.0.1:0", env={"EPAUP_API_KEY": "sesame"})
+    daemon = shared_fleet.spawn(
+        "epaup-tx", *command, "127.0.0.1:0", env={"EPAUP_API_KEY": "sesame"}
+    )
     address = daemon.wait_for(r"answering on http://(\S+)")[1]
     with http_client(address) as stranger, http_client(address, "sesame") as trainer:
         assert stranger.post("/v1/load_lora_adapter", json={}).status_code == 401
