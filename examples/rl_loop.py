@@ -1,6 +1,7 @@
-"""A policy is published at each step to two samplers, and every sample names the version that made it.
+"""Publish a policy at each step to two samplers, and record which version made each sample.
 
-Start `epaup-tx serve`, then run this. The task is a toy: reward for tokens with even ids.
+Each sampler is a process with a Receiver, which loads every new version into its own model.
+Start `epaup-tx serve`, then run this. The task is a toy that rewards tokens with even ids.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from epaup_rx import Receiver
 from epaup_tx import Budget, Publisher
 
 NAME = "policy"
-# An engine that computes in bfloat16, as vLLM does, gives the same from a seventh of the bytes.
+# This sends far fewer bytes, and changes no answer on an engine that computes in bfloat16.
 BUDGET = Budget(dtype="bfloat16")
 PROMPT = torch.tensor([[1]] * 8)
 SAMPLING = {"do_sample": True, "min_new_tokens": 8, "max_new_tokens": 8, "pad_token_id": 0}
@@ -61,7 +62,7 @@ def main() -> None:
     optimizer = torch.optim.Adam(policy.parameters(), 1e-4)
     with Publisher() as publisher:
         for step in range(args.steps):
-            # This returns once the weights are copied. Only the samplers need wait for the rest.
+            # This returns once the weights are copied. Only the samplers need the result.
             pending = publisher.submit(policy, NAME, budget=BUDGET, labels={"step": step})
             published = pending.result()
             for pipe in samplers:

@@ -1,12 +1,15 @@
 #!/usr/bin/env bash
-# Serve many tenants on vLLM, each with a key of its own. Take a new version from staging to a
-# canary, judge it by its metrics, and promote and pin it, or roll it back. Then delete a tenant.
+# Serve an adapter for each of many tenants on vLLM, and give each tenant its own API key.
+# Try a new version under the name "staging", and then as a canary, which is a version on trial.
+# If its metrics are good, give it to everyone and keep it for good. If not, roll it back.
+# Finally, delete a tenant.
 #
 #   tenants.sh VLLM_URL TENANTS NEW_VERSION
 #
-# TENANTS has a folder for each of two or more tenants. NEW_VERSION is an adapter for the first.
-# Start `epaup-tx serve` first, and vLLM as docs/engines.md shows. FRONT and METRICS set the
-# receiver's addresses, and MAX_SLOWDOWN how many times slower than the stable a canary may be.
+# TENANTS is a folder with an adapter's folder for each of two or more tenants. NEW_VERSION is a
+# new adapter for the first. Start `epaup-tx serve` first, and vLLM as docs/engines.md shows.
+# The variables FRONT and METRICS set the addresses for requests and for metrics. MAX_SLOWDOWN
+# sets how many times slower than the current version the canary may be.
 set -euo pipefail
 if (($# != 3)); then
     echo "usage: $0 VLLM_URL TENANTS NEW_VERSION" >&2
@@ -36,14 +39,14 @@ epaup-rx serve --engine "vllm=$engine" --follow 'tenant-*' --follow staging \
 trap 'kill $!; wait; rm "$keys"' EXIT
 curl --silent --fail --retry 60 --retry-delay 1 --retry-all-errors "http://$front/readyz"
 
-# call OWNER MODEL: the response to OWNER's key. The key goes through a pipe, to stay out of ps.
+# call OWNER MODEL: send a request with OWNER's key. The key is piped, so that ps cannot show it.
 call() {
     awk -v name="$1" '$2 == name { print "Authorization: Bearer " $1 }' "$keys" |
         curl --silent --show-error --include --header @- "http://$front/v1/completions" \
             --data "{\"model\": \"$2\", \"prompt\": \"Hello\", \"max_tokens\": 4}"
 }
 
-# ask NAME COUNT: send so many requests, and say which version answered.
+# ask NAME COUNT: send COUNT requests, and say which version answered.
 ask() {
     for _ in $(seq "$2"); do
         call "$1" "$1" | sed -n 's/^x-epaup-version:/answered by/p'
@@ -73,11 +76,11 @@ done
 ask "$first" 5
 echo "another tenant's key gets $(call "$last" "$first" | awk 'NR == 1 { print $2 }')"
 
-# What was tried in staging is what the tenant gets: a copy keeps the digest.
+# The tenant will get a copy of this version, so exactly the same files as are tried here.
 epaup-tx publish "$new_version" --name staging --label step=120 --wait
 ask staging 1
 
-# In a fleet, give it to 10% of the replicas. Here there is only one.
+# With many receivers, you would give it to 10% of them. Here there is only one.
 epaup-tx publish staging@1 --name "$first" --canary 100% --wait
 ask "$first" 5
 

@@ -3,7 +3,8 @@
 #
 #   [MAX_ERROR=0.1] thin_link.sh BASE DATA [OPTIONS FOR train]
 #
-# Set up once. The far machine needs no retry loop: it reconnects and resumes by itself.
+# Run these once beforehand, and copy invite.txt to the far machine. That machine needs no retry
+# loop, because it reconnects and resumes by itself.
 #   here:   epaup-tx serve --listen 0.0.0.0:7443
 #           epaup-tx invite --names field > invite.txt
 #   there:  epaup-rx serve --invite invite.txt --model BASE --listen 127.0.0.1:8000
@@ -12,8 +13,9 @@ base=$1 data=$2
 shift 2
 
 epaup-tx train --base "$base" --data "$data" --out field "$@"
-epaup-tx inspect field    # What each size would cost in error.
+epaup-tx inspect field    # This shows the error that each size would cost.
 
-# At 1 Mbit/s, each MB takes eight seconds of a working link. --max-size would cap that, at any error.
+# At 1 Mbit/s, each MB takes eight seconds while the link is up. To limit the size instead of the
+# error, use --max-size.
 epaup-tx publish field --max-error "${MAX_ERROR:-0.1}" --wait --timeout 600
 epaup-tx status field

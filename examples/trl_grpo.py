@@ -1,9 +1,12 @@
-"""TRL's GRPOTrainer, sampling on other machines. Only the URL tells that it is not one vLLM.
+"""Train with TRL's GRPOTrainer while other machines generate the rollouts.
+
+The trainer is stock TRL. Its URL leads to epaup's gateway, which answers as one vLLM server would.
 
     epaup-tx gateway --name policy --sampler http://gpu-1:8080 --sampler http://gpu-2:8080 &
     python trl_grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct
 
-docs/rl.md shows how to start the samplers. This needs `pip install trl peft vllm`.
+A sampler is a vLLM server with `epaup-rx serve` beside it. docs/rl.md shows how to start them.
+This needs `pip install trl peft vllm`.
 """
 
 import argparse
