@@ -1,5 +1,6 @@
 """After a restore, no version means two things, and `recover` frees everyone who was ahead."""
 
+import filecmp
 import shutil
 
 import pytest
@@ -8,7 +9,8 @@ from epaup import Client
 from epaup.errors import TrustError
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_tx import Admin
-from epaup_tx.storage import presence
+from epaup_tx.storage import presence, restores
+from epaup_tx.storage.database.sqlite import Sqlite
 from tests.synthetic import weights_of
 from tests.transmitter.steps import Trainer, enrol, open_repository
 
@@ -34,7 +36,49 @@ def test_a_publish_before_recover_takes_no_number_that_was_lost(trainer, tmp_pat
             assert lost == first + 1
 
 
-def test_a_receiver_that_is_ahead_shows_that_a_plain_copy_was_restored(tmp_path):
+def put_back_what_differs(copy, home):
+    """As rsync does."""
+    for path in (copy / "transmitter").rglob("*"):
+        target = home / path.relative_to(copy)
+        if path.is_file() and not (target.exists() and filecmp.cmp(path, target)):
+            shutil.copy2(path, target)
+
+
+def put_back_the_catalog(copy, home):
+    shutil.copyfile(copy / "transmitter/catalog.db", home / "transmitter/catalog.db")
+
+
+@pytest.mark.parametrize("restore", [put_back, put_back_what_differs, put_back_the_catalog])
+def test_a_plain_copy_of_a_home_takes_no_number_that_was_lost(tmp_path, restore):
+    home = tmp_path / "home"
+    with Trainer(tmp_path / "a") as trainer:
+        trainer.step()
+    shutil.copytree(home, tmp_path / "copy")
+    with Trainer(tmp_path / "a", seed=1) as trainer:
+        assert [trainer.step(name).version for name in ("a", "late")] == [2, 1]
+    restore(tmp_path / "copy", home)
+    shutil.rmtree(home / "published")  # As for a trainer that saw none of what was lost.
+    with Trainer(tmp_path / "a", seed=2) as trainer:
+        first = trainer.step().version
+        assert first > 2
+        assert trainer.step().version == first + 1
+        assert trainer.step("late").version > 1
+
+
+def test_a_write_that_is_cut_short_is_not_taken_for_a_restore(trainer, tmp_path):
+    trainer.step()
+    with (
+        open_repository() as repository,
+        pytest.raises(KeyboardInterrupt),
+        restores.witnessed_writing(repository.database),
+    ):
+        raise KeyboardInterrupt
+    assert trainer.step().version == 2
+    assert len(list((tmp_path / "home/transmitter/catalog.db-witness").iterdir())) == 1
+
+
+def test_a_receiver_that_is_ahead_shows_that_a_whole_disk_went_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(Sqlite, "has_witness", lambda *_: True)  # A snapshot keeps even that.
     home = tmp_path / "home"
     with Trainer(tmp_path / "a") as trainer:
         trainer.step()

@@ -26,6 +26,7 @@ from epaup_tx.storage.blobs import claim
 from epaup_tx.storage.catalog import Catalog, reading, writing
 from epaup_tx.storage.damage import note_damage
 from epaup_tx.storage.repository import Repository
+from epaup_tx.storage.restores import witnessed_writing
 from epaup_tx.storage.retention import blobs_of
 
 log = logging.getLogger("epaup.admin")
@@ -89,7 +90,7 @@ def move(home: Home, catalog: str | None, blobs: str | None, progress: Progress 
             copied = all_blobs(ours)
         claim(target.blobs, fleet)
         missing = copy_blobs(source, target, copied, progress)
-        with writing(source.database) as ours:
+        with witnessed_writing(source.database) as ours:
             # A publish needs no server, so there may have been one meanwhile.
             needed = all_blobs(ours)
             added = {blob: record for blob, record in needed.items() if blob not in copied}
@@ -98,6 +99,7 @@ def move(home: Home, catalog: str | None, blobs: str | None, progress: Progress 
                 with writing(target.database) as theirs:
                     _check_vacant(theirs, ours)
                     copy_tables(ours.connection, theirs.connection, TABLES + PRESENCE_TABLES)
+                    theirs.set_witness(target.database.new_witness(theirs.connection, ""))
                 ours.close_for_good()
             home.remember(new.backends)
             lost = len(missing & needed.keys())

@@ -15,7 +15,8 @@ from epaup_tx.fleet.home import Home, no_fleet
 from epaup_tx.fleet.key_files import ensure_key
 from epaup_tx.fleet.tokens import new_token
 from epaup_tx.storage.blobs import claim
-from epaup_tx.storage.catalog import Catalog, writing
+from epaup_tx.storage.catalog import Catalog
+from epaup_tx.storage.restores import witnessed_writing
 
 
 def ensure_set_up(home: Home, *, may_found: bool = True) -> bool:
@@ -31,7 +32,7 @@ def ensure_set_up(home: Home, *, may_found: bool = True) -> bool:
             return False
         with (
             contextlib.closing(home.open_repository()) as repository,
-            writing(repository.database) as catalog,
+            witnessed_writing(repository.database) as catalog,
         ):
             is_new = not catalog.keyrings()
             if is_new:

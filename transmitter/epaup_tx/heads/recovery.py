@@ -25,6 +25,7 @@ from epaup_tx.heads.next_head import CurrentHead, Target, current_head, sequence
 from epaup_tx.heads.session import Session, Signer
 from epaup_tx.heads.versions import trusted_versions
 from epaup_tx.storage.catalog import writing
+from epaup_tx.storage.restores import witnessed_writing
 
 if TYPE_CHECKING:
     from epaup_tx.storage.repository import Repository
@@ -50,7 +51,7 @@ def recover(signer: Signer) -> list[Recovered]:
     store = signer.store()
     status = repository.status("")
     keyring = accept_keyring(anchor_of(signer.locator.invite()), status.state.keyrings)
-    with writing(repository.database) as catalog:
+    with witnessed_writing(repository.database) as catalog:
         for missed in _missed_keyrings(keyring, status, store):
             catalog.add_keyring(missed, missed.root != keyring.root)
             keyring = missed

@@ -40,7 +40,8 @@ _COUNTERS = sql.select(meta.c.last_change, meta.c.access_change)
 _RAISE_CHANGE = (
     meta.update().values(last_change=meta.c.last_change + 1).returning(meta.c.last_change)
 )
-_NUMBERS = settings.select().where(~settings.c.key.startswith("tls_"))
+_NUMBERS = settings.select().where(~settings.c.key.startswith("tls_"), settings.c.key != "witness")
+_WITNESS = sql.select(settings.c.value).where(settings.c.key == "witness")
 _NEWEST = sql.select(sql.func.max(keyrings.c.version)).scalar_subquery()
 _KEYRINGS = (
     sql.select(keyrings.c.envelope)
@@ -116,6 +117,13 @@ class Catalog:
     def mark_as_backup(self) -> None:
         """If this copy is ever served, the fleet may have gone further than its heads."""
         self._set_numbers(backed_up_at=self.change, recovered=0)
+
+    def witness(self) -> str:
+        """See restores.py. Empty if it has never had one."""
+        return bytes(self.connection.scalar(_WITNESS) or b"").decode()
+
+    def set_witness(self, witness: str) -> None:
+        upsert(self.connection, settings, [{"key": "witness", "value": witness.encode()}])
 
     def mark_recovered(self) -> None:
         self._set_numbers(recovered=1)

@@ -38,6 +38,7 @@ from epaup_tx.storage import damage, presence, retention
 from epaup_tx.storage.blobs import Blobs, missing_blob
 from epaup_tx.storage.catalog import Catalog, reading, writing
 from epaup_tx.storage.database.base import Database
+from epaup_tx.storage.restores import notice_restore, witnessed_writing
 
 _STATUS_POLL_SECONDS = 0.05
 _VERIFY_BYTES = 4 << 30  # More could not be read within a call's deadline.
@@ -120,6 +121,7 @@ class Repository:
         return contextlib.nullcontext()
 
     def prepare(self, name: str) -> pb.Prepared:
+        notice_restore(self.database)
         with reading(self.database) as catalog:
             heads = catalog.current([name], with_deleted=True)
             current = heads[0].head if heads else Envelope()
@@ -158,7 +160,7 @@ class Repository:
         if request.verify:
             for pointer in head.pointers:
                 self._verify_route(name, pointer)
-        with writing(self.database) as catalog:
+        with witnessed_writing(self.database) as catalog:
             # Collection deletes blobs only while it is the one writer.
             if release and catalog.change != checked_at + 1:
                 self._check_uploaded(release)

@@ -55,6 +55,16 @@ class Database(abc.ABC):
     def now(self) -> sql.ColumnElement[float]:
         """Seconds since 1970, by the database's clock, which all servers share."""
 
+    @abc.abstractmethod
+    def new_witness(self, connection: sql.Connection, current: str) -> str:
+        """Name something that a copy of the database would lack. `current` stays until dropped."""
+
+    @abc.abstractmethod
+    def has_witness(self, connection: sql.Connection, witness: str) -> bool: ...
+
+    def drop_witness(self, witness: str) -> None:  # noqa: B027
+        """Called once the catalog names the next one."""
+
     def announce(self, connection: sql.Connection, topic: str) -> None:  # noqa: B027
         """Tell other servers of this transaction, if there can be any."""
 

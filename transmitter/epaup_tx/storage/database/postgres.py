@@ -19,6 +19,8 @@ from epaup_tx.storage.database.base import Database
 T = TypeVar("T")
 
 _SCHEMA = _CHANNEL = "epaup"
+_WITNESS = f"{_SCHEMA}.witness"
+_ROW_NUMBERS = "concat(tableoid, ' ', xmin)"
 _ANSWER_SECONDS = 10
 # An "@" anywhere else is from a password that was not escaped, and errors would quote it as a host.
 _URL = re.compile(r"postgres(ql)?://([^@/?#]*@)?[^@]*")
@@ -84,6 +86,24 @@ class Postgres(Database):
     def snapshot(self) -> Iterator[sql.Connection]:
         with self.reading() as connection:
             yield connection.execution_options(isolation_level="REPEATABLE READ")
+
+    def new_witness(self, connection: sql.Connection, current: str) -> str:
+        """A row of an unlogged table, which no standby, base backup or crash recovery keeps.
+
+        A dump has it, but restoring one gives the table and the row new numbers.
+        """
+        if current:
+            return current
+        connection.exec_driver_sql(f"CREATE UNLOGGED TABLE IF NOT EXISTS {_WITNESS} ()")
+        connection.exec_driver_sql(f"DELETE FROM {_WITNESS}")
+        insert = f"INSERT INTO {_WITNESS} DEFAULT VALUES RETURNING {_ROW_NUMBERS}"
+        return str(connection.exec_driver_sql(insert).scalar_one())
+
+    def has_witness(self, connection: sql.Connection, witness: str) -> bool:
+        if not connection.exec_driver_sql(f"SELECT to_regclass('{_WITNESS}')").scalar():
+            return False
+        found = connection.exec_driver_sql(f"SELECT {_ROW_NUMBERS} FROM {_WITNESS}")
+        return witness in found.scalars().all()
 
     def announce(self, connection: sql.Connection, topic: str) -> None:
         connection.execute(sql.select(sql.func.pg_notify(_CHANNEL, topic)))

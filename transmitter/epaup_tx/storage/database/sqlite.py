@@ -1,6 +1,7 @@
 """The catalog in one SQLite file."""
 
 import contextlib
+import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 import sqlalchemy as sql
 
 from epaup.errors import UnavailableError
+from epaup.system import disk
 from epaup_tx.storage.database.base import Database
 
 _TURN_SECONDS = 10
@@ -31,6 +33,7 @@ class Sqlite(Database):
         super().__init__(engine, str(path))
         # SQLite makes a second writer poll. Within a process, a lock hands over at once.
         self._turn = threading.Lock()
+        self._witnesses = path.with_name(f"{path.name}-witness")
 
     @contextlib.contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[sql.Connection]:
@@ -57,6 +60,35 @@ class Sqlite(Database):
 
     def now(self) -> sql.ColumnElement[float]:
         return sql.bindparam(None, callable_=time.time, type_=sql.Double)
+
+    def new_witness(self, connection: sql.Connection, current: str) -> str:
+        """An empty file and its change time, which no program can copy.
+
+        Each is new, so that an earlier catalog is noticed even if nothing else is put back.
+        """
+        self._witnesses.mkdir(exist_ok=True)
+        for path in disk.listing(self._witnesses):
+            if path != self._file_of(current):
+                path.unlink(missing_ok=True)
+        path = self._witnesses / secrets.token_hex(8)
+        path.touch(exist_ok=False)
+        return _witness_of(path)
+
+    def has_witness(self, connection: sql.Connection, witness: str) -> bool:
+        try:
+            return _witness_of(self._file_of(witness)) == witness
+        except FileNotFoundError:
+            return False
+
+    def drop_witness(self, witness: str) -> None:
+        self._file_of(witness).unlink(missing_ok=True)
+
+    def _file_of(self, witness: str) -> Path:
+        return self._witnesses / witness.partition(" ")[0]
+
+
+def _witness_of(path: Path) -> str:
+    return f"{path.name} {path.stat().st_ctime_ns}"
 
 
 def _configure(connection: Any, _record: object) -> None:
