@@ -31,7 +31,7 @@ def test_a_blob_reads_back_from_any_offset(blobs, size):
 def test_a_missing_blob_is_not_found(blobs):
     put(blobs, "support", ONE, b"x")
     for name, blob, offset in [("support", TWO, 0), ("support", TWO, 7), ("other", ONE, 0)]:
-        assert blobs.sizes(name, [blob]) == {}
+        assert blobs.find(name, [blob]) == {}
         with pytest.raises(NotFoundError):
             list(blobs.read(name, blob, offset))
 
@@ -44,7 +44,7 @@ def test_a_listing_has_only_that_names_blobs(blobs):
     ((blob, (size, stored_at)),) = blobs.listing("team").items()
     assert (blob, size) == (ONE, 3) and abs(stored_at - time.time()) < 600
     assert blobs.listing("tea") == {}
-    assert blobs.sizes("team", [ONE, TWO]) == {ONE: 3}
+    assert blobs.find("team", [ONE, TWO]) == {ONE: (3, pytest.approx(stored_at, abs=1))}
 
 
 def test_storing_again_mends_a_blob_and_deleting_twice_is_harmless(blobs):
@@ -53,7 +53,7 @@ def test_storing_again_mends_a_blob_and_deleting_twice_is_harmless(blobs):
     assert b"".join(blobs.read("support", ONE, 0)) == b"whole"
     blobs.delete("support", ONE)
     blobs.delete("support", ONE)
-    assert blobs.sizes("support", [ONE]) == {}
+    assert blobs.find("support", [ONE]) == {}
 
 
 def test_a_store_is_never_two_fleets(blobs, repository):

@@ -1,12 +1,15 @@
 """Damage is told by a backup, and mended by a publish, with no receiver to complain."""
 
+import os
+
 import pytest
 
 from epaup.errors import CorruptError
 from epaup_tx import Admin, Publisher
 from epaup_tx.fleet import copying
+from epaup_tx.storage import damage, repository
 from tests.synthetic import weights_of
-from tests.transmitter.steps import blob_path
+from tests.transmitter.steps import Trainer, blob_path
 
 
 def lose(path):
@@ -23,7 +26,14 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("spoil", [lose, cut_short, flip_a_bit])
+def rot(path):
+    """As a disk does it, with no trace in the file's size or time."""
+    before = path.stat()
+    flip_a_bit(path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("spoil", [lose, cut_short, rot])
 def test_publishing_the_same_again_mends_it_and_then_a_backup_works(trainer, tmp_path, spoil):
     for _ in range(3):
         trainer.step()
@@ -36,8 +46,8 @@ def test_publishing_the_same_again_mends_it_and_then_a_backup_works(trainer, tmp
         assert weights_of(restored.fetch("a")) == trainer.contents[3]
 
 
-@pytest.mark.parametrize("spoil", [lose, cut_short])
-def test_no_delta_is_built_on_a_hole(trainer, spoil):
+@pytest.mark.parametrize("spoil", [lose, cut_short, flip_a_bit])
+def test_no_delta_is_built_on_damage(trainer, spoil):
     trainer.step()
     assert list(trainer.step().recipes) == ["delta"]
     spoil(blob_path(1))
@@ -45,7 +55,39 @@ def test_no_delta_is_built_on_a_hole(trainer, spoil):
     assert weights_of(trainer.fetch("a")) == trainer.contents[3]
 
 
-@pytest.mark.parametrize("spoil", [lose, cut_short, flip_a_bit])
+def test_a_server_builds_on_no_blob_that_was_written_to(fleet, trainer):
+    trainer.step()
+    trainer.step()
+    flip_a_bit(blob_path(2))
+    assert list(trainer.step().recipes) == ["full"]
+    assert weights_of(trainer.fetch("a")) == trainer.contents[3]
+
+
+def test_a_new_process_builds_on_no_rot(trainer, tmp_path):
+    trainer.step()
+    rot(blob_path(1))
+    with Trainer(tmp_path / "later") as later:
+        assert list(later.step(rate=2e-5).recipes) == ["full"]
+
+
+def test_the_steps_of_a_run_read_a_blob_only_once_it_has_lain_unread(trainer, monkeypatch):
+    trainer.step()
+    rot(blob_path(1))
+    assert list(trainer.step().recipes) == ["delta"]
+    monkeypatch.setattr(damage, "_TRUSTED_SECONDS", 0)
+    assert list(trainer.step().recipes) == ["full"]
+    assert list(trainer.step().recipes) == ["delta"]
+
+
+def test_a_route_that_is_too_slow_to_read_is_judged_by_its_sizes(trainer, monkeypatch):
+    monkeypatch.setattr(repository, "_VERIFY_SECONDS", -1)
+    trainer.step()
+    assert trainer.again().unchanged
+    cut_short(blob_path(1))
+    assert list(trainer.again().recipes) == ["full"]
+
+
+@pytest.mark.parametrize("spoil", [lose, cut_short, rot])
 def test_a_backup_fails_on_damage_and_the_next_publish_does_not_build_on_it(
     trainer, tmp_path, spoil
 ):

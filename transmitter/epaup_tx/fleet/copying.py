@@ -12,7 +12,7 @@ from epaup.system.progress import Progress
 from epaup_proto.v1.release_pb2 import Record
 from epaup_tx.storage import schema
 from epaup_tx.storage.catalog import Catalog, reading
-from epaup_tx.storage.damage import BlobCheck
+from epaup_tx.storage.damage import BlobCheck, missing_or_cut
 from epaup_tx.storage.repository import Repository
 
 TABLES = [
@@ -88,7 +88,7 @@ def _copy(source: Repository, target: Repository, item: Blob, record: str) -> Bl
     try:
         recipes = Record.FromString(source.record(name, record)).recipes
         recipe = next(recipe for recipe in recipes if blob_id(recipe) == blob)
-        if target.blobs.sizes(name, [blob]).get(blob) == blob_size(recipe):
+        if not missing_or_cut(target.blobs.find(name, [blob]), {blob: blob_size(recipe)}):
             return None
         check = BlobCheck(recipe)
         with disk.scratch_folder(target.blobs.uploads()) as scratch:

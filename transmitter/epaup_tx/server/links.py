@@ -44,7 +44,7 @@ class Links:
             blob = request.path_params["blob"]
             if not self._is_ours(name, blob, request.query_params):
                 return Response("this link is wrong or has expired\n", 403)
-            if not blobs.sizes(name, [blob]):
+            if not blobs.find(name, [blob]):
                 return Response("no such blob\n", 404)
             response = FileResponse(blobs.path(name, blob), headers={"etag": f'"{blob}"'})
             response.chunk_size = CHUNK_BYTES

@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from epaup.errors import InputError, NotFoundError
 from epaup.names import is_digest, is_name
@@ -17,6 +17,11 @@ OWNER = ".fleet"
 UPLOADS = ".uploads"
 ABANDONED_SECONDS = 3600
 """After this long with no write, no one is taken to be at work on an upload."""
+
+
+class Stored(NamedTuple):
+    size: int
+    written_at: float
 
 
 class Blobs(Protocol):
@@ -35,13 +40,12 @@ class Blobs(Protocol):
     def presign(self, name: str, blob: str) -> str | None:
         """A URL at which anyone can read the blob for a short time, if the store has such."""
 
-    def sizes(self, name: str, blobs: Sequence[str]) -> dict[str, int]:
-        """The sizes of those that are stored."""
+    def find(self, name: str, blobs: Sequence[str]) -> dict[str, Stored]:
+        """Those that are stored. None of them is read."""
 
     def names(self) -> list[str]: ...
 
-    def listing(self, name: str) -> dict[str, tuple[int, float]]:
-        """Each blob's size, and when it was stored."""
+    def listing(self, name: str) -> dict[str, Stored]: ...
 
     def delete(self, name: str, blob: str) -> None: ...
 
@@ -88,25 +92,21 @@ class FolderBlobs:
     def presign(self, name: str, blob: str) -> str | None:
         return None
 
-    def sizes(self, name: str, blobs: Sequence[str]) -> dict[str, int]:
+    def find(self, name: str, blobs: Sequence[str]) -> dict[str, Stored]:
         folder = self._root / name
         found = {}
         for blob in blobs:
             with contextlib.suppress(FileNotFoundError):
-                found[blob] = (folder / blob).stat().st_size
+                stat = (folder / blob).stat()
+                found[blob] = Stored(stat.st_size, stat.st_mtime)
         return found
 
     def names(self) -> list[str]:
         return [folder.name for folder in disk.listing(self._root) if is_name(folder.name)]
 
-    def listing(self, name: str) -> dict[str, tuple[int, float]]:
-        found = {}
-        for path in disk.listing(self._root / name):
-            with contextlib.suppress(FileNotFoundError):
-                if is_digest(path.name):
-                    stat = path.stat()
-                    found[path.name] = stat.st_size, stat.st_mtime
-        return found
+    def listing(self, name: str) -> dict[str, Stored]:
+        paths = disk.listing(self._root / name)
+        return self.find(name, [path.name for path in paths if is_digest(path.name)])
 
     def delete(self, name: str, blob: str) -> None:
         self.path(name, blob).unlink(missing_ok=True)

@@ -16,7 +16,7 @@ from epaup.system import disk
 from epaup.system.home import make_home
 from epaup.transport.channel import CHUNK_BYTES
 from epaup_tx.s3 import Bucket, error_code
-from epaup_tx.storage.blobs import LINK_SECONDS, OWNER, missing_blob, sweep_abandoned
+from epaup_tx.storage.blobs import LINK_SECONDS, OWNER, Stored, missing_blob, sweep_abandoned
 
 _PART_BYTES = 16 << 20  # S3 takes 10,000 parts, which then hold the largest blob.
 _SLOWEST_BYTES_A_SECOND = 1_000_000 // 8
@@ -39,7 +39,7 @@ class BucketBlobs:
             if file.stat().st_size > CHUNK_BYTES:
                 # The limit on silence includes the time to send the parts that are in flight.
                 # A store that is frozen already is found out first, by a short request.
-                self._size(f"{name}/{blob}")
+                self._find(f"{name}/{blob}")
                 store = self._patient_store
             store.put(f"{name}/{blob}", content, chunk_size=_PART_BYTES, max_concurrency=4)
 
@@ -61,23 +61,23 @@ class BucketBlobs:
         with self._asking():
             return obstore.sign(self._store, "GET", f"{name}/{blob}", timedelta(0, LINK_SECONDS))
 
-    def sizes(self, name: str, blobs: Sequence[str]) -> dict[str, int]:
+    def find(self, name: str, blobs: Sequence[str]) -> dict[str, Stored]:
         with self._asking(), ThreadPoolExecutor(40, "epaup-bucket") as pool:
-            sizes = list(pool.map(self._size, [f"{name}/{blob}" for blob in blobs]))
-        return {blob: size for blob, size in zip(blobs, sizes, strict=True) if size is not None}
+            found = list(pool.map(self._find, [f"{name}/{blob}" for blob in blobs]))
+        return {blob: stored for blob, stored in zip(blobs, found, strict=True) if stored}
 
     def names(self) -> list[str]:
         with self._asking():
             return sorted(filter(is_name, self._store.list_with_delimiter()["common_prefixes"]))
 
-    def listing(self, name: str) -> dict[str, tuple[int, float]]:
+    def listing(self, name: str) -> dict[str, Stored]:
         with self._asking():
             items = self._store.list(name).collect()
         found = {}
         for item in items:
             blob = item["path"].removeprefix(f"{name}/")
             if is_digest(blob):
-                found[blob] = item["size"], item["last_modified"].timestamp()
+                found[blob] = _as_stored(item)
         return found
 
     def delete(self, name: str, blob: str) -> None:
@@ -101,9 +101,9 @@ class BucketBlobs:
         with self._asking():
             self._store.put(OWNER, fleet.encode())
 
-    def _size(self, path: str) -> int | None:
+    def _find(self, path: str) -> Stored | None:
         try:
-            return self._store.head(path)["size"]
+            return _as_stored(self._store.head(path))
         except FileNotFoundError:
             return None
 
@@ -111,3 +111,7 @@ class BucketBlobs:
     def _patient_store(self) -> S3Store:
         seconds = 4 * _PART_BYTES // _SLOWEST_BYTES_A_SECOND
         return self._bucket.open_store(read_timeout=f"{seconds}s")
+
+
+def _as_stored(item: Any) -> Stored:
+    return Stored(item["size"], item["last_modified"].timestamp())

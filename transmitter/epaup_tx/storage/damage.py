@@ -1,15 +1,19 @@
 """Finding blobs that are missing or wrong, and remembering them so that nothing builds on them."""
 
 import hashlib
+import math
+import time
 from collections.abc import Iterable, Mapping
 
 from epaup.errors import CorruptError, NotFoundError
 from epaup.formats.release import blob_id
 from epaup.transport.origin import FrameCutter
 from epaup_proto.v1.release_pb2 import Recipe
-from epaup_tx.storage.blobs import Blobs
+from epaup_tx.storage.blobs import Blobs, Stored
 from epaup_tx.storage.catalog import writing
 from epaup_tx.storage.database.base import Database
+
+_TRUSTED_SECONDS = 3600
 
 
 class BlobCheck:
@@ -30,11 +34,41 @@ class BlobCheck:
             raise CorruptError("a blob is shorter than its recipe says", "publish again")
 
 
-def is_whole(blobs: Blobs, name: str, recipe: Recipe) -> bool:
-    """Read a recipe's blob to its end."""
+class RecentChecks:
+    """The blobs on each name's last route that this process has lately checked or taken in.
+
+    So the steps of a run read nothing, and no publish builds on a blob that has long lain unread.
+    Any thread may call.
+    """
+
+    def __init__(self) -> None:
+        self._checked: dict[str, dict[tuple[str, Stored], float]] = {}
+
+    def due(self, name: str, stored: Mapping[str, Stored]) -> set[str]:
+        recent = self._recent(name)
+        return {blob for blob, state in stored.items() if (blob, state) not in recent}
+
+    def keep(self, name: str, stored: Mapping[str, Stored]) -> None:
+        """Those that were due count as checked now."""
+        recent = self._recent(name)
+        now = time.time()
+        self._checked[name] = {item: recent.get(item, now) for item in stored.items()}
+
+    def forget(self, name: str) -> None:
+        self._checked.pop(name, None)
+
+    def _recent(self, name: str) -> dict[tuple[str, Stored], float]:
+        since = time.time() - _TRUSTED_SECONDS
+        return {item: at for item, at in self._checked.get(name, {}).items() if at > since}
+
+
+def is_whole(blobs: Blobs, name: str, recipe: Recipe, deadline: float = math.inf) -> bool | None:
+    """Read a recipe's blob to its end. None if `time.monotonic` passes the deadline first."""
     try:
         check = BlobCheck(recipe)
         for chunk in blobs.read(name, blob_id(recipe), 0):
+            if time.monotonic() > deadline:
+                return None
             check.feed(chunk)
         check.finish()
     except (CorruptError, NotFoundError):
@@ -42,10 +76,10 @@ def is_whole(blobs: Blobs, name: str, recipe: Recipe) -> bool:
     return True
 
 
-def missing_or_cut(blobs: Blobs, name: str, expected: Mapping[str, int]) -> set[str]:
-    """The blobs that are not stored with the size expected. None of them is read."""
-    stored = blobs.sizes(name, list(expected))
-    return {blob for blob, size in expected.items() if stored.get(blob) != size}
+def missing_or_cut(stored: Mapping[str, Stored], expected: Mapping[str, int]) -> set[str]:
+    """The blobs that are not stored with the size expected."""
+    sizes = {blob: state.size for blob, state in stored.items()}
+    return {blob for blob, size in expected.items() if sizes.get(blob) != size}
 
 
 def note_damage(

@@ -1,11 +1,12 @@
 """The catalog and the blobs together, and the one `commit` behind local and remote publishing.
 
 A signer asks `prepare` for the current head, uploads its blobs, and commits the next head. The
-commit first checks that every blob on the new version's route is stored. Then, in one transaction,
-it checks that the head replaces the one expected and obeys the trust rules, and stores it with its
-record. Blobs are durable before that, so a head never names bytes that a crash could lose.
+commit first checks that every blob on the new version's route is stored, and reads those that have
+not been read lately. Then, in one transaction, it checks that the head replaces the one expected
+and obeys the trust rules, and stores it with its record. Blobs are durable before that, so a head
+never names bytes that a crash could lose.
 
-Threads: any thread of any process may call. There is no state here but the database's, whose
+Threads: any thread of any process may call. All that they must agree on is in the database, whose
 writers take turns. A commit takes its turn only after the blob store has answered, so a slow store
 does not hold up a rollback.
 """
@@ -35,19 +36,20 @@ from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer, Recipe, Record
 from epaup_proto.v1.trust_pb2 import Envelope, Head
 from epaup_tx.storage import damage, presence, retention
-from epaup_tx.storage.blobs import Blobs, missing_blob
+from epaup_tx.storage.blobs import Blobs, Stored, missing_blob
 from epaup_tx.storage.catalog import Catalog, reading, writing
 from epaup_tx.storage.database.base import Database
 from epaup_tx.storage.restores import notice_restore, witnessed_writing
 
 _STATUS_POLL_SECONDS = 0.05
-_VERIFY_BYTES = 4 << 30  # More could not be read within a call's deadline.
+_VERIFY_SECONDS = 20  # A stable version's route and a canary's fit in a call's deadline.
 
 
 class Repository:
     def __init__(self, database: Database, blobs: Blobs) -> None:
         self.database = database
         self.blobs = blobs
+        self._recent_checks = damage.RecentChecks()
 
     def close(self) -> None:
         self.database.close()
@@ -178,52 +180,72 @@ class Repository:
 
     def erase(self, name: str) -> None:
         """Delete the blobs of a name that has just been deleted."""
+        self._recent_checks.forget(name)
         retention.collect(self.database, self.blobs, [name], grace=-math.inf)
 
     def examine(self, name: str, digest: str) -> bool:
         """Check a record's blob after a complaint. If it is damaged, no publish builds on it."""
-        recipe = route_recipe(Record.FromString(self.record(name, digest)))
+        recipe = route_recipe(self._parsed_record(name, digest))
         if damage.is_whole(self.blobs, name, recipe):
             return True
         damage.note_damage(self.database, name, [blob_id(recipe)])
         return False
 
-    def _check_uploaded(self, release: Release) -> None:
+    def _check_uploaded(self, release: Release) -> dict[str, Stored]:
         expected = {blob_id(recipe): blob_size(recipe) for recipe in release.record.recipes}
-        missing = damage.missing_or_cut(self.blobs, release.name, expected)
+        stored = self.blobs.find(release.name, list(expected))
+        missing = damage.missing_or_cut(stored, expected)
         if missing:
             raise missing_blob(release.name, min(missing))
+        return stored
 
     def _check_stored(self, release: Release) -> None:
-        """Its own blobs are there, and those of the versions that it is a delta from."""
-        self._check_uploaded(release)
+        """Its own blobs are there, and those of the versions that it is a delta from are whole."""
+        name = release.name
+        uploaded = self._check_uploaded(release)
         source = route_recipe(release.record).source
-        if not source.record:
-            return
-        with reading(self.database) as catalog:
-            route = catalog.route(release.name, source.record)
-        expected = {entry.blob: entry.blob_bytes for entry in route.values()}
-        lost = damage.missing_or_cut(self.blobs, release.name, expected)
-        if lost:
-            damage.note_damage(self.database, release.name, lost)
-            raise _unusable(release.name, source)
+        stored = {}
+        if source.record:
+            with reading(self.database) as catalog:
+                route = catalog.route(name, source.record)
+            expected = {entry.blob: entry.blob_bytes for entry in route.values()}
+            stored = self.blobs.find(name, list(expected))
+            due = self._recent_checks.due(name, stored) | damage.missing_or_cut(stored, expected)
+            records = [digest for digest, entry in route.items() if entry.blob in due]
+            recipes = [route_recipe(self._parsed_record(name, digest)) for digest in records]
+            self._verify(name, source, recipes)
+        self._recent_checks.keep(name, stored | uploaded)
 
     def _verify_route(self, name: str, pointer: Pointer) -> None:
         with reading(self.database) as catalog:
             route = catalog.route(name, pointer.record)
-            records = [Record.FromString(catalog.record(name, digest) or b"") for digest in route]
-        recipes = {blob_id(recipe): recipe for record in records for recipe in record.recipes}
-        sizes = {blob: blob_size(recipe) for blob, recipe in recipes.items()}
-        whole = set()
-        if sum(sizes.values()) > _VERIFY_BYTES:
-            lost = damage.missing_or_cut(self.blobs, name, sizes)
-        else:
-            whole = {blob for blob in recipes if damage.is_whole(self.blobs, name, recipes[blob])}
-            lost = recipes.keys() - whole
-        if lost or any(entry.damaged for entry in route.values()):
-            damage.note_damage(self.database, name, lost, mended=whole)
+        records = [self._parsed_record(name, digest) for digest in route]
+        self._verify(name, pointer, [recipe for record in records for recipe in record.recipes])
+
+    def _verify(self, name: str, pointer: Pointer, recipes: Sequence[Recipe]) -> None:
+        """Read blobs that a version needs, as far as time allows, and note which are damaged."""
+        if not recipes:
+            return
+        sizes = {blob_id(recipe): blob_size(recipe) for recipe in recipes}
+        lost = damage.missing_or_cut(self.blobs.find(name, list(sizes)), sizes)
+        whole: set[str] = set()
+        deadline = time.monotonic() + _VERIFY_SECONDS
+        for recipe in recipes:
+            is_whole = damage.is_whole(self.blobs, name, recipe, deadline)
+            if is_whole is None:
+                break
+            found_among = whole if is_whole else lost
+            found_among.add(blob_id(recipe))
+        whole -= lost
+        with reading(self.database) as catalog:
+            mended = whole & catalog.damaged(name)
+        if lost or mended:
+            damage.note_damage(self.database, name, lost, mended)
         if lost:
             raise _unusable(name, pointer)
+
+    def _parsed_record(self, name: str, digest: str) -> Record:
+        return Record.FromString(self.record(name, digest))
 
 
 def no_such_name(name: str) -> NotFoundError:
