@@ -74,7 +74,7 @@ def test_a_write_that_is_cut_short_is_not_taken_for_a_restore(trainer, tmp_path)
     ):
         raise KeyboardInterrupt
     assert trainer.step().version == 2
-    assert len(list((tmp_path / "home/transmitter/catalog.db-witness").iterdir())) == 1
+    assert len(list((tmp_path / "home/transmitter/witness").iterdir())) == 1
 
 
 def test_a_receiver_that_is_ahead_shows_that_a_whole_disk_went_back(tmp_path, monkeypatch):

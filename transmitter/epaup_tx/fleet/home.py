@@ -1,7 +1,7 @@
 """A transmitter's home.
 
 keys/          root.pem, publisher.pem and tls-authority.pem, with their public halves
-transmitter/   catalog.db and blobs/
+transmitter/   catalog.db, its witness/, and blobs/
 backends.json  where those are instead, if they are elsewhere
 invite         how this account's programs reach the server, with its last address
 published/     the releases last published from here, which the next deltas start from

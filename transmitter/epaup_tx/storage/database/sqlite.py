@@ -33,7 +33,7 @@ class Sqlite(Database):
         super().__init__(engine, str(path))
         # SQLite makes a second writer poll. Within a process, a lock hands over at once.
         self._turn = threading.Lock()
-        self._witnesses = path.with_name(f"{path.name}-witness")
+        self._witnesses = path.with_name("witness")
 
     @contextlib.contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[sql.Connection]:
