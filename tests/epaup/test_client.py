@@ -1,6 +1,8 @@
 """`Client` against a real transmitter: watching through restarts, and who keeps a pulled folder."""
 
+import dataclasses
 import gc
+import itertools
 import os
 import pickle
 import subprocess
@@ -12,11 +14,13 @@ import pytest
 
 from epaup import Client, client
 from epaup.errors import NotFoundError, RefusedError, UnavailableError
+from epaup.fetch import pull
+from epaup.limits import LIMITS
 from epaup_rx import Receiver
 from epaup_tx import Admin, Publisher
 from tests.fleet import eventually
 from tests.receiver.stage import Stage
-from tests.simulator import NAME
+from tests.simulator import NAME, honest_chunks
 from tests.synthetic import Training, square, weights_of
 from tests.system.test_faults import brittle_link
 
@@ -114,6 +118,21 @@ def test_a_pull_carries_on_across_a_link_that_drops(fleet, publisher, tmp_path):
         Client(invite=admin.invite(address=address).invite) as reader,
     ):
         assert weights_of(reader.fetch("a")) == weights_of(adapter)
+
+
+def test_a_pull_gives_up_on_a_link_that_carries_only_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(pull, "LIMITS", dataclasses.replace(LIMITS, stall_bytes=100))
+    attempts = itertools.count()
+
+    def chunks(blob, offset):
+        """It mends after a while, so that a pull which never gives up still ends."""
+        yield from [None] if next(attempts) < 3 else honest_chunks(blob, offset)
+
+    with Stage(tmp_path) as stage, Client(invite=stage.tx.invite) as reader:
+        stage.publish(1)
+        stage.tx.chunks = chunks
+        with pytest.raises(UnavailableError):
+            reader.pull(NAME)
 
 
 def test_an_old_version_is_pulled_and_followed_until_its_name_ends(publisher, publish, tmp_path):

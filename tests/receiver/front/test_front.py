@@ -244,3 +244,16 @@ def test_an_address_that_cannot_be_had_is_named(receiver, address):
         pass
     with pytest.raises(InputError, match="HOST:PORT"), serve_front(receiver, "8000", None):
         pass
+
+
+def test_the_base_does_not_answer_for_an_adapter_of_its_name_that_is_on_its_way(receiver):
+    receiver.facts = lambda: SimpleNamespace(base_name="gpt2")
+    body = {"model": "gpt2", "prompt": "hello"}
+    with (
+        serve_front(receiver, "127.0.0.1:0", None) as address,
+        httpx.Client(base_url=f"http://{address}", trust_env=False) as http,
+    ):
+        receiver.ready = False
+        assert http.post("/v1/completions", json=body).status_code == 503
+        receiver.ready = True
+        assert http.post("/v1/completions", json=body).status_code == 200

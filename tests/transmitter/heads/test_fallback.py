@@ -9,6 +9,7 @@ from epaup.errors import InputError, NotFoundError, RefusedError
 from epaup_rx import Receiver
 from epaup_tx import Admin
 from epaup_tx.fleet.locator import HomeLocator
+from epaup_tx.heads.revocation import revoke
 from epaup_tx.heads.session import Signer
 from epaup_tx.storage.catalog import writing
 from epaup_tx.storage.schema import meta
@@ -122,6 +123,36 @@ def test_a_revocation_takes_the_keys_version_out_of_anothers_fallback(trainer, t
         assert admin.revoke_key("other", resign=False) == []
     head = trainer.head()
     assert (head.action, head.version, head.fallback_version) == ("resign", 3, 1)
+
+
+@pytest.mark.parametrize("key_goes", ["after the commit", "before the commit"])
+def test_a_publish_that_races_a_revocation_keeps_no_fallback_of_that_keys(
+    trainer, tmp_path, monkeypatch, key_goes
+):
+    def revoke_during_a_publish(*arguments):
+        *others, remove_key = arguments
+
+        def remove_while_uploading(stage, *_):
+            if stage == "uploading":
+                remove_key()
+
+        def race():
+            if key_goes == "before the commit":
+                trainer.step(progress=remove_while_uploading)
+            else:
+                trainer.step()
+                remove_key()
+
+        return revoke(*others, race)
+
+    monkeypatch.setattr("epaup_tx.admin.revoke", revoke_during_a_publish)
+    report(runs=trainer.step().version)
+    with Trainer(tmp_path / "b", seed=1, key=enrol(tmp_path)) as thief, Admin() as admin:
+        report(runs=thief.step().version)
+        trainer.step()
+        admin.revoke_key("other", resign=False)
+    head = trainer.head()
+    assert (head.version, head.fallback_version) == (5, 1)
 
 
 def test_a_version_that_was_signed_anew_can_be_rolled_back_to(trainer, tmp_path):

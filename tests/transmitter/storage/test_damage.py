@@ -1,6 +1,7 @@
 """Damage is told by a backup, and mended by a publish, with no receiver to complain."""
 
 import os
+import shutil
 
 import pytest
 
@@ -132,6 +133,29 @@ def test_what_is_collected_during_a_backup_is_not_damage(trainer, tmp_path, monk
     with Publisher(tmp_path / "backup") as restored:
         assert sorted(version.version for version in restored.versions("a")) == trainer.kept()
         assert weights_of(restored.fetch("a")) == trainer.contents[4]
+
+
+def test_what_is_collected_and_published_again_during_a_backup_is_not_damage(
+    trainer, tmp_path, monkeypatch
+):
+    trainer.step()
+    first = shutil.copytree(trainer.folder, tmp_path / "first")
+    for _ in range(3):
+        trainer.step(whole=True)
+    copy_blobs = copying.copy_blobs
+
+    def collect_and_bring_back(*arguments):
+        monkeypatch.setattr(copying, "copy_blobs", copy_blobs)
+        admin.gc(keep=2, grace=0)
+        lost = copy_blobs(*arguments)
+        trainer.publish(first, "a", labels={"best": "yes"})
+        return lost
+
+    monkeypatch.setattr(copying, "copy_blobs", collect_and_bring_back)
+    with Admin() as admin:
+        admin.backup(tmp_path / "backup")
+    with Publisher(tmp_path / "backup") as restored:
+        assert weights_of(restored.fetch("a")) == weights_of(first)
 
 
 def test_a_blob_that_is_stored_again_mends_the_old_version_too(trainer):

@@ -14,10 +14,11 @@ from epaup.trust.invite import home_invite
 from epaup_tx import Admin, Publisher
 from epaup_tx.fleet.home import Home
 from epaup_tx.storage import migration, schema
-from epaup_tx.storage.catalog import reading
+from epaup_tx.storage.catalog import reading, writing
 from epaup_tx.storage.retention import set_retention
 from tests.cluster.fixtures import use_cluster
 from tests.synthetic import weights_of
+from tests.transmitter.steps import Trainer, enrol, open_repository
 
 
 def load_into_postgres(file, url):
@@ -97,3 +98,16 @@ def test_a_migration_that_is_cut_short_is_run_again(old_home, monkeypatch):
         old_home.open_repository()
     with Publisher() as publisher:
         assert len(publisher.versions("support")) == 3
+
+
+def test_a_version_that_was_signed_anew_and_then_replaced_is_still_listed(trainer, tmp_path):
+    trainer.step("founds")
+    with Trainer(tmp_path / "b", seed=1, key=enrol(tmp_path)) as leaver, Admin() as admin:
+        leaver.step()
+        leaver.step()
+        admin.revoke_key("other", resign=True)
+    trainer.step()
+    with open_repository() as repository, writing(repository.database) as catalog:
+        catalog.connection.execute(schema.versions.delete())  # Format 1 had only the heads.
+        migration._list_versions(catalog, "a")
+    assert trainer.kept() == [2, 4]
