@@ -7,7 +7,7 @@ from pathlib import Path
 
 from epaup.system.disk import make_folder
 
-_PRIVATE = ("keys", "transmitter", "published", "pulled", "store", "uploads")
+_PRIVATE = ("keys", "transmitter", "revoked", "published", "pulled", "store", "uploads")
 
 
 def find_home(home: str | os.PathLike[str] | None = None) -> Path:

@@ -25,7 +25,7 @@ from epaup_tx.fleet.backup import Moved, back_up, move
 from epaup_tx.fleet.key_files import ensure_key, load_key, read_public
 from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.fleet.setup import make_invite
-from epaup_tx.fleet.tokens import new_token
+from epaup_tx.fleet.tokens import new_token, remember_revoked, revoke_again
 from epaup_tx.heads.recovery import Recovered, recover
 from epaup_tx.heads.revocation import involvements, revoke
 from epaup_tx.heads.session import Signer
@@ -113,6 +113,7 @@ class Admin(Client):
                 )
             revoked = replace(grant, revoked=True)
             catalog.set_grant(revoked)
+        remember_revoked(self._home, revoked)
         return _describe_grant(revoked)
 
     def keys(self) -> list[KeyInfo]:
@@ -218,6 +219,7 @@ class Admin(Client):
 
     def recover(self) -> list[Recovered]:
         """After a restore, sign each name again above any head that the fleet can have seen."""
+        revoke_again(self._home, self._database())
         return recover(self._signer)
 
     def _database(self) -> Database:

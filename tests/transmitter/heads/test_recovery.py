@@ -133,3 +133,20 @@ def test_recover_does_not_bring_back_what_a_key_revoked_since_had_introduced(tmp
     put_back(tmp_path / "backup", tmp_path / "home")
     with Admin() as admin:
         assert {r.name: r.version for r in admin.recover()} == {"a": None, "founds": 1}
+
+
+@pytest.mark.parametrize("then", ["serve", "recover"])
+def test_a_restore_does_not_bring_back_an_invite_that_was_revoked_since(fleet, tmp_path, then):
+    with Admin() as admin:
+        kept, stolen = admin.invite(), admin.invite()
+        admin.backup(tmp_path / "backup")
+        admin.revoke_invite(stolen.id)
+    fleet.server.stop()
+    put_back(tmp_path / "backup", fleet.home)
+    with Admin() as admin:
+        if then == "serve":
+            fleet.serve()
+        else:
+            admin.recover()
+        revoked = {invite.id: invite.revoked for invite in admin.invites()}
+    assert (revoked[kept.id], revoked[stolen.id]) == (False, True)

@@ -4,6 +4,7 @@ keys/          root.pem, publisher.pem and tls-authority.pem, with their public 
 transmitter/   catalog.db, its witness/, and blobs/
 backends.json  where those are instead, if they are elsewhere
 invite         how this account's programs reach the server, with its last address
+revoked/       the hashes of the invites that were revoked from here
 published/     the releases last published from here, which the next deltas start from
 """
 
@@ -52,6 +53,10 @@ class Home:
     @property
     def invite(self) -> Path:
         return self.path / "invite"
+
+    @property
+    def revoked(self) -> Path:
+        return self.path / "revoked"
 
     @property
     def data(self) -> Path:

@@ -14,6 +14,7 @@ from epaup.system import disk
 from epaup.trust.invite import encode_invite, home_invite
 from epaup_tx.fleet.home import Home, no_fleet
 from epaup_tx.fleet.setup import ensure_set_up
+from epaup_tx.fleet.tokens import revoke_again
 from epaup_tx.server.service import Service
 from epaup_tx.storage import presence
 from epaup_tx.storage.access import Tls
@@ -56,6 +57,7 @@ def serve(home: Home, options: Options) -> None:
                 )
             # This is the only server, so any that the catalog lists was killed.
             presence.sign_off(repository.database, None)
+        revoke_again(home, repository.database)
         set_retention(repository.database, options.keep)
         repository.blobs.sweep()
         asyncio.run(_run(home if serves_the_home else None, repository, options))
