@@ -14,8 +14,10 @@ import contextlib
 import logging
 import secrets
 import shutil
+import time
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from epaup.errors import ConflictError, CorruptError, InputError, TrustError
 from epaup.formats.file_digests import file_matches
@@ -42,6 +44,14 @@ STORE_FORMAT = 2
 """Laid out as format 1 is, but its records may have format 2."""
 
 _SECRET_BYTES = 32
+_TRUSTED_SECONDS = 24 * 3600  # Rot leaves no trace in a file's stamp.
+
+
+class _Hashed(NamedTuple):
+    stamps: dict[Path, disk.Stamp]
+    at: float
+    share: float
+    """Of the time for which it is trusted, so that a store's releases do not all fall due at once."""
 
 
 def receiver_id(secret: bytes) -> str:
@@ -57,7 +67,7 @@ class Store:
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
-        self._hashed: dict[tuple[str, str], dict[Path, disk.Stamp]] = {}
+        self._hashed: dict[tuple[str, str], _Hashed] = {}
         check_format(f"the store {root}", self._format(), STORE_FORMAT)
 
     def create(self) -> "Store":
@@ -213,17 +223,17 @@ class Store:
             return None
 
     def is_untouched(self, name: str, digest: str) -> bool:
-        """Whether a release's files stand as they did when this object hashed them."""
-        stamps = self._hashed.get((name, digest))
-        if stamps is None:
+        """Whether a release's files stand as they did when this object lately hashed them."""
+        hashed = self._hashed.get((name, digest))
+        if hashed is None or time.monotonic() - hashed.at > hashed.share * _TRUSTED_SECONDS:
             return False
         try:
-            return all(disk.stamp(path) == stamp for path, stamp in stamps.items())
+            return all(disk.stamp(path) == stamp for path, stamp in hashed.stamps.items())
         except OSError:
             return False
 
     def is_intact(self, release: Release) -> bool:
-        """Whether the files are the signed ones. They are hashed again only if touched."""
+        """Whether the files are the signed ones. They are hashed again if touched, and daily."""
         if self.is_untouched(release.name, release.digest):
             return True
         folder = self.folder(release.name, release.digest)
@@ -238,7 +248,7 @@ class Store:
             if error.errno not in disk.LOST:
                 raise
             return False
-        self._hashed[release.name, release.digest] = stamps
+        self._note_hashed(release, stamps)
         return True
 
     def install(self, release: Release, staged: Path) -> None:
@@ -259,7 +269,7 @@ class Store:
         else:
             disk.make_folder(folder.parent)
             staged.rename(folder)
-        self._hashed[release.name, release.digest] = _stamps(folder, release)
+        self._note_hashed(release, _stamps(folder, release))
 
     def remember(self, release: Release) -> None:
         """Keep the record of a held release, and the model.sig that came with it."""
@@ -319,6 +329,10 @@ class Store:
             return False
         self._hashed.pop((name, digest), None)
         return True
+
+    def _note_hashed(self, release: Release, stamps: dict[Path, disk.Stamp]) -> None:
+        share = 0.5 + secrets.randbelow(1000) / 2000
+        self._hashed[release.name, release.digest] = _Hashed(stamps, time.monotonic(), share)
 
     def _format(self) -> int:
         """Zero for a new store, and for one whose number is damaged."""

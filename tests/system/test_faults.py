@@ -204,6 +204,18 @@ def test_a_file_damaged_while_it_is_live(fleet, publisher, versions, monkeypatch
         assert serves(receiver) == (1, weights_of(versions[0]))
 
 
+def test_a_live_file_that_rots_unseen_is_fetched_again(fleet, publisher, versions, monkeypatch):
+    monkeypatch.setattr(follower, "_ENGINE_CHECK_SECONDS", 0.125)
+    monkeypatch.setattr(follower, "_FILE_CHECK_SECONDS", 0.25)
+    monkeypatch.setattr("epaup.system.disk.stamp", lambda path: ())  # Rot leaves no such trace.
+    with Receiver() as receiver:
+        publisher.publish(versions[0], "a", wait=True)
+        folder = receiver.live()["a"].path
+        spoil(folder / WEIGHTS)
+        monkeypatch.setattr("epaup.store._TRUSTED_SECONDS", 0.5)
+        eventually(lambda: weights_of(folder) == weights_of(versions[0]))
+
+
 def test_a_delta_on_a_source_that_rotted_unseen_starts_again_from_nothing(
     fleet, publisher, versions, caplog
 ):
