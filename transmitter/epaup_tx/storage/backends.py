@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from epaup.errors import InputError, require_extra
 from epaup.system import disk
+from epaup.system.mounts import is_networked
 
 if TYPE_CHECKING:
     from epaup_tx.storage.blobs import Blobs
@@ -65,7 +66,7 @@ class Backends:
 
         if self.blobs:
             return FolderBlobs(Path(self.blobs), is_shared=True)
-        return FolderBlobs(data / "blobs")
+        return FolderBlobs(data / "blobs", is_shared=is_networked(data))
 
 
 def recorded(file: Path) -> Backends:

@@ -12,6 +12,7 @@ import sqlalchemy as sql
 
 from epaup.errors import UnavailableError
 from epaup.system import disk
+from epaup.system.mounts import is_networked
 from epaup_tx.storage.database.base import Database
 
 _TURN_SECONDS = 10
@@ -29,7 +30,9 @@ class Sqlite(Database):
         url = sql.URL.create("sqlite", database=str(path))
         options = {"timeout": _TURN_SECONDS}
         engine = sql.create_engine(url, hide_parameters=True, connect_args=options)
-        sql.event.listen(engine, "connect", _configure)
+        # Those who use a write-ahead log must share memory. From two machines, they corrupt it.
+        self._has_log = not is_networked(path)
+        sql.event.listen(engine, "connect", self._configure)
         super().__init__(engine, str(path))
         # SQLite makes a second writer poll. Within a process, a lock hands over at once.
         self._turn = threading.Lock()
@@ -41,7 +44,9 @@ class Sqlite(Database):
             raise UnavailableError(f"the catalog {self.label} is busy", self.hint)
         try:
             with self.reading() as connection, connection.begin():
-                connection.exec_driver_sql(f"PRAGMA synchronous={'FULL' if durable else 'NORMAL'}")
+                # With no log, a write that is not flushed could tear the file.
+                level = "NORMAL" if self._has_log and not durable else "FULL"
+                connection.exec_driver_sql(f"PRAGMA synchronous={level}")
                 yield connection
         finally:
             self._turn.release()
@@ -83,14 +88,13 @@ class Sqlite(Database):
     def drop_witness(self, witness: str) -> None:
         self._file_of(witness).unlink(missing_ok=True)
 
+    def _configure(self, connection: Any, _record: object) -> None:
+        connection.execute(f"PRAGMA journal_mode={'WAL' if self._has_log else 'TRUNCATE'}")
+        connection.execute("PRAGMA fullfsync=ON")
+
     def _file_of(self, witness: str) -> Path:
         return self._witnesses / witness.partition(" ")[0]
 
 
 def _witness_of(path: Path) -> str:
     return f"{path.name} {path.stat().st_ctime_ns}"
-
-
-def _configure(connection: Any, _record: object) -> None:
-    for pragma in ("journal_mode=WAL", "fullfsync=ON"):
-        connection.execute(f"PRAGMA {pragma}")
