@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import psutil
 
 from benchmarks.harness.actors import Actor
@@ -16,11 +17,12 @@ from benchmarks.harness.links import link
 from epaup import Client
 from epaup.cli.terminal import print_table
 from epaup.names import digest_of
+from epaup.store import Store
 from epaup.transport.connection import Connection
 from epaup.trust.dsse import HEAD_TYPE, sign
 from epaup.trust.invite import home_invite
 from epaup_proto.v1.release_pb2 import Record
-from epaup_proto.v1.trust_pb2 import Head, Ledger
+from epaup_proto.v1.trust_pb2 import Head, Ledger, Run
 from epaup_rx import Receiver
 from epaup_tx import Publisher
 from epaup_tx.fleet.home import Home
@@ -33,6 +35,7 @@ from tests.fleet import Fleet
 from tests.synthetic import Training, llama
 
 IDLE_SECONDS = 15
+FOLLOWER_IDLE_SECONDS = 60  # Long enough to take in its checks for damage on disk.
 
 
 @contextlib.contextmanager
@@ -51,12 +54,12 @@ def transmitter(args, *options):
             yield fleet, publisher
 
 
-def cpu_seconds(fleet):
-    return sum(psutil.Process(fleet.server.pid).cpu_times()[:2])
+def cpu_seconds(daemon):
+    return sum(psutil.Process(daemon.pid).cpu_times()[:2])
 
 
-def megabytes(fleet):
-    return psutil.Process(fleet.server.pid).memory_info().rss / 1e6
+def megabytes(daemon):
+    return psutil.Process(daemon.pid).memory_info().rss / 1e6
 
 
 def watchers(args):
@@ -66,37 +69,37 @@ def watchers(args):
         Actor("benchmarks.harness.crowd:Light", fleet.home) as crowd,
     ):
         publisher.publish(training.save(fleet.folder / "a"), "support")
-        empty, before = megabytes(fleet), cpu_seconds(fleet)
+        empty, before = megabytes(fleet.server), cpu_seconds(fleet.server)
         crowd.call("watch", "support", following)
         crowd.call("watch", "other", count - following)
-        joining = cpu_seconds(fleet) - before
+        joining = cpu_seconds(fleet.server) - before
         time.sleep(5)
-        before = cpu_seconds(fleet)
+        before = cpu_seconds(fleet.server)
         time.sleep(IDLE_SECONDS)
-        idle = (cpu_seconds(fleet) - before) / IDLE_SECONDS
+        idle = (cpu_seconds(fleet.server) - before) / IDLE_SECONDS
         runs = []
         for _ in range(args.runs):
             folder = training.step().save(fleet.folder / "a")
             crowd.start("hear", "support")
-            before, began = cpu_seconds(fleet), time.time()
+            before, began = cpu_seconds(fleet.server), time.time()
             assert publisher.publish(folder, "support").followers == following
             heard = crowd.result() - began
             crowd.call("fetch", "support")
             writes = servers.metric(fleet.server, "presence_writes_total")
             reported = crowd.call("report", "support")
             writes = servers.metric(fleet.server, "presence_writes_total") - writes
-            runs.append((heard, reported, writes, cpu_seconds(fleet) - before))
+            runs.append((heard, reported, writes, cpu_seconds(fleet.server) - before))
         heard, reported, writes, cpu = map(statistics.median, zip(*runs, strict=True))
         assert servers.metric(fleet.server, "watchers") == count
         assert sum(r.current for r in publisher.status("support")[0].receivers) == following
-        memory = megabytes(fleet)
-    yield f"memory with {count:,} watchers", "under 1,000 MB", f"{memory:.0f} MB"
-    yield "  for each", "", f"{(memory - empty) / count * 1000:.0f} kB"
-    yield "idle CPU, of one core", "under 10%", f"{idle:.1%}"
-    yield "CPU to connect one", "", f"{joining / count * 1000:.2f} ms"
-    yield f"a publish reaches {following:,}", "within 1 s", f"{heard:.3f} s"
-    yield "their reports are stored in", "", f"{reported:.3f} s, {writes:.0f} transactions"
-    yield "CPU for one receiver's update", "", f"{cpu / following * 1000:.2f} ms"
+        memory = megabytes(fleet.server)
+    yield f"memory with {count:,} watchers", f"{memory:.0f} MB"
+    yield "  for each", f"{(memory - empty) / count * 1000:.0f} kB"
+    yield "idle CPU, of one core", f"{idle:.1%}"
+    yield "CPU to connect one", f"{joining / count * 1000:.2f} ms"
+    yield f"a publish reaches {following:,}", f"{heard:.3f} s"
+    yield "their reports are stored in", f"{reported:.3f} s, {writes:.0f} transactions"
+    yield "CPU for one receiver's update", f"{cpu / following * 1000:.2f} ms"
 
 
 def stalled(args):
@@ -113,19 +116,22 @@ def stalled(args):
             assert sum(map(len, connection.read("big", blob, 0))) > 0.99 * size
             return time.perf_counter() - began
 
-        before = cpu_seconds(fleet)
+        before = cpu_seconds(fleet.server)
         alone = statistics.median(read() for _ in range(3 * args.runs))
-        cpu, empty = (cpu_seconds(fleet) - before) / (3 * args.runs), megabytes(fleet)
+        cpu, empty = (cpu_seconds(fleet.server) - before) / (3 * args.runs), megabytes(fleet.server)
         crowd.call("stall", "big", 100)
         time.sleep(5)
-        beside, early = statistics.median(read() for _ in range(3 * args.runs)), megabytes(fleet)
+        beside, early = (
+            statistics.median(read() for _ in range(3 * args.runs)),
+            megabytes(fleet.server),
+        )
         time.sleep(10)
-        late = megabytes(fleet)
-    yield "CPU to stream 1 GB", "", f"{cpu / size * 1e9:.2f} s"
+        late = megabytes(fleet.server)
+    yield "CPU to stream 1 GB", f"{cpu / size * 1e9:.2f} s"
     times = f"{beside:.3f} s against {alone:.3f} s alone"
-    yield f"{size / 1e6:.0f} MB beside 100 stalled readers", "no slower", times
+    yield f"{size / 1e6:.0f} MB beside 100 stalled readers", times
     grown = f"{early - empty:.0f} MB, and {late - empty:.0f} MB 10 s later"
-    yield "their memory", "bounded", grown
+    yield "their memory", grown
 
 
 def mirror(args):
@@ -146,7 +152,7 @@ def mirror(args):
             copies = (
                 cache.origin_bytes() + servers.metric(fleet.server, "sent_bytes_total")
             ) / sent
-    yield "origin's copies of a blob, 20 behind nginx", "about 1", f"{copies:.4f}"
+    yield "origin's copies of a blob, 20 behind nginx", f"{copies:.4f}"
 
 
 def full_link(args):
@@ -162,32 +168,29 @@ def full_link(args):
             ).wire_bytes
         server = fleet.spawn("epaup-tx", "serve", "--listen", f"{wire.host}:7443", prefix=wire.near)
         server.wait_for("listening on")
-        fleet.server, before = server, sum(psutil.Process(server.pid).cpu_times()[:2])
+        fleet.server, before = server, cpu_seconds(server)
 
         def receive():
             with Actor(
                 "benchmarks.harness.crowd:Real", fleet.home, folder, 20, prefix=wire.far
             ) as crowd:
                 crowd.call("wait", "big", 1)
-                return sum(psutil.Process(crowd.process.pid).cpu_times()[:2])
+                return cpu_seconds(crowd.process)
 
         samples, received = [], pool.submit(receive)
         while not received.done():
             devices = Path(f"/proc/{server.pid}/net/dev").read_text()
             samples.append((time.perf_counter(), int(devices.split("wire:")[1].split()[8])))
             time.sleep(0.01)
-        theirs, ours = received.result(), cpu_seconds(fleet) - before
+        theirs, ours = received.result(), cpu_seconds(fleet.server) - before
     total = samples[-1][1]
     assert total > 20 * size
     (began, first), *_, (ended, last) = (s for s in samples if 0.01 < s[1] / total < 0.99)
     use = (last - first) * 8 / (ended - began) / wire.bits_per_second
-    yield "1 Gbit/s link in use, 20 with no cache", "at least 90%", f"{use:.1%}"
+    yield "1 Gbit/s link in use, 20 with no cache", f"{use:.1%}"
     full = total * 8 / wire.bits_per_second
-    yield (
-        "  cores that a full link takes",
-        "",
-        f"{ours / full:.2f} to send, {theirs / full:.2f} to receive",
-    )
+    cores = f"{ours / full:.2f} to send, {theirs / full:.2f} to receive"
+    yield "  cores that a full link takes", cores
 
 
 def fill(home, names, versions):
@@ -235,7 +238,7 @@ def catalog(args):
         pool = stack.enter_context(ThreadPoolExecutor(1))
         # Turn about, so that both see the same machine.
         for fleet, publisher, training, heads, times in sides * 4 * args.runs:
-            folder, before = training.step().save(fleet.folder / "a"), cpu_seconds(fleet)
+            folder, before = training.step().save(fleet.folder / "a"), cpu_seconds(fleet.server)
             heard = pool.submit(lambda heads=heads: (next(heads), time.perf_counter())[1])
             began = time.perf_counter()
             publisher.publish(folder, "support")
@@ -245,14 +248,80 @@ def catalog(args):
             began = time.perf_counter()
             publisher.status("support")
             times.append(
-                (published, watched, time.perf_counter() - began, cpu_seconds(fleet) - before)
+                (
+                    published,
+                    watched,
+                    time.perf_counter() - began,
+                    cpu_seconds(fleet.server) - before,
+                )
             )
     empty, full = ([*zip(*side[-1], strict=True)] for side in sides)
     for place, what in enumerate(["publish", "a watcher's update", "status NAME"]):
         few, many = (statistics.median(side[place]) * 1000 for side in (empty, full))
         found = f"{many / few:.2f}x ({many:.1f} ms against {few:.1f} ms)"
-        yield f"{what}, with {args.names:,} names", "at most 2x", found
-    yield "CPU for one small publish", "", f"{statistics.mean(full[3]) * 1000:.0f} ms"
+        yield f"{what}, with {args.names:,} names", found
+    yield "CPU for one small publish", f"{statistics.mean(full[3]) * 1000:.0f} ms"
+
+
+def fill_store(store, home):
+    """Lay a store that holds "support" out as if it had fetched its copies too, which is quicker."""
+    release = store.current("support")
+    files = list(store.folder("support", release).iterdir())
+    with contextlib.closing(home.open_repository()) as repository:
+        for named in repository.state(["customer-*"]).heads:
+            name, pointer = named.name, Head.FromString(named.head.payload).stable
+            store.folder(name, release).mkdir(parents=True)
+            for file in files:
+                (store.folder(name, release) / file.name).hardlink_to(file)
+            store.folder(name, "current").symlink_to(release)
+            ledger = Ledger(floors=[named.head], live=Run(head=named.head, release=pointer))
+            store.state(name).mkdir()
+            (store.state(name) / "ledger").write_bytes(ledger.SerializeToString())
+            (store.state(name) / pointer.record).write_bytes(
+                repository.record(name, pointer.record)
+            )
+
+
+def ready_receiver(fleet):
+    """An `epaup-rx serve` that follows all names, once they are live."""
+    receiver = fleet.spawn(
+        "epaup-rx", "serve", "--store", fleet.folder / "store", "--metrics", "127.0.0.1:0"
+    )
+    address = receiver.wait_for(r"health on (\S+)")[1]
+    with httpx.Client(trust_env=False, timeout=60) as client:
+        while not client.get(f"{address}/readyz").is_success:
+            time.sleep(0.5)
+    return receiver
+
+
+def follower(args):
+    training, updates = Training(), 4 * args.runs
+    with transmitter(args) as (fleet, publisher):
+        publisher.publish(training.save(fleet.folder / "a"), "support")
+        receiver = ready_receiver(fleet)
+        alone = megabytes(receiver)
+        receiver.stop()
+        fleet.server.stop()
+        fill(Home(fleet.home), args.names - 1, 1)
+        fill_store(Store(fleet.folder / "store"), Home(fleet.home))
+        fleet.serve()
+        began = time.perf_counter()
+        receiver = ready_receiver(fleet)
+        start = f"{time.perf_counter() - began:.1f} s, {cpu_seconds(receiver):.1f} s of CPU"
+        time.sleep(5)
+        before = cpu_seconds(receiver)
+        time.sleep(FOLLOWER_IDLE_SECONDS)
+        idle = (cpu_seconds(receiver) - before) / FOLLOWER_IDLE_SECONDS
+        memory, before = megabytes(receiver), cpu_seconds(receiver)
+        for _ in range(updates):
+            publisher.publish(training.step().save(fleet.folder / "a"), "support", wait=True)
+        update = (cpu_seconds(receiver) - before) / updates
+        stored = fleet.json("epaup-rx", "status", "--store", fleet.folder / "store")
+        assert [each["state"] for each in stored["names"]] == ["live"] * args.names
+    yield f"a receiver of {args.names:,} names: restart", start
+    yield "  idle CPU, of one core", f"{idle:.1%}"
+    yield "  memory", f"{memory:.0f} MB, against {alone:.0f} MB with one"
+    yield "  CPU for one name's update", f"{update * 1000:.0f} ms"
 
 
 PARTS = {
@@ -261,6 +330,7 @@ PARTS = {
     "mirror": mirror,
     "link": full_link,
     "catalog": catalog,
+    "follower": follower,
 }
 
 
@@ -269,14 +339,14 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--cluster", action="store_true", help="on PostgreSQL and SeaweedFS")
     parser.add_argument("--watchers", type=int, default=5000)
-    parser.add_argument("--names", type=int, default=10_000, help="each with ten versions")
+    parser.add_argument("--names", type=int, default=10_000, help="for catalog and follower")
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
     for key in [key for key in os.environ if key.startswith(("EPAUP_", "AWS_", "PG"))]:
         del os.environ[key]
     # The link's namespaces cannot reach back ends on loopback.
     parts = [part for part in args.parts if not (args.cluster and part == "link")]
-    print_table(["", "TARGET", "EPAUP"], [row for part in parts for row in PARTS[part](args)])
+    print_table(["", "EPAUP"], [row for part in parts for row in PARTS[part](args)])
 
 
 if __name__ == "__main__":

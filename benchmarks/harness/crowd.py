@@ -1,4 +1,4 @@
-"""Many receivers in one process, for benchmarks/scale.py. Each has a connection of its own."""
+"""Many receivers in one process, for benchmarks/scale.py. Each has connections of its own."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ import ssl
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from epaup.formats.release import blob_id, route_recipe
 from epaup.transport.channel import CLIENT_OPTIONS, grpc
@@ -17,6 +18,13 @@ from epaup_proto.v1.release_pb2 import Record
 from epaup_proto.v1.transmitter_pb2_grpc import TransmitterStub
 from epaup_proto.v1.trust_pb2 import Head
 from epaup_rx import Receiver
+
+
+class Watcher(NamedTuple):
+    for_heads: TransmitterStub
+    for_weights: TransmitterStub
+    identity: pb.ReceiverIdentity
+    call: grpc.aio.UnaryStreamCall
 
 
 class Light:
@@ -38,14 +46,16 @@ class Light:
             stub, identity = self._connect(), pb.ReceiverIdentity(secret=secrets.token_bytes(16))
             call = stub.Watch(pb.WatchRequest(patterns=[name], receiver=identity), **self._options)
             await call.read()
-            self._watchers.setdefault(name, []).append((stub, identity, call))
+            for_weights = self._connect()  # A receiver opens it at once, and keeps it.
+            await for_weights.List(pb.ListRequest(), **self._options)
+            self._watchers.setdefault(name, []).append(Watcher(stub, for_weights, identity, call))
 
         for start in range(0, count, 100):
             self._all(join() for _ in range(min(100, count - start)))
 
     def hear(self, name):
         """When the last watcher has the next head."""
-        self._states = self._all(call.read() for _, _, call in self._watchers[name])
+        self._states = self._all(each.call.read() for each in self._watchers[name])
         self._head = Head.FromString(self._states[0].heads[0].head.payload)
         return time.time()
 
@@ -54,7 +64,7 @@ class Light:
             call = await self._open_blob(stub, name, self._head.stable.record)
             return sum([len(chunk.data) async for chunk in call])
 
-        return sum(self._all(fetch(stub) for stub, _, _ in self._watchers[name]))
+        return sum(self._all(fetch(each.for_weights) for each in self._watchers[name]))
 
     def report(self, name):
         """Seconds until the catalog holds every watcher's report."""
@@ -66,7 +76,7 @@ class Light:
             await stub.Report(pb.ReportRequest(receiver=identity, reports=[live]), **self._options)
 
         began = time.perf_counter()
-        self._all(report(stub, identity) for stub, identity, _ in self._watchers[name])
+        self._all(report(each.for_heads, each.identity) for each in self._watchers[name])
         return time.perf_counter() - began
 
     def stall(self, name, count):
