@@ -104,22 +104,21 @@ def main() -> None:
         engine.close()
 
     ms = {name: 1000 * statistics.median(values) for name, values in seconds.items()}
-    compared = [
-        ("a step's new version", "10x", "switch", "hotswap"),
-        ("the first of its structure", "", "first", "from_pretrained"),
+    ms["second"] = 1000 * seconds["switch"][0]
+    ms["first hotswap"] = 1000 * seconds["hotswap"][0]
+
+    def compared(what, ours, theirs):
+        return what, f"{ms[ours]:.1f} ms", f"{ms[theirs]:.1f} ms", f"{ms[theirs] / ms[ours]:.1f}x"
+
+    rows = [
+        compared("a step's new version", "switch", "hotswap"),
+        compared("the first of its structure", "first", "from_pretrained"),
+        ("  of that, the probe's trial run", f"{ms['first probe']:.1f} ms", "none", ""),
+        compared("the second, which needs a module tree", "second", "first hotswap"),
+        (f"mapping {count} tensors alone", f"{ms['map']:.1f} ms", "", ""),
+        ("unloading the old one", f"{ms['unload']:.1f} ms", "", ""),
     ]
-    print_table(
-        ["", "target", "epaup", "PEFT", "ratio"],
-        [
-            *(
-                (what, target, f"{ms[a]:.1f} ms", f"{ms[b]:.1f} ms", f"{ms[b] / ms[a]:.1f}x")
-                for what, target, a, b in compared
-            ),
-            ("of that, the probe's trial run", "", f"{ms['first probe']:.1f} ms", "none", ""),
-            (f"mapping {count} tensors alone", "", f"{ms['map']:.1f} ms", "", ""),
-            ("unloading the old one", "", f"{ms['unload']:.1f} ms", "", ""),
-        ],
-    )
+    print_table(["", "epaup", "PEFT", "ratio"], rows)
 
 
 if __name__ == "__main__":

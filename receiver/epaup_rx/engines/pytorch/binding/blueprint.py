@@ -7,7 +7,7 @@ from typing import Any
 
 import peft
 from peft.tuners.lora.layer import Linear as LoraLinear
-from peft.tuners.lora.layer import ParamWrapper
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
 from epaup import lora
@@ -39,6 +39,9 @@ class Blueprint:
     base: BaseModel
     copier: Copier[Any]
     places: list[TensorPlace]
+    shared: list[nn.Parameter]
+    """The parameters that no file fills, such as the base's."""
+    lora_layers: list[LoraLayer]
     converted: dict[str, Tensor]
     """Tensors that PEFT derived from this one file, by their places' keys."""
     general: bool
@@ -76,10 +79,16 @@ def draw_blueprint(base: BaseModel, given: lora.Config, file: Mapping[str, Tenso
         filler.fill(name, tensor)
     filler.check_filled(inherited)
     filler.finish(unfilled)
+    places = list(filler.places.values())
+    own = {id(place.holder) for place in places}
+    modules = filler.modules.values()
+    weights = (weight for module in modules for weight in module._parameters.values())
     return Blueprint(
         base=base,
         copier=Copier(model.eval()),
-        places=list(filler.places.values()),
+        places=places,
+        shared=[weight for weight in weights if weight is not None and id(weight) not in own],
+        lora_layers=[module for module in modules if isinstance(module, LoraLayer)],
         converted=filler.converted,
         general=not filler.converted and not filler.unplaced,
         stateful=_is_stateful(model, filler.modules),

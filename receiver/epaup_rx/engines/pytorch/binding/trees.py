@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from peft.tuners.lora.layer import LoraLayer
 from torch import Tensor, nn
 
 from epaup import lora
@@ -19,7 +18,6 @@ from epaup_rx.engines.pytorch.binding.blueprint import Blueprint, draw_blueprint
 from epaup_rx.engines.pytorch.binding.classes import ModelClasses
 
 _MOST_STRUCTURES = 8
-_FIRST_SPARES = 2
 _MOST_SPARES = 8
 _REWIRING = ("merge_and_unload", "merge_adapter", "unload", "add_adapter", "delete_adapter")
 # One for the process, since torch's cache of parametrised weights is.
@@ -37,10 +35,8 @@ class Tree:
         self._places = [
             (place.key, twins[id(place.holder)], place.holder.data) for place in blueprint.places
         ]
-        own = {id(holder) for _, holder, _ in self._places}
-        parts = twins.values()
-        self._shared = [p for p in parts if isinstance(p, nn.Parameter) and id(p) not in own]
-        self._layers = [part for part in parts if isinstance(part, LoraLayer)]
+        self._shared = [twins[id(weight)] for weight in blueprint.shared]
+        self._layers = [twins[id(layer)] for layer in blueprint.lora_layers]
         self._as_made = self._settings()
         self._handle: Any = None
         self.copies = 0
@@ -162,10 +158,8 @@ class Trees:
             self._known.clear()
 
     def _remember(self, structure: Hashable, blueprint: Blueprint) -> None:
-        # Made now, so that no later swap pauses the answers under way for a copy.
-        spares = [Tree(blueprint, structure) for _ in range(_FIRST_SPARES)]
         with self._lock:
-            self._known[structure] = _Known(blueprint, spares)
+            self._known[structure] = _Known(blueprint, [])
             if len(self._known) > _MOST_STRUCTURES:
                 self._known.popitem(last=False)
 
