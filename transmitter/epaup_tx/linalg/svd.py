@@ -1,5 +1,6 @@
 """The SVD of a low-rank product, from the r x r Gram matrices of its thin factors."""
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -63,7 +64,10 @@ def leading_signs(columns: Array) -> Array:
 
 
 def _root(gram: Array) -> Array:
-    """R with Rᵀ R = gram, which may be singular. Scaled first, so that no row is drowned."""
+    """R with Rᵀ R = gram, which may be singular."""
+    with contextlib.suppress(np.linalg.LinAlgError):
+        return np.linalg.cholesky(gram).T
+    # Some components depend on each other. Scaled first, so that no row is drowned.
     norms = np.sqrt(np.diag(gram))
     safe = np.where(norms > 0, norms, 1)
     values, vectors = np.linalg.eigh(gram / np.outer(safe, safe))
