@@ -1,14 +1,15 @@
 import numpy as np
 import pytest
 
+from epaup.errors import InputError
 from epaup_tx import inspection
 from epaup_tx.inspection import inspect
 from epaup_tx.pack.packer import full_size
+from epaup_tx.reduce import estimate
 from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.reducer import reduce_adapter
 from tests.forms import form
 from tests.loras import dense, key, lora_of, random_factors
-from tests.synthetic import Training, square
 
 
 def test_spectra_and_sizes_are_the_real_ones():
@@ -50,13 +51,73 @@ def test_another_method_is_described_without_budgets():
     assert (found.form, found.not_factored, len(found.options)) == ("IA3", "IA3 is not a LoRA", 1)
 
 
-def test_a_large_adapters_sizes_are_estimated_from_a_sample(tmp_path, monkeypatch):
-    folder = Training(square(200, 256)).save(tmp_path / "a")
-    measured = inspection.inspect(folder).options
-    monkeypatch.setattr(inspection, "_SAMPLE_LAYERS", 60)
-    estimated = inspection.inspect(folder).options
-    assert estimated[0] == measured[0] and not any(option.estimated for option in measured)
-    for ours, true in zip(estimated[1:], measured[1:], strict=True):
-        assert ours.estimated and ours.flags == true.flags
-        assert ours.wire_bytes == pytest.approx(true.wire_bytes, rel=0.05)
+def uneven(dtype="F32"):
+    """Many weak layers of one kind, and a few of another that hold most of the energy."""
+    tensors = random_factors([(1536, 2048)] * 60, rank=16, decay=0.8)
+    strong = random_factors([(3072, 1536)] * 3, rank=16, seed=1, decay=0.7)
+    tensors |= {name.replace("q_proj", "v_proj"): 3 * factor for name, factor in strong.items()}
+    return lora_of(tensors, dtype, target_modules=["q_proj", "v_proj"])
+
+
+def call_it_large(monkeypatch):
+    monkeypatch.setattr(estimate, "_FACTORED_UPDATES", 12)
+    monkeypatch.setattr(estimate, "_CODED_VALUES", 3e5)
+    monkeypatch.setattr(inspection, "_CODED_BYTES", 1e6)
+
+
+def assert_estimates_are_near(estimated, measured):
+    assert not any(option.estimated for option in measured.options)
+    for ours, true in zip(estimated.options, measured.options, strict=True):
+        assert ours.flags == true.flags
+        assert ours.wire_bytes == pytest.approx(true.wire_bytes, rel=0.06, abs=2500)
         assert ours.error == pytest.approx(true.error, rel=0.1)
+
+
+@pytest.mark.parametrize("dtype", ["F32", "BF16"])
+def test_a_large_adapter_is_estimated_from_a_sample_of_each_kind(dtype, monkeypatch):
+    measured = inspect(uneven(dtype))
+    call_it_large(monkeypatch)
+    estimated = inspect(uneven(dtype), list_layers=False)
+    assert_estimates_are_near(estimated, measured)
+    assert all(each.estimated for each in [*estimated.options, *estimated.kinds])
+    for ours, true in zip(estimated.kinds, measured.kinds, strict=True):
+        assert (ours.name, ours.count, ours.ranks) == (true.name, true.count, true.ranks)
+        assert ours.energy_share == pytest.approx(true.energy_share, abs=0.02)
+        assert ours.spectrum == pytest.approx(true.spectrum, abs=0.05)
+
+
+def test_every_layer_of_a_large_adapter_is_listed_by_default(monkeypatch):
+    measured = inspect(uneven())
+    call_it_large(monkeypatch)
+    found = inspect(uneven())
+    assert (found.layers, found.kinds) == (measured.layers, measured.kinds)
+    assert len(found.layers) == 63 and not any(kind.estimated for kind in found.kinds)
+
+
+@pytest.mark.parametrize(
+    "name", ["rank-alpha-pattern", "dora", "classifier-head", "embedding-lora-tied", "moe-experts"]
+)
+def test_other_forms_are_estimated_too(name, monkeypatch):
+    measured = inspect(form(name).path)
+    monkeypatch.setattr(inspection, "is_large", lambda modules: True)
+    estimated = inspect(form(name).path, list_layers=False)
+    assert_estimates_are_near(estimated, measured)
+    for ours, true in zip(estimated.kinds, measured.kinds, strict=True):
+        assert (ours.name, ours.count, ours.ranks) == (true.name, true.count, true.ranks)
+        assert ours.spectrum == pytest.approx(true.spectrum, abs=1e-4)
+
+
+def test_an_untrained_large_adapter_has_no_energy(monkeypatch):
+    call_it_large(monkeypatch)
+    tensors = {name: t * ("lora_A" in name) for name, t in random_factors([(8, 8)] * 60).items()}
+    found = inspect(lora_of(tensors), list_layers=False)
+    assert [kind.energy_share for kind in found.kinds] == [0]
+    assert {option.error for option in found.options} == {0}
+
+
+def test_a_nan_outside_the_sample_is_still_found(monkeypatch):
+    call_it_large(monkeypatch)
+    tensors = random_factors([(512, 768)] * 60, rank=16)
+    tensors[key("layers.59.q_proj", "B")][1, 1] = np.nan
+    with pytest.raises(InputError, match=r"layers\.59\.q_proj\.lora_B.* holds NaN"):
+        inspect(lora_of(tensors), list_layers=False)

@@ -2,9 +2,8 @@
 
 import math
 import os
-import random
-import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,24 @@ from typing import Any
 import numpy as np
 
 from epaup import lora
-from epaup.formats.safetensors import read_layout, read_tensors, write_tensors
+from epaup.codec.buffers import MOST_CODERS, Buffers
+from epaup.formats.safetensors import read_layout, read_tensors
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.lora.compatibility import Verdict, verdicts
 from epaup.names import is_name
+from epaup.system.parallel import map_in_order
 from epaup.system.progress import Progress, silent
 from epaup_tx.linalg.products import gram
-from epaup_tx.linalg.svd import core_svd
-from epaup_tx.pack.packer import full_size
+from epaup_tx.linalg.svd import Array, core_svd
+from epaup_tx.pack.coding import check_finite, encode_piece, read_piece, total_size
+from epaup_tx.pack.packer import as_shipped, full_size
+from epaup_tx.pack.pieces import cut, read_structures
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.reader import Source, read_adapter
 from epaup_tx.reduce.budget import Budget
+from epaup_tx.reduce.estimate import Sample, is_large, kind_of
 from epaup_tx.reduce.reducer import reduce_adapter
+from epaup_tx.reduce.search import copies_of_base
 from epaup_tx.reduce.updates import (
     Update,
     for_each_update,
@@ -33,10 +38,8 @@ from epaup_tx.reduce.updates import (
 )
 
 _ERRORS = (0.01, 0.03, 0.1, 0.2)
-# Past twice either of these, budgets are tried on a sample of about that size.
-_SAMPLE_LAYERS = 500
-_SAMPLE_BYTES = 100e6
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_CODED_BYTES = 64e6  # Past twice this, about so much is coded to find the size on the wire.
+_FLOAT64_BYTES = 200e6
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class LayerKind:
     rank_for_90_percent: int
     spectrum: list[float]
     """Each singular value's root mean square across the layers, against the first."""
+    estimated: bool = False
+    """The last three are from a sample of the layers."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Option:
     error: float
     wire_bytes: int
     estimated: bool = False
-    """From a sample of the layers, since the adapter is large."""
+    """From a sample, since the adapter is large."""
 
 
 @dataclass(frozen=True)
@@ -93,25 +98,18 @@ class Inspection:
     layers: list[Layer] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Sample:
-    """Some of an adapter's layers."""
-
-    adapter: Adapter
-    share: float = 1
-    """Of the bytes in all layers."""
-    outside_layers: float = 0
-    """The share of the whole adapter's bytes that are in no layer."""
-
-
 def inspect(
     source: Source,
     base: str | None = None,
     *,
     invite: Path | None = None,
     progress: Progress = silent,
+    list_layers: bool = True,
 ) -> Inspection:
-    """Describe whatever `publish` takes, or a published NAME[@VERSION]."""
+    """Describe whatever `publish` takes, or a published NAME[@VERSION].
+
+    Without `list_layers`, `layers` is empty, and a large adapter's `kinds` come from a sample.
+    """
     adapter = _read(source, base, invite, progress)
     is_peft = CONFIG in adapter.files
     weights = WEIGHTS if is_peft else next(n for n in adapter.files if n.endswith(".safetensors"))
@@ -126,7 +124,7 @@ def inspect(
         files=adapter.sizes,
         changes=adapter.changes,
         left_behind=adapter.left_behind,
-        options=[Option("", adapter.error, full_size(adapter))],
+        options=[_as_it_is(adapter)],
         not_factored="it is not a PEFT adapter",
     )
     if not is_peft:
@@ -141,9 +139,21 @@ def inspect(
     )
     if found.not_factored:
         return found
-    layers = _layers(adapter, progress)
-    options = _with_budgets(adapter, found, progress)
-    return replace(found, options=options, kinds=_kinds(layers), layers=layers)
+    modules = lora.modules(config, tensors)
+    arrays = read_tensors(adapter.files[WEIGHTS])
+    budgets = _budgets(adapter, found.dtypes)
+    sample = None
+    if is_large(modules):
+        sample = Sample(adapter, modules, arrays, progress)
+        options = _estimated(adapter, modules, arrays, found.options[0], budgets, sample)
+    else:
+        options = [_measured(adapter, *each, progress) for each in budgets.items()]
+    found = replace(found, options=[*found.options, *options])
+    if sample and not list_layers:
+        return replace(found, kinds=_kinds(modules, _layers_in(sample), sample.weights))
+    layers = _layers(adapter, updates_of(modules, arrays), progress)
+    kinds = _kinds(modules, layers, [1] * len(layers))
+    return replace(found, kinds=kinds, layers=layers if list_layers else [])
 
 
 def _read(source: Source, base: str | None, invite: Path | None, progress: Progress) -> Adapter:
@@ -161,53 +171,86 @@ def _read(source: Source, base: str | None, invite: Path | None, progress: Progr
     return replace(adapter, label=source, left_behind=())  # All that a release holds was shipped.
 
 
-def _with_budgets(adapter: Adapter, found: Inspection, progress: Progress) -> list[Option]:
-    """The exact option, then each budget that is worth comparing with it."""
+def _as_it_is(adapter: Adapter) -> Option:
+    """Every frame is checked as a publish would check it. Of a large adapter, only some are coded."""
+    adapter = as_shipped(adapter)
+    pieces = cut(adapter, read_structures(adapter.files), {})
+    stride = max(1, int(total_size(pieces) / _CODED_BYTES))
+    buffers = Buffers()
+
+    def coded_size(index: int) -> int:
+        piece = pieces[index]
+        data = read_piece(adapter.files, piece, buffers)
+        check_finite(piece, data)
+        return len(encode_piece(adapter, piece, data, {}, buffers)) if index in coded else 0
+
+    # Frames of one dtype and coding shrink alike.
+    groups = defaultdict(list)
+    for index, piece in enumerate(pieces):
+        groups[piece.file, piece.dtype, piece.coding].append(index)
+    coded = {index for group in groups.values() for index in group[::stride]}
+    every = range(len(pieces))
+    sizes = map_in_order(coded_size, every, total_size(pieces), most_threads=MOST_CODERS)
+    total = 0.0
+    for group in groups.values():
+        whole = [pieces[index] for index in group]
+        total += (
+            sum(sizes[index] for index in group) * total_size(whole) / total_size(whole[::stride])
+        )
+    return Option("", adapter.error, round(total), len(coded) < len(pieces))
+
+
+def _budgets(adapter: Adapter, dtypes: list[str]) -> dict[str, Budget]:
+    """Those that are worth comparing with the adapter as it is, by their flags."""
     budgets = {}
-    if "F32" in found.dtypes:
+    if "F32" in dtypes:
         budgets["--dtype bfloat16"] = Budget(dtype="bfloat16")
     for error in _ERRORS:
         if error > adapter.error:
             budgets[f"--max-error {error}"] = Budget(max_error=error)
-    sample, exact = _sample(adapter), found.options[0]
-    options = [exact]
+    return budgets
+
+
+def _measured(adapter: Adapter, flags: str, budget: Budget, progress: Progress) -> Option:
+    reduced = reduce_adapter(adapter, budget, None, progress)
+    return Option(flags, reduced.error, full_size(reduced))
+
+
+def _estimated(
+    adapter: Adapter,
+    modules: list[lora.Module],
+    arrays: dict[str, Array],
+    as_it_is: Option,
+    budgets: dict[str, Budget],
+    sample: Sample,
+) -> list[Option]:
+    """What is no factor is taken to shrink as the whole adapter does."""
+    sizes = as_shipped(adapter).sizes
+    shrunk = as_it_is.wire_bytes / sum(sizes.values())
+    other_files = sum(sizes.values()) - sizes[WEIGHTS]
+    others = lora.other_tensors(read_layout(adapter.files[WEIGHTS]).tensors)
+    copies = copies_of_base(adapter.base, modules, arrays)
+    options = []
     for flags, budget in budgets.items():
-        reduced = reduce_adapter(sample.adapter, budget, None, progress)
-        size = full_size(reduced) / sample.share + sample.outside_layers * exact.wire_bytes
-        options.append(Option(flags, reduced.error, round(size), sample.adapter is not adapter))
+        if budget.max_error is None:
+            kept = others
+            error, size = sample.cast(budget.dtype or "")
+        else:
+            kept = [key for key in others if key not in copies]
+            error, size = sample.quantised(budget.max_error)
+        size += shrunk * (other_files + sum(arrays[key].nbytes for key in kept))
+        options.append(Option(flags, error, round(size), estimated=True))
     return options
 
 
-def _sample(adapter: Adapter) -> _Sample:
-    layout = read_layout(adapter.files[WEIGHTS])
-    keys: dict[str, list[str]] = defaultdict(list)
-    sizes: dict[str, int] = defaultdict(int)
-    for key, entry in layout.tensors.items():
-        layer, is_lora, _ = key.partition(".lora_")
-        if is_lora:
-            keys[layer].append(key)
-            sizes[layer] += entry.end - entry.start
-    in_layers = sum(sizes.values())
-    wanted = min(_SAMPLE_LAYERS / len(keys), _SAMPLE_BYTES / in_layers)
-    if wanted > 0.5:
-        return _Sample(adapter)
-    chosen = random.Random(0).sample(list(keys), math.ceil(wanted * len(keys)))
-    arrays = read_tensors(adapter.files[WEIGHTS])
-    weights = write_tensors({key: arrays[key] for layer in chosen for key in keys[layer]})
-    whole = sum(adapter.sizes.values())
-    return _Sample(
-        replace(adapter, files={CONFIG: adapter.files[CONFIG], WEIGHTS: weights}, expansions={}),
-        share=sum(sizes[layer] for layer in chosen) / in_layers,
-        outside_layers=(whole - layout.data_start - in_layers) / whole,
-    )
+def _layers_in(sample: Sample) -> list[Layer]:
+    pairs = zip(sample.updates, sample.spectra, strict=True)
+    return [_described(update.module, spectrum.values) for update, spectrum in pairs]
 
 
-def _layers(adapter: Adapter, progress: Progress) -> list[Layer]:
-    weights = adapter.files[WEIGHTS]
-    modules = lora.modules(lora.read_config(adapter.files[CONFIG]), read_layout(weights).tensors)
-    updates = updates_of(modules, read_tensors(weights))
+def _layers(adapter: Adapter, updates: list[Update], progress: Progress) -> list[Layer]:
     # float32 halves the work on a large adapter, and is exact enough to choose a rank by.
-    dtype = np.float32 if adapter.sizes[WEIGHTS] > 2 * _SAMPLE_BYTES else np.float64
+    dtype = np.float32 if adapter.sizes[WEIGHTS] > _FLOAT64_BYTES else np.float64
     return for_each_update(lambda at: _layer(updates[at], dtype), updates, "factoring", progress)
 
 
@@ -228,31 +271,45 @@ def _layer(update: Update, dtype: Any) -> Layer:
         values = np.sqrt(squares[squares > np.finfo(dtype).eps * squares[0]])
     except np.linalg.LinAlgError:  # The rows of a depend on each other.
         values = core_svd(gram_b, gram_a, most, dtype).s
+    return _described(module, values)
+
+
+def _described(module: lora.Module, values: Array) -> Layer:
     shape = (module.outputs, module.inputs)
     return Layer(module.name, shape, module.rank, module.scale, values.tolist())
 
 
-def _kinds(layers: list[Layer]) -> list[LayerKind]:
+def _kinds(
+    modules: list[lora.Module], layers: list[Layer], weights: Sequence[float]
+) -> list[LayerKind]:
+    """`weights` says how many of the modules' updates each of `layers` stands for."""
+    kinds = {module.name: kind_of(module.name) for module in modules}
     groups = defaultdict(list)
-    for layer in layers:
-        groups[_LAYER_NUMBER.sub("*", layer.name)].append(layer)
-    total = math.fsum(value**2 for layer in layers for value in layer.singular_values)
-    return [_kind(name, group, total) for name, group in groups.items()]
+    for module in modules:
+        groups[kinds[module.name]].append(module)
+    energies = {kind: np.zeros(max(m.rank for m in group)) for kind, group in groups.items()}
+    for layer, weight in zip(layers, weights, strict=True):
+        squares = np.square(layer.singular_values)
+        energies[kinds[layer.name]][: len(squares)] += weight * squares
+    total = math.fsum(each.sum() for each in energies.values())
+    estimated = len(layers) < sum(module.experts for module in modules)
+    return [_kind(kind, groups[kind], energies[kind], total, estimated) for kind in groups]
 
 
-def _kind(name: str, layers: list[Layer], total_energy: float) -> LayerKind:
-    ranks = sorted({layer.rank for layer in layers})
-    energies = np.zeros(ranks[-1])
-    for layer in layers:
-        energies[: len(layer.singular_values)] += np.square(layer.singular_values)
+def _kind(
+    name: str, modules: list[lora.Module], energies: Array, total_energy: float, estimated: bool
+) -> LayerKind:
+    count = sum(module.experts for module in modules)
+    ranks = sorted({module.rank for module in modules})
     energy = float(energies.sum())
     if not energy:
-        return LayerKind(name, len(layers), ranks, 0, 0, energies.tolist())
+        return LayerKind(name, count, ranks, 0, 0, energies.tolist(), estimated)
     return LayerKind(
         name=name,
-        count=len(layers),
+        count=count,
         ranks=ranks,
         energy_share=energy / total_energy,
         rank_for_90_percent=int(np.searchsorted(np.cumsum(energies), 0.9 * energy)) + 1,
         spectrum=np.sqrt(energies / energies[0]).tolist(),
+        estimated=estimated,
     )

@@ -27,7 +27,9 @@ def inspect(adapter: str, base: str | None, invite: Path | None, as_json: bool) 
     from epaup_tx import inspection
 
     with progress_bar() as progress:
-        found = inspection.inspect(adapter, base, invite=invite, progress=progress)
+        found = inspection.inspect(
+            adapter, base, invite=invite, progress=progress, list_layers=as_json
+        )
     if as_json:
         print_json(found)
     else:
@@ -58,6 +60,8 @@ def _print_tables(found: Inspection) -> None:
         print()
         header = ("LAYERS", "COUNT", "RANK", "ENERGY", "RANK FOR 90%", "SPECTRUM")
         print_table(header, [_kind_row(kind) for kind in found.kinds])
+        if found.kinds[0].estimated:
+            print("These are from a sample of each kind's layers. --json factors every layer.")
     print()
     rows = [_option_row(option, size) for option in found.options]
     print_table(("PUBLISH WITH", "ERROR", "ON THE WIRE", "SMALLER"), rows)
@@ -69,13 +73,17 @@ def _print_tables(found: Inspection) -> None:
 def _kind_row(kind: LayerKind) -> tuple[object, ...]:
     ranks = ", ".join(map(str, kind.ranks))
     spectrum = " ".join(f"{value:.2f}" for value in kind.spectrum[:8])
-    energy = f"{kind.energy_share:.1%}"
-    return kind.name, kind.count, ranks, energy, kind.rank_for_90_percent, spectrum
+    energy = f"about {kind.energy_share:.0%}" if kind.estimated else f"{kind.energy_share:.1%}"
+    rank_for_90 = _about(str(kind.rank_for_90_percent), kind.estimated)
+    return kind.name, kind.count, ranks, energy, rank_for_90, spectrum
 
 
 def _option_row(option: Option, size: int) -> tuple[str, ...]:
-    sent = format_bytes(option.wire_bytes)
-    if option.estimated:
-        sent = f"about {sent}"
     flags = option.flags or "(as it is)"
-    return flags, f"{option.error:.3g}", sent, f"{size / option.wire_bytes:.1f}x"
+    error = _about(f"{option.error:.3g}", option.estimated and bool(option.flags))
+    sent = _about(format_bytes(option.wire_bytes), option.estimated)
+    return flags, error, sent, f"{size / option.wire_bytes:.1f}x"
+
+
+def _about(figure: str, estimated: bool) -> str:
+    return f"about {figure}" if estimated else figure

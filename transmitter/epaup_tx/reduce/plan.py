@@ -7,6 +7,7 @@ across all layers: strong components get many levels, weak ones few, and the wea
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,8 @@ from epaup_tx.linalg.svd import Array
 from epaup_tx.reduce.draft import Draft, Factors
 from epaup_tx.reduce.original import Original
 
+AIM = 0.97
+"""The share of the room under a bound that a plan should use."""
 # Rounding noise is δ²/12 a value and falls fourfold with each bit, so a bit is worth this, in δ².
 _BIT = 2 * math.log(2) / 12
 _HALVINGS = 18
@@ -38,7 +41,8 @@ class Plan:
 class Planner:
     """Predicts from the spectra alone, taking each singular vector's entries as Gaussian."""
 
-    def __init__(self, original: Original) -> None:
+    def __init__(self, original: Original, weights: Sequence[float] = ()) -> None:
+        """If `original` is a sample, `weights` says how many updates each of its own stands for."""
         self._original = original
         values = [spectrum.values[: original.max_rank] for spectrum in original.spectra]
         counts = [len(v) for v in values]
@@ -48,7 +52,8 @@ class Planner:
         sides = [(u.module.inputs, u.module.outputs) for u in original.originals]
         self._lengths = np.repeat(sides, counts, axis=0).T
         self._finest = np.repeat([original.finest_exponent(i) for i in range(len(counts))], counts)
-        self._lost = max(0.0, original.energy - float(self._values @ self._values))
+        self._weights = np.repeat(_relative(original, weights), counts)
+        self._lost = max(0.0, original.energy - float((self._weights * self._values**2).sum()))
         top = math.log(self._values.max(initial=0) or 1)
         self._range = (top - 20, top + 2)
 
@@ -67,7 +72,8 @@ class Planner:
         )
         bits = (bits * self._lengths).sum(axis=0)
         kept = errors + _BIT * step**2 * bits < values**2
-        loss = self._original.loss(self._lost + float(np.where(kept, errors, values**2).sum()))
+        errors = np.where(kept, errors, values**2) * self._weights
+        loss = self._original.loss(self._lost + float(errors.sum()))
         gains = gain * shrinkage(spread)
         return Plan(kept, exponents.astype(np.int8), gains, loss, float(bits[kept].sum()) / 8)
 
@@ -92,9 +98,9 @@ class Planner:
         # Engines size their buffers in powers of two, and zeros cost nothing on the wire.
         padded = max(_ENGINE_RANK, 1 << (needed - 1).bit_length())
         rank = min(self._original.max_rank, padded)
-        return Draft(self._original, rank, functools.partial(self._rounded, plan), "quantising")
+        return Draft(self._original, rank, functools.partial(self.rounded, plan), "quantising")
 
-    def _rounded(self, plan: Plan, index: int, a: Array, b: Array) -> Factors:
+    def rounded(self, plan: Plan, index: int, a: Array, b: Array) -> Factors:
         span = self._spans[index]
         spectrum = self._original.spectra[index]
         kept = np.flatnonzero(plan.kept[span])
@@ -103,6 +109,14 @@ class Planner:
         a = mix(gain_a * spectrum.to_a[kept], a)
         b = mix(gain_b * sign * spectrum.to_b[kept], b)
         return Factors(np.rint(a, out=a), np.rint(b, out=b), plan.exponents[:, span][:, kept])
+
+
+def _relative(original: Original, weights: Sequence[float]) -> Array:
+    """The weights, scaled so that they leave the original's energy as it is."""
+    if not weights or not original.energy:
+        return np.ones(len(original.spectra))
+    energies = [spectrum.energy for spectrum in original.original_spectra]
+    return np.asarray(np.array(weights) * original.energy / np.dot(weights, energies))
 
 
 def shrinkage(spread: Array) -> Array:

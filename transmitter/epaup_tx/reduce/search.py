@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from epaup.errors import InputError
 from epaup.formats.base_model import Matrix, SavedModel
-from epaup.lora import PREFIX
+from epaup.lora import PREFIX, Module
 from epaup.system.progress import Progress, format_bytes
 from epaup_tx.linalg.products import mix
 from epaup_tx.linalg.svd import Array
@@ -18,12 +18,10 @@ from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.cast import cast
 from epaup_tx.reduce.draft import Draft, Factors
 from epaup_tx.reduce.original import OpenLora, Original
-from epaup_tx.reduce.plan import Plan, Planner
+from epaup_tx.reduce.plan import AIM, Plan, Planner
 from epaup_tx.reduce.track import Tracker
 
-# Of the room under a bound: what to aim for, and what is near enough to stop at.
-_AIM = 0.97
-_NEAR = 0.9
+_NEAR = 0.9  # The share of the room under a bound that is near enough to stop at.
 _COMPARED_ROWS = 4096
 _ATTEMPTS = 8
 _ATTEMPTS_ONCE_MET = 3
@@ -95,7 +93,7 @@ class _GridSearch:
 
     def _smallest_within_error(self) -> Adapter | None:
         least = self._planner.least_loss
-        plan = self._planner.within("loss", least + _AIM * (self._most_loss - least))
+        plan = self._planner.within("loss", least + AIM * (self._most_loss - least))
         followed = self._followed(self._most_loss, plan)
         if followed:
             return followed
@@ -108,7 +106,7 @@ class _GridSearch:
         room = (self._budget.max_bytes or 0) - fixed
         if room < 0:
             return None
-        plan = self._planner.within("size", _AIM * room)
+        plan = self._planner.within("size", AIM * room)
         found = self._refine(plan, "size", 0, room, lambda draft: self._wire_size(draft) - fixed)
         if found is None:
             return None
@@ -125,7 +123,7 @@ class _GridSearch:
         best = None
         highest = -math.inf
         misses = 0
-        goal = least + _AIM * (limit - least)
+        goal = least + AIM * (limit - least)
         near_enough = least + _NEAR * (limit - least)
         asked = goal
         for attempt in range(1, _ATTEMPTS + 1):
@@ -212,19 +210,33 @@ def _projection(original: Original) -> list[str]:
 
 
 def _drop_copies_of_base(original: Original) -> None:
-    """PEFT saves the whole matrix under an adapted embedding or head, changed or not."""
-    keys = {f"{PREFIX}{module.name}.base_layer.weight": module.name for module in original.modules}
-    copies = {key: name for key, name in keys.items() if key in original.others}
-    base = SavedModel.visible(original.adapter.base) if copies else None
+    for key, name in copies_of_base(
+        original.adapter.base, original.modules, original.others
+    ).items():
+        del original.others[key]
+        original.notes.append(f"left out the copy of the base's {name}")
+
+
+def copies_of_base(
+    base_name: str, modules: Sequence[Module], arrays: Mapping[str, Array]
+) -> dict[str, str]:
+    """The tensors that only repeat a layer of the base, and each one's layer.
+
+    PEFT saves the whole matrix under an adapted embedding or head, changed or not.
+    """
+    keys = {f"{PREFIX}{module.name}.base_layer.weight": module.name for module in modules}
+    saved = {key: name for key, name in keys.items() if key in arrays}
+    base = SavedModel.visible(base_name) if saved else None
     if base is None:
-        return
-    stored = {name: base.weight(name) for name in copies.values()}
-    for key, name in copies.items():
+        return {}
+    stored = {name: base.weight(name) for name in saved.values()}
+    copies = {}
+    for key, name in saved.items():
         # A tied head is stored once, as the embedding.
         candidates = [stored[name]] if stored[name] else list(stored.values())
-        if any(weight and _is_copy(original.others[key], weight) for weight in candidates):
-            del original.others[key]
-            original.notes.append(f"left out the copy of the base's {name}")
+        if any(weight and _is_copy(arrays[key], weight) for weight in candidates):
+            copies[key] = name
+    return copies
 
 
 def _is_copy(array: Array, weight: Matrix) -> bool:
