@@ -78,6 +78,43 @@ def test_a_step_is_signed_so_that_model_signings_command_verifies_it(tmp_path):
     subprocess.run([BIN / "model_signing", "verify", "key", folder, *options], check=True)
 
 
+TOKENIZER_CHANGES = {
+    "template": lambda tokenizer: setattr(tokenizer, "chat_template", "{{ messages[0].content }}"),
+    "end token": lambda tokenizer: setattr(tokenizer, "eos_token", "end"),
+    "new token": lambda tokenizer: tokenizer.add_tokens(["<tool>"]),
+}
+
+
+@pytest.mark.parametrize("change", TOKENIZER_CHANGES)
+def test_every_step_has_the_trainers_tokenizer_if_it_is_not_the_bases(tmp_path, change):
+    tokenizer = tf.AutoTokenizer.from_pretrained(tiny.saved())
+    TOKENIZER_CHANGES[change](tokenizer)
+    callback = PublishCallback("live", every=2)
+    trainer = tiny.trainer(tiny.attached(), tmp_path, callbacks=[callback], max_steps=3)
+    trainer.processing_class = trainer.callback_handler.processing_class = tokenizer
+    trainer.train()
+    with Publisher() as publisher:
+        for version in ("live@1", "live@2"):
+            shipped = tf.AutoTokenizer.from_pretrained(publisher.fetch(version))
+            assert shipped.get_vocab() == tokenizer.get_vocab()
+            assert shipped.chat_template == tokenizer.chat_template
+            assert shipped.eos_token == tokenizer.eos_token
+
+
+def test_the_bases_tokenizer_stays_behind_until_it_is_changed():
+    model, tokenizer = tiny.attached(), tf.AutoTokenizer.from_pretrained(tiny.saved())
+    tokenizer.pad_token = tokenizer.eos_token
+    with Publisher() as publisher:
+        publisher.publish(model, "live", tokenizer=tokenizer)
+        assert not list(publisher.fetch("live").glob("token*"))
+        TOKENIZER_CHANGES["template"](tokenizer)
+        publisher.submit(model, "live", tokenizer=tokenizer).result()
+        shipped = tf.AutoTokenizer.from_pretrained(publisher.fetch("live"))
+        assert shipped.chat_template == tokenizer.chat_template
+        with pytest.raises(InputError, match="not a tokenizer"):
+            publisher.publish(model, "live", tokenizer="gpt2")
+
+
 def test_failures_do_not_stop_training_and_the_last_is_tried_again(tmp_path):
     failures = {True: 1, False: 99}
 

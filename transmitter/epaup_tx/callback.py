@@ -20,6 +20,7 @@ from epaup_tx.read.files import snapshot
 from epaup_tx.read.live.sharding import open_weights
 from epaup_tx.read.live.snapshot import Snapshot
 from epaup_tx.read.reader import Reader
+from epaup_tx.read.tokenizer import is_tokenizer
 
 log = logging.getLogger("epaup.callback")
 
@@ -31,7 +32,8 @@ class PublishCallback(TrainerCallback):
     adapter. The last is tried for `patience` seconds. If it cannot be published, it is saved
     under the Trainer's output folder and the error is raised.
 
-    `options` are those of `Publisher.publish`, such as `budget=` or `base=`.
+    `options` are those of `Publisher.publish`, such as `budget=` or `base=`. The `tokenizer` is by
+    default the Trainer's.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class PublishCallback(TrainerCallback):
         *,
         publisher: Publisher | None = None,
         patience: float = 120,
+        tokenizer: Any = None,
         **options: Any,
     ) -> None:
         check_count("every", every, 1)
@@ -52,6 +55,7 @@ class PublishCallback(TrainerCallback):
         """What was published, by training step. Only the first process knows."""
         self._given_publisher = publisher
         self._patience = patience
+        self._tokenizer = tokenizer
         self._options = options
         self._takes_part = False
         self._newest: Published | None = None
@@ -60,6 +64,8 @@ class PublishCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         model = kwargs["model"]
+        if self._tokenizer is None and is_tokenizer(kwargs.get("processing_class")):
+            self._tokenizer = kwargs["processing_class"]
         # Gathering shards takes every process.
         self._takes_part = state.is_world_process_zero or open_weights(model).is_sharded
         if self._takes_part:
@@ -74,7 +80,7 @@ class PublishCallback(TrainerCallback):
         step = state.global_step
         if not self._takes_part or step % self.every:
             return
-        options = self._options_at(step) | {"quick_signature": False}
+        options = self._options_at(step) | {"quick_signature": False, "tokenizer": self._tokenizer}
         try:
             future = self._publisher.submit(kwargs["model"], self.name, **options)
         except EpaupError as error:  # No failure here is worth the training run.
@@ -104,7 +110,9 @@ class PublishCallback(TrainerCallback):
                 self._publisher.close()
 
     def _snapshot(self, model: Any) -> Snapshot:
-        return Reader().snapshot(model, self._request.base, silent, self._request.include)
+        reader = Reader()
+        taken = reader.snapshot(model, self._request.base, silent, self._request.include)
+        return reader.with_tokenizer(taken, self._tokenizer)
 
     def _options_at(self, step: int) -> dict[str, Any]:
         labels = {"step": step, **self._request.rollout.labels}

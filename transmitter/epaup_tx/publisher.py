@@ -83,6 +83,7 @@ class Publisher(Client):
         *,
         base: str | None = None,
         include: Sequence[str] = (),
+        tokenizer: Any = None,
         budget: Budget = EXACT,
         check: Check | None = None,
         canary: str | float | None = None,
@@ -103,6 +104,7 @@ class Publisher(Client):
             name: By default, made from the source's own.
             base: The base model's folder or Hub id, where the adapter's config has it wrong.
             include: Globs for more of a folder's files to ship.
+            tokenizer: The one that a live model was trained with. It ships unless it is the base's.
             budget: What may be lost to save bytes. By default, nothing.
             check: Prompts on which to compare the reduced adapter with the original.
             canary: Give it only to this share of the fleet, such as "10%".
@@ -128,6 +130,7 @@ class Publisher(Client):
         if isinstance(source, str) and is_version(source):
             return self._copy(source, request)
         snapshot = self._reader.snapshot(source, base, progress, include, request.plain_cast)
+        snapshot = self._reader.with_tokenizer(snapshot, tokenizer)
         return snapshot.run_once(functools.partial(self._send_now, snapshot, request))
 
     def submit(
@@ -135,6 +138,7 @@ class Publisher(Client):
         source: Source,
         name: str | None = None,
         *,
+        tokenizer: Any = None,
         quick_signature: bool = True,
         **options: Any,
     ) -> Future[Published]:
@@ -156,6 +160,7 @@ class Publisher(Client):
         )
         if snapshot is None:
             return left_to_first_rank()
+        snapshot = self._reader.with_tokenizer(snapshot, tokenizer)
         name = request.name_for(snapshot)
         job = functools.partial(self._send, snapshot, name, request)
         return self._submissions.add(name, job)

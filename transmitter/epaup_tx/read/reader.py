@@ -16,6 +16,7 @@ from epaup_tx.read.files import check_one_save, snapshot
 from epaup_tx.read.live.pair import is_pair, read_pair
 from epaup_tx.read.live.snapshot import ON_ANOTHER_RANK, Snapshot
 from epaup_tx.read.saved.source import read_saved
+from epaup_tx.read.tokenizer import SavedTokenizer, check_tokenizer
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -38,6 +39,8 @@ def read_adapter(
 
 class Reader:
     """Reads any source. It remembers a live model's structure from one step to the next."""
+
+    _tokenizer: SavedTokenizer | None = None
 
     def snapshot(
         self,
@@ -79,6 +82,22 @@ class Reader:
         if _is_model(source):
             return taken
         return Snapshot.of(_in_memory(taken.finish(progress)))
+
+    def with_tokenizer(self, taken: Snapshot, tokenizer: Any) -> Snapshot:
+        """A live model has no tokenizer, so its trainer may give one."""
+        if tokenizer is None:
+            return taken
+        check_tokenizer(tokenizer)  # On every rank, so that none is left waiting for the first.
+        if taken is ON_ANOTHER_RANK:
+            return taken
+        saved = self._tokenizer
+        if saved is None or not saved.is_copy_of(tokenizer):
+            saved = self._tokenizer = SavedTokenizer(tokenizer)
+
+        def finish(progress: Progress) -> Adapter:
+            return saved.add_to(taken.finish(progress))
+
+        return dataclasses.replace(taken, finish=finish)
 
     @functools.cached_property
     def _live_models(self) -> LiveModels:
