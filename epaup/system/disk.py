@@ -140,7 +140,8 @@ def _names_in(folder: Path) -> list[str]:
 @contextlib.contextmanager
 def lock(path: Path, *, wait: bool = True, shared: bool = False) -> Iterator[None]:
     """Hold `flock` on a file or folder. Without `wait`, BlockingIOError if another does."""
-    descriptor = os.open(path, os.O_RDONLY)
+    needs_writing = not shared and path.is_file()  # As NFS demands.
+    descriptor = os.open(path, os.O_RDWR if needs_writing else os.O_RDONLY)
     owner = os.getpid()
     try:
         kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX

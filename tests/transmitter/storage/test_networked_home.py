@@ -1,6 +1,8 @@
 """A home on a network file system. The table of mounts is a stand-in, and the disk is local."""
 
 import contextlib
+import fcntl
+import os
 import sqlite3
 
 import pytest
@@ -60,3 +62,11 @@ def test_another_machines_upload_is_not_swept_for_want_of_a_lock(mount, tmp_path
     with Admin() as admin:
         admin.gc()
     assert theirs.exists()
+
+
+def test_a_file_is_locked_while_open_for_writing_as_nfs_demands(tmp_path, monkeypatch):
+    modes = []
+    monkeypatch.setattr(fcntl, "flock", lambda fd, _: modes.append(fcntl.fcntl(fd, fcntl.F_GETFL)))
+    (tmp_path / "serving").touch()
+    with disk.lock(tmp_path / "serving"):
+        assert modes[0] & os.O_ACCMODE == os.O_RDWR
