@@ -140,7 +140,7 @@ def test_what_is_collected_and_published_again_during_a_backup_is_not_damage(
 ):
     trainer.step()
     first = shutil.copytree(trainer.folder, tmp_path / "first")
-    for _ in range(3):
+    for _ in range(2):
         trainer.step(whole=True)
     copy_blobs = copying.copy_blobs
 
@@ -148,6 +148,7 @@ def test_what_is_collected_and_published_again_during_a_backup_is_not_damage(
         monkeypatch.setattr(copying, "copy_blobs", copy_blobs)
         admin.gc(keep=2, grace=0)
         lost = copy_blobs(*arguments)
+        assert len(lost) == 1
         trainer.publish(first, "a", labels={"best": "yes"})
         return lost
 
