@@ -90,6 +90,7 @@ def test_trls_calls_in_trls_order(run):
     config = http.get("/server_info?config_format=json").json()["vllm_config"]
     assert config["lora_config"] == {"max_lora_rank": 16, "max_loras": 2}
     assert config["parallel_config"]["data_parallel_size"] == 1
+    assert config["model_config"]["return_sampling_mask"] is False  # Read if top_p or top_k is set.
     for number in (1, 2, 3):
         assert unload(number).status_code == 404
         assert http.post("/pause?mode=keep").status_code == 200

@@ -66,6 +66,7 @@ class ServerFacts:
                 "dtype": f"torch.{self.dtype}" if self.dtype else "auto",
                 "logprobs_mode": self._common("logprobs_mode", self._flags.logprobs_mode),
                 "quantization": None,
+                "return_sampling_mask": False,
             },
             "lora_config": {"max_lora_rank": rank, "max_loras": min(filter(None, slots))},
             # One load reaches every sampler, which is what trainers ask this to learn.
