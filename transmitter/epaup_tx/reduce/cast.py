@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from epaup.formats.dtypes import first_non_finite
+from epaup.formats.safetensors import read_tensors
 from epaup.system.parallel import map_in_order
 from epaup_tx.linalg.rounding import cast_error, sample_layers
 from epaup_tx.linalg.svd import Array
@@ -20,9 +21,13 @@ def cast(opened: OpenLora, *, measure_all: bool) -> Adapter:
     if not opened.budget.dtype or all(opened.arrays[key].dtype == dtype for key in keys):
         return opened.adapter
 
+    weights = opened.blank_weights({key: (dtype, opened.arrays[key].shape) for key in keys}, {})
+    places = read_tensors(weights)
+
     def round_factor(key: str) -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
-            return opened.arrays[key].astype(dtype)
+            places[key][...] = opened.arrays[key]
+        return places[key]
 
     factors = dict(zip(keys, map_in_order(round_factor, keys, len(opened.weights)), strict=True))
     if all(first_non_finite(factor) is None for factor in factors.values()):
@@ -30,7 +35,7 @@ def cast(opened: OpenLora, *, measure_all: bool) -> Adapter:
     else:
         _refuse_non_finite(opened)
         loss = math.inf
-    return opened.replaced(factors, loss, opened.config_text, [], {})
+    return opened.replaced(weights, loss, opened.config_text, [])
 
 
 def _error(opened: OpenLora, factors: dict[str, Array], measure_all: bool) -> float:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from epaup.codec.grid import MAX_CODE, Grid, put_exact, steps
+from epaup.formats.safetensors import read_tensors
 from epaup_tx.linalg.svd import Array
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.files import config_bytes
@@ -33,21 +34,26 @@ Replace = Callable[[int, Array, Array], Factors]
 class Draft:
     """All updates have one rank, since every engine reads that the same way."""
 
-    def __init__(self, original: Original, rank: int, replace: Replace, task: str) -> None:
+    def __init__(
+        self,
+        original: Original,
+        rank: int,
+        replace: Replace,
+        task: str,
+        metadata: Mapping[str, str],
+    ) -> None:
         self.rank = rank
         self._original = original
         self._replace = replace
-        self._arrays: dict[str, Array] = {}
         self._grids: dict[str, Grid] = {}
         self._off_grid: set[str] = set()
-        for update in original.originals:
-            if update.expert == 0:
-                self._make_room(update)
+        self._weights = self._make_room(metadata)
+        self._arrays = read_tensors(self._weights)
         errors = for_each_update(self._fill, original.originals, task, original.progress)
         self.loss = original.loss(sum(errors))
         """The squared relative error, against the adapter as it was given."""
 
-    def adapter(self, changes: list[str], metadata: dict[str, str]) -> Adapter:
+    def adapter(self, changes: list[str]) -> Adapter:
         alpha = self._original.scale * self.rank
         config = {
             **self._original.config,
@@ -60,18 +66,23 @@ class Draft:
             "init_lora_weights": True,
         }
         text = config_bytes(config)
-        adapter = self._original.replaced(self._arrays, self.loss, text, changes, metadata)
+        adapter = self._original.replaced(self._weights, self.loss, text, changes)
         grids = {key: grid for key, grid in self._grids.items() if key not in self._off_grid}
         return dataclasses.replace(adapter, grids=grids)
 
-    def _make_room(self, update: Update) -> None:
-        module = update.module
-        width = self.rank * module.experts
-        for axis, key in enumerate((module.a, module.b)):
-            shape = list(self._original.layout.tensors[key].shape)
-            shape[axis] = width
-            self._arrays[key] = np.zeros(shape, self._original.dtype(update))
-            self._grids[key] = Grid(np.zeros(width, np.int8), axis)
+    def _make_room(self, metadata: Mapping[str, str]) -> memoryview:
+        original = self._original
+        first_experts = [update for update in original.originals if update.expert == 0]
+        factors = {}
+        for update in first_experts:
+            module = update.module
+            width = self.rank * module.experts
+            for axis, key in enumerate((module.a, module.b)):
+                shape = list(original.layout.tensors[key].shape)
+                shape[axis] = width
+                factors[key] = (original.dtype(update), tuple(shape))
+                self._grids[key] = Grid(np.zeros(width, np.int8), axis)
+        return original.blank_weights(factors, metadata)
 
     def _fill(self, index: int) -> float:
         """Store one update's replacement, and return its squared error."""

@@ -1,7 +1,9 @@
 """The adapter that is being reduced: its updates, their spectra, and how a loss is measured."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +13,9 @@ from epaup import lora
 from epaup.codec.grid import GRID_DTYPES, MAX_EXPONENT
 from epaup.errors import InputError
 from epaup.formats.dtypes import CODES, DTYPES
-from epaup.formats.safetensors import read_layout, read_tensors, write_tensors
+from epaup.formats.safetensors import Shape, read_layout, read_tensors, write_header
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system.progress import Progress
-from epaup_tx.linalg.svd import Array
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.files import BUDGET_KEY, snapshot
 from epaup_tx.reduce.budget import Budget
@@ -70,15 +71,23 @@ class OpenLora:
         before = self.adapter.error**2
         return before + (1 - before) * loss
 
+    def blank_weights(
+        self, factors: Mapping[str, tuple[np.dtype[Any], Shape]], metadata: Mapping[str, str]
+    ) -> memoryview:
+        """A file of zeros for such factors and the other tensors. Filling it in place saves a copy."""
+        tensors = {key: (array.dtype, array.shape) for key, array in self.others.items()}
+        tensors.update(factors)
+        specs = {key: (CODES[dtype.name], shape) for key, (dtype, shape) in tensors.items()}
+        header = write_header(specs, metadata)
+        size = sum(dtype.itemsize * math.prod(shape) for dtype, shape in tensors.values())
+        weights = np.zeros(len(header) + size, np.uint8).data
+        weights[: len(header)] = header
+        return weights
+
     def replaced(
-        self,
-        factors: dict[str, Array],
-        loss: float,
-        config: bytes,
-        changes: list[str],
-        metadata: dict[str, str],
+        self, weights: memoryview, loss: float, config: bytes, changes: list[str]
     ) -> Adapter:
-        """The adapter with other factors, whose squared relative error is `loss`."""
+        """The adapter with the factors in `weights`, whose squared relative error is `loss`."""
         if not math.isfinite(loss):
             raise InputError(
                 f"the adapter's values do not fit in {self.budget.dtype or 'their dtype'}",
@@ -91,11 +100,13 @@ class OpenLora:
             told.append(f"kept {len(self.others)} other tensors exactly")
         if self.config.get("use_dora"):
             told.append("the error is that of B A, before DoRA rescales its rows")
-        weights = write_tensors({**self.others, **factors}, metadata)
+        places = read_tensors(weights) if self.others else {}
+        for key, array in self.others.items():
+            places[key][...] = array
         expansions = self.adapter.expansions
         return dataclasses.replace(
             self.adapter,
-            files={**self.adapter.files, CONFIG: config, WEIGHTS: weights},
+            files={**self.adapter.files, CONFIG: config, WEIGHTS: weights.toreadonly()},
             error=math.sqrt(loss),
             changes=(*told, *self.notes),
             grids={},
@@ -124,7 +135,7 @@ class Original(OpenLora):
             self.targets = self._projected(budget.project)
             self.spectra = self._finite_spectra(self.targets)
 
-    @property
+    @functools.cached_property
     def metadata(self) -> dict[str, str]:
         """Tells a later publish what these codes were made from, and under which budget."""
         digest = xxhash.xxh3_128(self.weights)

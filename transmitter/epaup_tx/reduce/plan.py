@@ -98,7 +98,8 @@ class Planner:
         # Engines size their buffers in powers of two, and zeros cost nothing on the wire.
         padded = max(_ENGINE_RANK, 1 << (needed - 1).bit_length())
         rank = min(self._original.max_rank, padded)
-        return Draft(self._original, rank, functools.partial(self.rounded, plan), "quantising")
+        replace = functools.partial(self.rounded, plan)
+        return Draft(self._original, rank, replace, "quantising", self._original.metadata)
 
     def rounded(self, plan: Plan, index: int, a: Array, b: Array) -> Factors:
         span = self._spans[index]

@@ -54,8 +54,9 @@ def _unquantised(original: Original) -> Adapter:
     """The update projected, cut to its rank and cast, as the budget asks."""
     if original.targets is original.originals and original.max_rank == original.full_rank:
         return cast(original, measure_all=True)
-    draft = Draft(original, original.max_rank, functools.partial(_truncated, original), "factoring")
-    return draft.adapter([*_projection(original), f"factored by SVD at rank {draft.rank}"], {})
+    replace = functools.partial(_truncated, original)
+    draft = Draft(original, original.max_rank, replace, "factoring", {})
+    return draft.adapter([*_projection(original), f"factored by SVD at rank {draft.rank}"])
 
 
 def _truncated(original: Original, index: int, a: Array, b: Array) -> Factors:
@@ -73,9 +74,8 @@ class _GridSearch:
     def __init__(self, original: Original, previous: Mapping[str, FileData]) -> None:
         self._original = original
         self._budget = original.budget
-        self._metadata = original.metadata
         self._planner = Planner(original)
-        self._tracker = Tracker.after(previous, original, self._metadata)
+        self._tracker = Tracker.after(previous, original)
         self._most_loss = 1.0
         if self._budget.max_error is not None:
             self._most_loss = self._budget.max_error**2 - original.loss_tolerance
@@ -159,7 +159,7 @@ class _GridSearch:
 
     def _adapter(self, draft: Draft) -> Adapter:
         change = f"factored by SVD and quantised, at rank {draft.rank}"
-        return draft.adapter([*_projection(self._original), change], self._metadata)
+        return draft.adapter([*_projection(self._original), change])
 
 
 def _last_resort(original: Original) -> Adapter:
@@ -180,7 +180,7 @@ def _last_resort(original: Original) -> Adapter:
             "raise one of the two; `epaup-tx inspect` shows size against error",
         )
     planner = Planner(original)
-    empty = planner.draft(planner.within("size", 0)).adapter([], original.metadata)
+    empty = planner.draft(planner.within("size", 0)).adapter([])
     raise InputError(
         f"nothing of the update fits in {size}: the config, the tensors' names and what is not "
         f"low-rank take {format_bytes(wire_size(empty))}",

@@ -47,13 +47,12 @@ class Tracker:
         self._halvings = np.zeros(self._noise.shape, np.int8)
 
     @staticmethod
-    def after(
-        previous: Mapping[str, FileData], original: Original, metadata: dict[str, str]
-    ) -> "Tracker | None":
+    def after(previous: Mapping[str, FileData], original: Original) -> "Tracker | None":
         """None unless the last release has the same layers, rounded under the same budget."""
         if WEIGHTS not in previous:
             return None
         layout = read_layout(previous[WEIGHTS])
+        metadata = original.metadata
         if layout.metadata.get(BUDGET_KEY) != metadata[BUDGET_KEY]:
             return None
         config = lora.read_config(bytes(snapshot(previous[CONFIG])))
@@ -84,7 +83,7 @@ class Tracker:
 
     def _draft(self, replace: Replace, task: str) -> Draft | None:
         try:
-            return Draft(self._original, self._rank, replace, task)
+            return Draft(self._original, self._rank, replace, task, self._original.metadata)
         except _OffGridError:
             return None
 
