@@ -1,8 +1,9 @@
-"""Train with TRL's GRPOTrainer while other machines generate the rollouts.
+r"""Train with TRL's GRPOTrainer while other machines generate the rollouts.
 
 The trainer is stock TRL. Its URL leads to epaup's gateway, which answers as one vLLM server would.
 
-    epaup-tx gateway --name policy --sampler http://gpu-1:8080 --sampler http://gpu-2:8080 &
+    epaup-tx gateway --name policy --logprobs-mode processed_logprobs \
+        --sampler http://gpu-1:8080 --sampler http://gpu-2:8080 &
     python trl_grpo.py --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 A sampler is a vLLM server with `epaup-rx serve` beside it. docs/rl.md shows how to start them.
