@@ -151,7 +151,7 @@ def test_a_lossy_release_keeps_its_digest_and_its_size_under_another_name(new_fo
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rate", "period"), [("BF16", 1e-8, 33), ("BF16", 1e-4, 8), ("F32", 3e-5, 5)]
+    ("dtype", "rate", "period"), [("BF16", 1e-8, 33), ("BF16", 1e-4, 3), ("F32", 3e-5, 2)]
 )
 def test_a_full_comes_when_the_chain_is_long_or_heavy(new_folder, dtype, rate, period):
     training, earlier, with_full = Training(square(2, 1024), dtype=dtype), [], []
@@ -159,7 +159,7 @@ def test_a_full_comes_when_the_chain_is_long_or_heavy(new_folder, dtype, rate, p
         packed = pack(snapshot(training.step(rate)), "a", earlier, KEY, new_folder())
         earlier = [packed.as_earlier(release_of(packed))]
         chain = packed.record.chain
-        assert chain.delta_bytes <= 3 * chain.full_bytes
+        assert chain.delta_bytes <= chain.full_bytes
         if not chain.deltas:
             with_full.append(step)
     assert with_full == [0, period, 2 * period]

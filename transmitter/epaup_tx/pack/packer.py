@@ -30,9 +30,7 @@ from epaup_tx.read.adapter import Adapter, FileData, size_of
 from epaup_tx.read.files import location_digest
 from epaup_tx.read.stock import find_grids
 
-_SHORT_CHAIN = 7
 _LONGEST_CHAIN = 32
-_MOST_FULLS_IN_DELTAS = 3
 
 
 class Earlier(NamedTuple):
@@ -179,14 +177,10 @@ def _extended(chain: Chain, delta: Recipe) -> Chain:
 def _is_too_long(chain: Chain) -> bool:
     """Whether a new receiver should get a new `full`: once the deltas outweigh the last one.
 
-    But a `full` doubles the time of its step, and no follower uses it. So where steps are large,
-    a short chain may weigh more.
+    No follower uses a `full`. This way it at most doubles what a run stores and uploads, and what
+    a new receiver fetches.
     """
-    if chain.deltas > _LONGEST_CHAIN:
-        return True
-    if chain.deltas <= _SHORT_CHAIN:
-        return chain.delta_bytes > _MOST_FULLS_IN_DELTAS * chain.full_bytes
-    return chain.delta_bytes > chain.full_bytes
+    return chain.deltas > _LONGEST_CHAIN or chain.delta_bytes > chain.full_bytes
 
 
 def _complete(
