@@ -46,6 +46,7 @@ def test_the_same_content_with_new_labels_is_a_new_version_over_the_same_blobs(f
         first = trainer.step(labels={"step": 0}, wait=True)
         assert trainer.again().unchanged and trainer.again(labels={"step": "0"}).unchanged
         second = trainer.again(labels={"step": 1}, wait=True)
+        assert 0 < second.wire_bytes < min(second.recipes.values())
         assert (second.version, second.digest, second.unchanged) == (2, first.digest, False)
         assert len(list((fleet.home / "transmitter/blobs/a").iterdir())) == 1
         with receiver.use("a") as lease:

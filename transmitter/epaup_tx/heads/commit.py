@@ -61,6 +61,8 @@ class Committed:
     followers: list[str]
     unchanged: bool
     """The current head already said this, so no new one was signed."""
+    is_held: bool
+    """The stable version had these very files, so a receiver that runs it fetches no weights."""
 
 
 def commit_release(
@@ -107,9 +109,11 @@ def _commit_once(
         # Publishing the same again is how a user asks for a repair, so its blobs are read.
         followers = session.commit(current.head, verify=True)
         if target == current.target and not target.lifetime and not current.may_be_behind:
-            return Committed(current.head, release, followers, unchanged=True)
+            return Committed(current.head, release, followers, unchanged=True, is_held=True)
     head = session.sign(target)
-    return Committed(head, release, session.commit(head, record), unchanged=False)
+    stable = current.target.stable
+    is_held = stable is not None and stable.release == release.digest
+    return Committed(head, release, session.commit(head, record), unchanged=False, is_held=is_held)
 
 
 def _same_content(known: Sequence[Release], packed: Packed, rollout: Rollout) -> Release | None:

@@ -38,6 +38,8 @@ def describe_commit(
     release = done.release
     sizes = _recipe_sizes(release)
     cheapest = min(size for kind, size in sizes.items() if kind != "expand")
+    if done.is_held:
+        cheapest = 0
     return Published(
         name=release.name,
         version=release.version,
