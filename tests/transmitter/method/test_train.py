@@ -6,6 +6,7 @@ import torch
 
 from epaup.errors import InputError
 from epaup_tx import Publisher
+from epaup_tx.method import load
 from epaup_tx.method.training.job import Job
 from epaup_tx.method.training.run import run_job
 from epaup_tx.read.e_paup.settings import Settings
@@ -33,6 +34,29 @@ def test_the_command_trains_and_publishes_an_adapter_that_gives_the_answer(fleet
     assert answer.tolist() == [[1, 20, 100, 101, 2]]
 
 
+def test_the_command_replays_unless_it_is_given_a_guard(fleet, job):
+    def trained(*options):
+        command = "epaup-tx", "train", "--base", job.base, "--data", job.data, "--out", job.out
+        fleet.json(*command, "--lr", 1e-2, "--steps", 20, "--overwrite", *options)
+        return load(tiny.base(), job.out)
+
+    by_default, unguarded = trained(), trained("--guard", 0)
+    base = tiny.logits(tiny.base()).log_softmax(2)
+    drifts = [
+        (base.exp() * (base - tiny.logits(model).log_softmax(2))).sum()
+        for model in (by_default, unguarded)
+    ]
+    assert drifts[0] < drifts[1] / 2
+    assert by_default.epaup_state().settings.guard == 0
+
+
+def test_an_adapter_with_a_guard_is_resumed_with_it(job):
+    run_job(dataclasses.replace(job, settings=Settings(rank=2, guard=4), steps=1))
+    for settings in (job.settings, Settings(rank=2, guard=0)):
+        run_job(dataclasses.replace(job, resume=True, settings=settings, steps=1))
+    assert load(tiny.base(), job.out).epaup_state().settings == Settings(rank=2, guard=4)
+
+
 def test_an_adapter_is_replaced_or_trained_on_only_when_asked(job):
     first = run_job(job)
     with pytest.raises(InputError, match="--overwrite"):
@@ -50,6 +74,7 @@ def test_an_adapter_is_replaced_or_trained_on_only_when_asked(job):
     ("change", "message"),
     [
         ({"rate": float("nan")}, "--lr cannot be nan"),
+        ({"replay": -1}, "--replay cannot be -1"),
         ({"steps": 0}, "--steps cannot be 0"),
         ({"epochs": 2}, "give one of them"),
         ({"resume": True}, "holds no E-PAUP adapter"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from epaup_tx.method import RCRA, attach, load
+from epaup_tx.method import RCRA, Replay, attach, load
 from epaup_tx.read.reader import read_adapter
 from tests.forms import lora
 from tests.transmitter.method import tiny
@@ -69,15 +69,16 @@ def test_accumulating_rcra_equals_one_large_batch(kind, tmp_path):
 def test_two_processes_train_as_one_with_twice_the_batch(tmp_path):
     script = f"""
 import os, torch
-from epaup_tx.method import RCRA, attach
+from epaup_tx.method import RCRA, Replay, attach
 from tests.transmitter.method import tiny
 rank = int(os.environ["RANK"])
 torch.distributed.init_process_group("gloo", {(tmp_path / "meet").as_uri()!r}, rank=rank, world_size=2)
 torch.manual_seed(rank)
 base = tiny.tf.AutoModelForCausalLM.from_pretrained({str(tiny.saved())!r})
 model = attach(base, "both", sample=tiny.SAMPLE.roll(rank, 1))
-trainer = tiny.trainer(model, {str(tmp_path)!r}, RCRA(model, 0.8), ddp_backend="gloo",
-    optim="sgd", learning_rate=0.5, save_strategy="steps", save_steps=4)
+loss = Replay(model, sample=tiny.SAMPLE, task_loss=RCRA(model, 0.8))
+trainer = tiny.trainer(model, {str(tmp_path)!r}, loss, ddp_backend="gloo",
+    optim="sgd", learning_rate=0.1, save_strategy="steps", save_steps=4)
 trainer.train()
 assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
 torch.distributed.destroy_process_group()
@@ -94,6 +95,9 @@ torch.distributed.destroy_process_group()
     finally:
         for process in processes:
             process.kill()
-    plain = {"optim": "sgd", "learning_rate": 0.5, "per_device_train_batch_size": 8}
-    alone = after(tiny.attached(), tmp_path / "alone", True, **plain)
+    plain = {"optim": "sgd", "learning_rate": 0.1, "per_device_train_batch_size": 8}
+    model = tiny.attached()
+    loss = Replay(model, sample=tiny.SAMPLE, task_loss=RCRA(model, 0.8))
+    tiny.trainer(model, tmp_path / "alone", loss, **plain).train()
+    alone = tiny.logits(model)
     assert_close(tiny.logits(load(tiny.base(), tmp_path / "checkpoint-4")), alone, **CLOSE)

@@ -11,6 +11,7 @@ from epaup_tx.cli.options import (
     signing_options,
 )
 from epaup_tx.cli.publish import print_published
+from epaup_tx.defaults import REPLAY_WEIGHT
 
 
 @command()
@@ -39,7 +40,18 @@ from epaup_tx.cli.publish import print_published
 @option(
     "--targets", default="", metavar="A,B", help="The layers to adapt. Default: all linear ones."
 )
-@option("--guard", default=64, metavar="N", help="Directions of ordinary text to leave alone.")
+@option(
+    "--replay",
+    type=float,
+    metavar="WEIGHT",
+    help=f"How firmly to keep the base's behaviour on ordinary text. Default: {REPLAY_WEIGHT:g}.",
+)
+@option(
+    "--guard",
+    type=int,
+    metavar="N",
+    help="In place of replay, leave this many directions of ordinary text alone, such as 64.",
+)
 @option("--rcra", default=0.0, metavar="ALPHA", help="The weight of the coordinate loss.")
 @option("--steps", type=int, metavar="N", help="Default: one epoch, and at least 50.")
 @option("--epochs", type=float, metavar="N", help="Passes over the data, in place of steps.")
@@ -63,7 +75,8 @@ def train(
     rank: int,
     k: int | None,
     targets: str,
-    guard: int,
+    replay: float | None,
+    guard: int | None,
     rcra: float,
     steps: int | None,
     epochs: float | None,
@@ -97,16 +110,19 @@ def train(
         raise InputError("--name, --wait and --reason are about publishing", "add --publish")
     name = name if name is None else check_name(name)
     check_text("the reason", reason)
+    if replay is None:
+        replay = REPLAY_WEIGHT if guard is None else 0
     job = Job(
         base=base,
         data=data,
         out=out,
-        settings=Settings(form, rank, k, _names(targets), guard=guard),  # type: ignore[arg-type]
+        settings=Settings(form, rank, k, _names(targets), guard=guard or 0),  # type: ignore[arg-type]
         columns=_names(columns),
         steps=steps,
         epochs=epochs,
         batch_size=batch_size,
         rate=lr,
+        replay=replay,
         rcra=rcra,
         max_length=max_length,
         held_out=held_out,

@@ -11,9 +11,11 @@ from epaup.system.lazy import exports
 if TYPE_CHECKING:
     from epaup_tx.method.model import EpaupModel, attach, load
     from epaup_tx.method.rcra import RCRA
+    from epaup_tx.method.replay import Replay
 else:
     _model = dict.fromkeys(("EpaupModel", "attach", "load"), "epaup_tx.method.model")
-    _export = exports(__name__, {**_model, "RCRA": "epaup_tx.method.rcra"})
+    _losses = {"RCRA": "epaup_tx.method.rcra", "Replay": "epaup_tx.method.replay"}
+    _export = exports(__name__, {**_model, **_losses})
 
     def __getattr__(name):
         if name in __all__:
@@ -21,4 +23,4 @@ else:
         return _export(name)
 
 
-__all__ = ["RCRA", "EpaupModel", "attach", "load"]
+__all__ = ["RCRA", "EpaupModel", "Replay", "attach", "load"]

@@ -6,15 +6,15 @@ changes on the task's inputs and little elsewhere. The base writes the ordinary 
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from epaup.system.progress import Progress, silent
+from epaup_tx.method.sample import check_sample, undisturbed, write_sample
 
-_TEXTS, _TOKENS = 32, 64
 _SHARE = 8  # At most an eighth of a layer's inputs is guarded, and of the tokens that it saw.
 
 
@@ -35,36 +35,21 @@ def find_guards(
             last[:] = arguments[0], _leading(arguments[0], count)
         guards[name] = last[1]
 
-    progress("sampling ordinary text", 0, 1)
-    ids = write_sample(model) if sample is None else sample.to(model.device)
-    with _undisturbed(model), contextlib.ExitStack() as hooks:
+    if sample is None:
+        sample = write_sample(model, progress=progress)
+    ids = check_sample(model, sample)
+    with undisturbed(model), contextlib.ExitStack() as hooks:
         for name, layer in layers.items():
             hooks.enter_context(layer.register_forward_pre_hook(functools.partial(measure, name)))
+        head = model.get_output_embeddings()
+        hooks.enter_context(head.register_forward_pre_hook(_first_tokens))
         model(input_ids=ids, use_cache=False)
     return {name: guard for name, guard in guards.items() if guard.numel()}
 
 
-def write_sample(model: Any) -> Tensor:
-    """Token ids drawn from the model's own distribution, from the start of a document."""
-    config = model.config.get_text_config()
-    given = [getattr(config, name, None) for name in ("bos_token_id", "eos_token_id")]
-    start = next((token for token in given if isinstance(token, int)), 0)
-    ids = torch.full((_TEXTS, 1), min(start, config.vocab_size - 1), device=model.device)
-    tokens = min(_TOKENS, getattr(config, "max_position_embeddings", _TOKENS)) - 1
-    plain = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}
-    with _undisturbed(model):
-        written: Tensor = model.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            do_sample=True,
-            num_beams=1,
-            use_cache=True,
-            min_new_tokens=tokens,
-            max_new_tokens=tokens,
-            pad_token_id=start,
-            **plain,
-        )
-    return written
+def _first_tokens(head: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+    """No logits are needed, and all of them would take gigabytes."""
+    return arguments[0][:, :1]
 
 
 def _leading(inputs: Tensor, count: int) -> Tensor:
@@ -76,22 +61,3 @@ def _leading(inputs: Tensor, count: int) -> Tensor:
     with torch.autocast(rows.device.type, enabled=False):
         leading: Tensor = torch.svd_lowrank(rows, 2 * count, niter=1)[2][:, :count]
     return leading.bfloat16().float().contiguous()  # Checkpoints hold it in half the bytes.
-
-
-@contextlib.contextmanager
-def _undisturbed(model: nn.Module) -> Iterator[None]:
-    """The same draws each time, with the caller's random state and training mode put back."""
-    modes = {module: module.training for module in model.modules()}
-    devices = {p.device for p in model.parameters()} - {torch.device("cpu"), torch.device("meta")}
-    kind = next((device.type for device in devices), "cuda")
-    with torch.no_grad(), torch.random.fork_rng(devices, device_type=kind):
-        torch.default_generator.manual_seed(0)
-        for device in devices:
-            state = torch.Generator(device).manual_seed(0).get_state()
-            torch.get_device_module(kind).set_rng_state(state, device)
-        model.eval()
-        try:
-            yield
-        finally:
-            for module, training in modes.items():
-                module.training = training

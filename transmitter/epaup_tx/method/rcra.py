@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from epaup.errors import InputError
 from epaup_tx.linalg.basis import directions
+from epaup_tx.method.losses import Count, labelled, mean_over
 from epaup_tx.read.embedding import loaded_embedding
-
-IGNORED = -100
 
 _TOP = 256
 
@@ -42,13 +41,7 @@ class RCRA:
                 "give one row of three numbers for each token",
             )
 
-    def __call__(
-        self, outputs: Any, labels: Tensor, num_items_in_batch: Tensor | int | None = None
-    ) -> Tensor:
-        """The mean over labelled tokens. Labels are unshifted, as a model takes them.
-
-        With gradient accumulation, `num_items_in_batch` is the count over the whole step.
-        """
+    def __call__(self, outputs: Any, labels: Tensor, num_items_in_batch: Count = None) -> Tensor:
         logits, targets = labelled(outputs, labels)
         if len(self.coordinates) != logits.shape[1]:
             raise InputError(
@@ -62,17 +55,4 @@ class RCRA:
         total = (
             nn.functional.cross_entropy(logits, targets, reduction="sum") + self.alpha * distance
         )
-        count = len(targets) if num_items_in_batch is None else num_items_in_batch
-        return total / torch.as_tensor(count, device=total.device).clamp(min=1)
-
-
-def labelled(outputs: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The float32 logits, (n, V), of each position whose next token has a label, and those labels."""
-    logits = outputs if isinstance(outputs, Tensor) else outputs["logits"]
-    targets = nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED).to(logits.device).flatten()
-    kept = (targets != IGNORED).nonzero().squeeze(1)
-    return logits.flatten(0, -2).index_select(0, kept).float(), targets[kept]
-
-
-def cross_entropy(outputs: Any, labels: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(*labelled(outputs, labels))
+        return mean_over(total, len(targets), num_items_in_batch)

@@ -1,7 +1,7 @@
 """A plain training loop, and held-out loss."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from random import Random
 from typing import Any
 
@@ -10,11 +10,10 @@ from torch import Tensor
 
 from epaup.errors import InputError
 from epaup.system.progress import Progress, silent
-from epaup_tx.method.rcra import cross_entropy, labelled
+from epaup_tx.method.losses import Loss, cross_entropy, labelled, logits_of
 from epaup_tx.method.training.tokens import Tokens, collate
 
 Batch = Mapping[str, Tensor]
-Loss = Callable[[Any, Tensor], Tensor]
 
 _POOLED_BATCHES = 32
 
@@ -35,7 +34,7 @@ def fit(
     for step, batch in zip(range(steps), batches, strict=False):
         share = min((step + 1) / warmup, (steps - step) / (steps - warmup + 1))
         optimizer.param_groups[0]["lr"] = rate * share
-        value = loss(logits_of(model, batch), batch["labels"])
+        value = loss(logits_of(model, batch["input_ids"]), batch["labels"])
         value.backward()
         if not torch.nn.utils.clip_grad_norm_(parameters, 1, foreach=True).isfinite():
             raise InputError(f"training diverged at step {step + 1}", "lower the learning rate")
@@ -51,19 +50,10 @@ def mean_loss(model: Any, batches: Iterable[Batch]) -> float:
     model.eval()
     total, count = 0.0, 0
     for batch in batches:
-        logits, targets = labelled(logits_of(model, batch), batch["labels"])
+        logits, targets = labelled(logits_of(model, batch["input_ids"]), batch["labels"])
         total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
         count += len(targets)
     return total / count
-
-
-def logits_of(model: Any, batch: Batch) -> Tensor:
-    half = model.dtype == torch.bfloat16
-    with torch.autocast(model.device.type, torch.bfloat16, enabled=half):
-        logits: Tensor = model(
-            input_ids=batch["input_ids"].to(model.device), use_cache=False
-        ).logits
-    return logits
 
 
 def in_order(sequences: Sequence[Tokens], size: int) -> Iterator[Batch]:

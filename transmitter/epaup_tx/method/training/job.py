@@ -7,6 +7,7 @@ from pathlib import Path
 
 from epaup.errors import InputError
 from epaup.system.disk import listing
+from epaup_tx.defaults import REPLAY_WEIGHT
 from epaup_tx.read.e_paup.folder import is_epaup
 from epaup_tx.read.e_paup.settings import Settings, check_count
 
@@ -30,12 +31,14 @@ class Job:
     base: str
     data: Path
     out: Path
-    settings: Settings = field(default_factory=Settings)
+    settings: Settings = field(default_factory=lambda: Settings(guard=0))
+    """With replay, the guard adds nothing."""
     columns: Sequence[str] = ()
     steps: int | None = None
     epochs: float | None = None
     batch_size: int = 8
     rate: float = 1e-3
+    replay: float = REPLAY_WEIGHT
     rcra: float = 0.0
     max_length: int = 1024
     held_out: float = 0.1
@@ -51,6 +54,7 @@ class Job:
         for flag, value, fits, allowed in (
             ("--lr", self.rate, 0 < self.rate <= 1, "above 0, up to 1"),
             ("--epochs", self.epochs, self.epochs is None or 0 < self.epochs < 1e9, "above 0"),
+            ("--replay", self.replay, 0 <= self.replay < math.inf, "from 0 up"),
             ("--rcra", self.rcra, 0 <= self.rcra < math.inf, "from 0 up"),
             ("--held-out", self.held_out, 0 <= self.held_out <= 0.5, "from 0 to 0.5"),
             ("--seed", self.seed, 0 <= self.seed < 1 << 63, "from 0 to 2^63"),

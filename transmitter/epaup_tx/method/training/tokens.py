@@ -12,7 +12,7 @@ from torch import Tensor
 
 from epaup.errors import InputError
 from epaup.system.progress import Progress, silent
-from epaup_tx.method.rcra import IGNORED
+from epaup_tx.method.losses import IGNORED
 from epaup_tx.method.training.data import Example
 
 log = logging.getLogger("epaup.train")

@@ -1,5 +1,6 @@
 """From examples to a saved adapter: load the base, attach, fit, measure."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from random import Random
@@ -14,8 +15,10 @@ from epaup.lora import CONFIG, WEIGHTS
 from epaup.system import disk
 from epaup.system.progress import Progress
 from epaup_tx.method.initial import initial_state
+from epaup_tx.method.losses import Loss, cross_entropy
 from epaup_tx.method.model import EpaupModel, load
-from epaup_tx.method.rcra import RCRA, cross_entropy
+from epaup_tx.method.rcra import RCRA
+from epaup_tx.method.replay import Replay
 from epaup_tx.method.training.data import Example
 from epaup_tx.method.training.fit import fit, in_order, mean_loss, shuffled
 from epaup_tx.method.training.job import Job, Trained
@@ -25,6 +28,7 @@ from epaup_tx.read.e_paup.folder import FACTORS
 from epaup_tx.read.e_paup.settings import Settings
 
 _MOST_HELD_OUT = 200
+_MOST_TEXTS = 512
 _BASE_HINT = "give a causal language model with safetensors weights and its tokenizer"
 
 
@@ -78,15 +82,24 @@ def _fitted(
     torch.manual_seed(job.seed)
     if job.resume:
         model = load(base, job.out)
-        saved = model.epaup_state().settings
-        if job.settings not in (Settings(), saved):
-            raise InputError(f"--resume keeps the adapter's {saved}", "leave out the new settings")
+        _check_resumed(job.settings, model.epaup_state().settings)
     else:
         model = EpaupModel(base, initial_state(base, job.settings, progress=progress))
-    loss = RCRA(model, job.rcra) if job.rcra else cross_entropy
+    loss: Loss = RCRA(model, job.rcra) if job.rcra else cross_entropy
+    if job.replay:
+        # A new text costs about as much as replaying it, and each is good for a few turns.
+        texts = min(math.ceil(steps / 2), _MOST_TEXTS)
+        loss = Replay(model, job.replay, texts=texts, task_loss=loss, progress=progress)
     before = measure()
     fit(model, shuffled(training, job.batch_size, job.seed), steps, job.rate, loss, progress)
     return model, before + measure()
+
+
+def _check_resumed(given: Settings, saved: Settings) -> None:
+    """Settings may be left out, or given again as they were."""
+    given = dataclasses.replace(given, guard=given.guard or saved.guard)
+    if given not in (Settings(guard=saved.guard), saved):
+        raise InputError(f"--resume keeps the adapter's {saved}", "leave out the new settings")
 
 
 def _split(sequences: Sequence[Tokens], share: float) -> tuple[list[Tokens], list[Tokens]]:
