@@ -14,16 +14,15 @@ import transformers
 from epaup.cli.terminal import print_table
 from epaup.system.progress import format_bytes
 from epaup_tx import Publisher
-from epaup_tx.method import RCRA, attach
-from epaup_tx.method.rcra import cross_entropy
-from epaup_tx.method.training.fit import logits_of
+from epaup_tx.method import RCRA, Replay, attach
+from epaup_tx.method.losses import cross_entropy, logits_of
 
 
 def trainer(model, ids, loss=cross_entropy):
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
 
     def step():
-        loss(logits_of(model.train(), {"input_ids": ids}), ids).backward()
+        loss(logits_of(model.train(), ids), ids).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -52,26 +51,31 @@ def compare(form: str, options: argparse.Namespace, publisher: Publisher):
         dtype = getattr(torch, options.dtype)
         return transformers.AutoModelForCausalLM.from_pretrained(options.base, dtype=dtype)
 
-    def row(what, target, ours, theirs, shown):
-        return [f"{form}: {what}", target, shown(ours), shown(theirs), f"{ours / theirs:.2f}x"]
+    def row(what, ours, theirs, shown):
+        return [f"{form}: {what}", shown(ours), shown(theirs), f"{ours / theirs:.2f}x"]
 
     model = attach(base(), form)
     targets = list(model.epaup_state().targets)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules=targets)
     lora = peft.get_peft_model(base(), config)
     ids = torch.randint(model.config.vocab_size, (4, 128))
-    steps = [trainer(lora, ids), trainer(model, ids), trainer(model, ids, RCRA(model))]
+    losses = {
+        "step of 512 tokens": cross_entropy,
+        "step with RCRA": RCRA(model),
+        "step with replay": Replay(model, texts=2),
+    }
+    steps = [trainer(lora, ids), *(trainer(model, ids, loss) for loss in losses.values())]
     theirs, *ours = in_turn(steps, options)
-    for what, seconds in zip(("step of 512 tokens", "step with RCRA"), ours, strict=True):
-        yield row(what, "1.15x at most", seconds, theirs, "{:.2f} s".format)
+    for what, seconds in zip(losses, ours, strict=True):
+        yield row(what, seconds, theirs, "{:.2f} s".format)
     published = publisher.publish(model, form)
     served = peft.PeftModel.from_pretrained(base(), publisher.fetch(form))
     ours, theirs = in_turn([writer(m, ids, 16) for m in (served, lora)], options)
-    yield row("tokens a second", "1x", 16 / ours, 16 / theirs, "{:.1f}".format)
+    yield row("tokens a second", 16 / ours, 16 / theirs, "{:.1f}".format)
     if sent := published.recipes.get("expand"):
         full = published.recipes["full"]
         sizes = [format_bytes(sent), f"{format_bytes(full)} by full", f"{full / sent:.1f}x fewer"]
-        yield [f"{form}: bytes by expand", "25x fewer", *sizes]
+        yield [f"{form}: bytes by expand", *sizes]
 
 
 def main() -> None:
@@ -91,7 +95,7 @@ def main() -> None:
         os.environ["EPAUP_HOME"] = home
         with Publisher() as publisher:
             rows = [r for form in ("attention", "vocab") for r in compare(form, options, publisher)]
-    print_table(["", "target", "E-PAUP", "LoRA", "ratio"], rows)
+    print_table(["", "E-PAUP", "LoRA", "ratio"], rows)
 
 
 if __name__ == "__main__":
