@@ -19,10 +19,10 @@ lint: .venv/.test
 	$(BIN)/lint-imports
 
 bench: .venv/.bench
-	$(BIN)/python -m benchmarks.delivery
+	$(BIN)/python -m benchmarks.step
 
 pictures: .venv/.bench
-	$(BIN)/python -m benchmarks.delivery --chart docs/images/delivery.png
+	$(BIN)/python -m benchmarks.step --chart docs/images/step.png
 	$(BIN)/python -m benchmarks.recording docs/images/demo.svg $(BIN)/python -u examples/demo.py
 
 proto: .venv-protoc/.ready

@@ -43,9 +43,9 @@ def values_of(adapter):
     return weights[read_layout(weights).data_start :]
 
 
-def row(what, target, ours, peer, unit, met):
+def row(what, ours, peer, unit):
     figures = [f"{x * 1e3:.1f} ms" if unit == "s" else f"{x:,.0f} B" for x in (ours, peer)]
-    return what, target, *figures, f"{ours / peer:.4f}", "yes" if met else "NO"
+    return what, *figures, f"{ours / peer:.4f}"
 
 
 def lossless(run, publisher, repeats):
@@ -62,9 +62,7 @@ def lossless(run, publisher, repeats):
             ours = publisher.publish(after, f"{run.name}-step").recipes["delta"]
             coder = ZipNN(bytearray_dtype=dtype, delta_compressed_type="byte")
             peer = len(coder.compress(bytearray(data), delta_second_data=bytearray(old)))
-            yield row(
-                f"{run.name} {dtype} step", "<= 0.5 of ZipNN", ours, peer, "B", ours <= peer / 2
-            )
+            yield row(f"{run.name} {dtype} step, against ZipNN", ours, peer, "B")
 
 
 def whole_file(name, adapter, data, dtype, width, repeats):
@@ -92,13 +90,13 @@ def whole_file(name, adapter, data, dtype, width, repeats):
     payloads, theirs = encode(), bytes(coder.compress(copies.pop()))
     assert b"".join(decode()) == data == bytes(coder.decompress(theirs))
     ours, peer = full_size(adapter), len(theirs)
-    yield row(f"{name} whole", "<= 1.01 of ZipNN", ours, peer, "B", ours <= 1.01 * peer)
+    yield row(f"{name} whole, against ZipNN", ours, peer, "B")
     for verb, mine, other in (
         ("encode", encode, lambda: coder.compress(copies.pop())),
         ("decode", decode, lambda: coder.decompress(theirs)),
     ):
         ours, peer = seconds(mine, repeats), seconds(other, repeats)
-        yield row(f"{name} {verb}", "<= 1 of ZipNN", ours, peer, "s", ours <= peer)
+        yield row(f"{name} {verb}, against ZipNN", ours, peer, "s")
 
 
 def budgets(run, publisher, losses):
@@ -112,14 +110,14 @@ def budgets(run, publisher, losses):
         flags = f"--max-error {bound}"
         losses.append((run.name, flags, f"{done.error:.4f}", f"{bf16 / size:.1f}x", f"{loss:.4f}"))
         if bound == 0.1:
-            yield row(f"{run.name} {flags}", "<= 1/6 of bf16", size, bf16, "B", 6 * size <= bf16)
+            yield row(f"{run.name} {flags}, against bfloat16", size, bf16, "B")
     versions = [
         publisher.publish(run.step(number), f"{run.name}-0.01", budget=Budget(max_error=0.01))
         for number in range(1, trained.STEPS + 1)
     ]
-    size, worst = statistics.mean(v.wire_bytes for v in versions), max(v.error for v in versions)
-    met = 50 * size <= bf16 and worst <= 0.01
-    yield row(f"{run.name} --max-error 0.01, a step", "<= 1/50 of bf16", size, bf16, "B", met)
+    size = statistics.mean(version.wire_bytes for version in versions)
+    assert max(version.error for version in versions) <= 0.01
+    yield row(f"{run.name} --max-error 0.01, a step, against bfloat16", size, bf16, "B")
     loss = run.loss(publisher.fetch(versions[-1].name))
     what, exact = f"after {trained.STEPS} steps", run.loss(run.step(trained.STEPS))
     losses.append((run.name, f"the adapter {what}", "0", "", f"{exact:.4f}"))
@@ -141,7 +139,7 @@ def budget_time(publisher, scratch, repeats):
         if bound:
             ours, peer = statistics.median(found), statistics.median(times[None, version])
             what = f"84 MB --max-error {bound}, {version} version"
-            yield row(what, "< 5 of an exact publish", ours, peer, "s", ours < 5 * peer)
+            yield row(f"{what}, against an exact publish", ours, peer, "s")
 
 
 def main():
@@ -159,7 +157,7 @@ def main():
                 rows += budgets(run, publisher, losses)
         if "time" in parts:
             rows += budget_time(publisher, Path(scratch), arguments.repeats)
-    print_table(("WHAT", "TARGET", "EPAUP", "PEER", "RATIO", "MET"), rows)
+    print_table(("WHAT", "EPAUP", "PEER", "RATIO"), rows)
     if losses:
         print()
         print_table(("RUN", "WHAT", "ERROR", "UNDER BF16", "HELD-OUT LOSS"), losses)

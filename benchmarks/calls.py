@@ -11,11 +11,10 @@ from urllib.parse import urlsplit
 
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from benchmarks.delivery import settle
 from benchmarks.harness import practice
-from benchmarks.harness.inputs import ADAPTERS
+from benchmarks.harness.inputs import ADAPTERS, REAL_RATE
 from benchmarks.harness.links import Link
-from benchmarks.harness.rows import Row, medians
+from benchmarks.harness.rows import Row, medians, settle
 from epaup.formats.release import blob_id
 from epaup.system import disk
 from epaup.transport import connection
@@ -52,7 +51,7 @@ class Bench:
         )
 
     def step(self):
-        return self._training.step().save(self.fleet.folder / "adapter")
+        return self._training.step(REAL_RATE).save(self.fleet.folder / "adapter")
 
     def empty_call(self):
         self._health.Check(health_pb2.HealthCheckRequest())

@@ -9,12 +9,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.delivery import settle
 from benchmarks.harness import practice
 from benchmarks.harness.actors import Actor
-from benchmarks.harness.inputs import ADAPTERS
+from benchmarks.harness.inputs import ADAPTERS, REAL_RATE
 from benchmarks.harness.links import link
-from benchmarks.harness.rows import Row, on_the_wire
+from benchmarks.harness.rows import Row, on_the_wire, settle
 from epaup.system.progress import format_bytes
 from tests.fleet import Fleet
 from tests.synthetic import WEIGHTS, Training
@@ -44,7 +43,7 @@ class Stepper:
 
     def publish(self, steps):
         for _ in range(steps):
-            self._publisher.publish(self._training.step().save(self._folder), "a")
+            self._publisher.publish(self._training.step(REAL_RATE).save(self._folder), "a")
 
 
 class Joiner:

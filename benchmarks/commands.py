@@ -13,11 +13,10 @@ import epaup
 import epaup_proto
 import epaup_rx
 import epaup_tx
-from benchmarks.delivery import settle
 from benchmarks.harness import practice
-from benchmarks.harness.inputs import ADAPTERS
+from benchmarks.harness.inputs import ADAPTERS, REAL_RATE
 from benchmarks.harness.links import Link
-from benchmarks.harness.rows import Row, medians
+from benchmarks.harness.rows import Row, medians, settle
 from tests.fleet import BIN, Fleet
 from tests.synthetic import Training
 
@@ -34,7 +33,7 @@ class Shell:
         self.tx("publish", self.step(), "--name", "served", "--wait")
 
     def step(self):
-        return self._training.step().save(self.adapter)
+        return self._training.step(REAL_RATE).save(self.adapter)
 
     def fresh(self, kind):
         return f"{kind}-{next(self._numbers)}"

@@ -151,8 +151,7 @@ def main() -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
     print(f"{name}, PyTorch {torch.__version__}")
     header = ["from", "size", "epaup", "safetensors", "fastsafetensors"]
-    target = ("target", "", "", "2x", "over 1x", "0 MB", 1, "dma")
-    print_table([*header, "host memory", "copies", "route"], [target, *rows])
+    print_table([*header, "host memory", "copies", "route"], rows)
 
 
 def save_small(folder: Path) -> Path:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 import shutil
 import statistics
 import tempfile
@@ -10,27 +9,16 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from benchmarks.harness import practice
 from benchmarks.harness.actors import Actor
-from benchmarks.harness.inputs import ADAPTERS, DTYPES, save_steps
+from benchmarks.harness.inputs import ADAPTERS, DTYPES, REAL_RATE, save_steps
 from benchmarks.harness.links import RATES, link
+from benchmarks.harness.rows import settle
 from epaup.cli.terminal import print_table
 from epaup.formats import safetensors
 from epaup.system.progress import format_bytes
-from epaup.transport.channel import chunks_of
 from tests.fleet import Fleet
 from tests.synthetic import WEIGHTS
-
-TARGETS = {
-    ("loopback", "first"): "1x",
-    ("1gbit", "first"): "1.5x",
-    ("100mbit", "first"): "95% full",
-    ("loopback", "step"): "1.5x",
-    ("1gbit", "step"): "3x",
-    ("100mbit", "step"): "6x",
-}
 
 
 class Delivery(NamedTuple):
@@ -120,18 +108,6 @@ def epaup_pair(folder, wire, far_publisher=False):
             yield trainer, server
 
 
-def settle(adapter):
-    """So that no run pays for the last one's writes, or for memory that a hypervisor took back.
-
-    The adapter is read once, so that it is in the page cache, as it is when it has just been saved.
-    """
-    os.sync()
-    for _ in chunks_of(adapter / WEIGHTS):
-        pass
-    time.sleep(0.2)
-    np.ones(min(1 << 30, 16 * (adapter / WEIGHTS).stat().st_size), np.uint8)
-
-
 class Practice:
     """Today's practice, set up across a link."""
 
@@ -190,7 +166,7 @@ class Epaup:
         return ended - began
 
 
-def measure(link_name, adapter, dtype, runs, seed=0, rate=1e-5, far_publisher=False):
+def measure(link_name, adapter, dtype, runs, seed=0, rate=REAL_RATE, far_publisher=False):
     """The median first delivery and next step, and the seconds of a rollback."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -232,35 +208,25 @@ def main():
     )
     parser.add_argument("--adapter", choices=ADAPTERS, default="84MB")
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
-    parser.add_argument("--rate", type=float, default=1e-5, help="the size of a training step")
+    parser.add_argument("--rate", type=float, default=REAL_RATE, help="the size of a training step")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--chart", type=Path, help="a PNG to draw the results in")
     args = parser.parse_args()
-    is_headline = (args.adapter, args.dtype) == ("84MB", "bfloat16")
     rows = []
     rollbacks = []
-    by_link = {}
     for name in args.links:
-        by_link[name], rollback = measure(
-            name, args.adapter, args.dtype, args.runs, args.seed, args.rate
-        )
+        kinds, rollback = measure(name, args.adapter, args.dtype, args.runs, args.seed, args.rate)
         rollbacks.append(f"{name} {rollback:.3f} s")
-        for kind, got in by_link[name].items():
+        for kind, got in kinds.items():
             seconds = [f"{taken:.3f}" for taken in (got.plain, got.zipnn, got.epaup)]
             full = f"{got.full:.0%}" if got.full else "-"
-            target = TARGETS.get((name, kind), "-") if is_headline else "-"
             faster = f"{got.peer / got.epaup:.2f}x"
-            rows.append([name, kind, *seconds, faster, format_bytes(got.sent), full, target])
+            rows.append([name, kind, *seconds, faster, format_bytes(got.sent), full])
     title = f"{args.adapter.replace('MB', ' MB')} in {args.dtype}"
     print(f"{title}, seconds, median of {args.runs}")
-    header = "LINK, DELIVERY, PRACTICE, WITH ZIPNN, EPAUP, FASTER, SENT, LINK FULL, TARGET"
+    header = "LINK, DELIVERY, PRACTICE, WITH ZIPNN, EPAUP, FASTER, SENT, LINK FULL"
     print_table(header.split(", "), rows)
     print(f"one rollback: {', '.join(rollbacks)}")
-    if args.chart:
-        from benchmarks.harness.chart import draw
-
-        draw(by_link, f"From publish to mapped tensors, {title}", args.chart)
 
 
 if __name__ == "__main__":

@@ -52,9 +52,9 @@ def compare(name, base, tuned, out, rank):
     took = time.perf_counter() - began
     speed, excess = peer_seconds / took, made.error / peer_error
     times, errors = (f"{took:.2f} s", f"{peer_seconds:.2f} s"), (made.error, peer_error)
-    yield f"{name} time", ">= 10x faster", *times, f"{speed:.1f}x", verdict(speed >= 10)
+    yield f"{name} time", *times, f"{speed:.1f}x"
     errors = [f"{error:.4f}" for error in errors]
-    yield f"{name} error", "<= 1.01", *errors, f"{excess:.4f}", verdict(excess <= 1.01)
+    yield f"{name} error", *errors, f"{excess:.4f}"
 
 
 def synthetic(scratch, width, layers):
@@ -97,10 +97,6 @@ def peak_growth(*arguments):
     return peak - start
 
 
-def verdict(met):
-    return "yes" if met else "NO"
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     trained.add_arguments(parser)
@@ -119,9 +115,8 @@ def main():
         rows += compare(name, base, moved, scratch / "timed", rank)
         grown = peak_growth(base, moved, scratch / "measured")
         sizes = (f"{grown / 1e6:.0f} MB", f"{largest / 1e6:.0f} MB", f"{grown / largest:.1f}")
-        target = "<= 4 of the largest tensor in float32"
-        rows.append((f"{name} memory", target, *sizes, verdict(grown <= 4 * largest)))
-    print_table(("WHAT", "TARGET", "EPAUP", "PEER", "RATIO", "MET"), rows)
+        rows.append((f"{name} memory, against its largest tensor in float32", *sizes))
+    print_table(("WHAT", "EPAUP", "PEER", "RATIO"), rows)
     print("\nheld-out loss: base {:.4f}, tuned {:.4f}, extracted {:.4f}".format(*losses))
 
 

@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=15)
     options = parser.parse_args()
     torch.manual_seed(0)
-    header = ["update", "epaup", "svd_lowrank", "faster (target 50x)", "our error", "its error"]
+    header = ["update", "epaup", "svd_lowrank", "faster", "our error", "its error"]
     print_table(header, [compare(size, options.rank, options.repeats) for size in options.sizes])
 
 

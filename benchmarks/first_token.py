@@ -16,10 +16,10 @@ import peft
 import torch
 from peft.utils.hotswap import hotswap_adapter
 
-from benchmarks.delivery import settle
 from benchmarks.harness import practice
 from benchmarks.harness.actors import Actor
 from benchmarks.harness.links import RATES, link
+from benchmarks.harness.rows import settle
 from benchmarks.swap import add_arguments, load_base, save_steps
 from epaup.cli.terminal import print_table
 from epaup.formats.base_model import download_base
@@ -135,8 +135,8 @@ def main() -> None:
         f"{format_bytes(size)} in {arguments.dtype}, {arguments.link}, median of {arguments.steps}"
     )
     print_table(
-        ["", "target", "epaup", "practice", "with ZipNN", "ratio"],
-        [("publish to first token", "2x", *times, ratio)],
+        ["", "epaup", "practice", "with ZipNN", "ratio"],
+        [("publish to first token", *times, ratio)],
     )
     print(
         f"epaup sent {format_bytes(got['size'])}; the token takes {1000 * got['alone']:.0f} ms of each"

@@ -151,18 +151,18 @@ def main() -> None:
         over_http, by_call = added_to_first_token(Path(scratch, "a"), client, arguments.requests)
         usual, longest = gaps_during_swaps(Path(scratch, "b"), client, arguments)
 
-    def gap(what: str, target: str, ms: float) -> tuple[str, ...]:
-        return what, target, f"{ms:.0f} ms", f"{usual:.0f} ms", f"{ms / usual:.2f}x"
+    def gap(what: str, ms: float) -> tuple[str, ...]:
+        return what, f"{ms:.0f} ms", f"{usual:.0f} ms", f"{ms / usual:.2f}x"
 
     first = (f"{over_http:.2f} ms", f"{by_call:.2f} ms", f"+{over_http - by_call:.2f} ms")
     print_table(
-        ["", "target", "epaup", "baseline", "result"],
+        ["", "epaup", "baseline", "result"],
         [
-            ("median time to first token", "under +2 ms", *first),
-            gap("longest gap, median swap", "under 2x", statistics.median(longest["swap"])),
-            gap(f"longest gap, worst of {arguments.steps} swaps", "under 2x", max(longest["swap"])),
-            gap("longest gap with no swap", "", max(longest["quiet"])),
-            gap("longest gap, a swap to another rank", "", max(longest["structure"])),
+            ("median time to first token", *first),
+            gap("longest gap, median swap", statistics.median(longest["swap"])),
+            gap(f"longest gap, worst of {arguments.steps} swaps", max(longest["swap"])),
+            gap("longest gap with no swap", max(longest["quiet"])),
+            gap("longest gap, a swap to another rank", max(longest["structure"])),
         ],
     )
 

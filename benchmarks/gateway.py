@@ -202,10 +202,10 @@ def main() -> None:
     loads = (f"{loading:.2f} s", f"{copying:.2f} s", f"{copying / loading:.2f}x")
     requests = (f"{through:.2f} ms", f"{direct:.2f} ms", f"+{through - direct:.2f} ms")
     print_table(
-        ["", "target", "epaup", "baseline", "result"],
+        ["", "epaup", "baseline", "result"],
         [
-            ("load call to both samplers running", "under 1 s, and 2x", *loads),
-            ("one request", "under +2 ms", *requests),
+            ("load call to both samplers running", *loads),
+            ("one request", *requests),
         ],
     )
     if sent:

@@ -57,7 +57,7 @@ def main():
             peaks, has_torch = watch(publisher, fleet.server, receiver)
             rows.append([kind, *map(format_bytes, peaks), "yes" if has_torch else "no"])
         size = format_bytes((folder / WEIGHTS).stat().st_size)
-    print(f"{size}, sampled every 5 ms; the target is under 200 MB")
+    print(f"{size}, sampled every 5 ms")
     print_table(["DELIVERY", "PUBLISHER", "TRANSMITTER", "RECEIVER", "TORCH"], rows)
 
 

@@ -149,8 +149,8 @@ def main() -> None:
     for name, (small, _), (large, peak) in zip(jobs, *results, strict=True):
         times = [f"{small:.2f} s", f"{large:.2f} s", f"{large / small:.1f}x"]
         rows.append([name, *times, f"{large / reading:.1f}x", format_bytes(peak) if peak else "-"])
-    header = [f"d = {options.width:,}", *(f"V = {size:,}" for size in sizes), "growth (4x at most)"]
-    print_table([*header, "of reading (vocab: 3x at most)", "memory (under 2 GB)"], rows)
+    header = [f"d = {options.width:,}", *(f"V = {size:,}" for size in sizes), "growth"]
+    print_table([*header, "of reading", "memory"], rows)
 
 
 if __name__ == "__main__":

@@ -28,14 +28,9 @@ def main():
             time.sleep(outage)
             wire.set_silent(False)
             returned = time.monotonic()
-            rows.append(
-                [
-                    f"{outage:g} s",
-                    f"{server.call('receive', 'a', version)[0] - returned:.1f} s",
-                    "10 s",
-                ]
-            )
-    print_table(["OUTAGE", "CURRENT AFTER", "TARGET"], rows)
+            seconds = server.call("receive", "a", version)[0] - returned
+            rows.append([f"{outage:g} s", f"{seconds:.1f} s"])
+    print_table(["OUTAGE", "CURRENT AFTER"], rows)
 
 
 if __name__ == "__main__":

@@ -8,13 +8,14 @@ The model has Llama-3-8B's shapes, with a float32 LoRA on every linear layer. Th
   practice   a cast and save_file, then sign, nginx, curl, verify, load_file and a copy
   xor        a cast, XOR with the last step and zstd, through nginx on an open connection
 
-Only practice signs anything, and every peer's sampler hears of a new step for free.
+The first three need one machine, and the last two cross a link. Only practice signs anything, and
+every peer's sampler hears of a new step for free. Times are means, since every few steps epaup
+also stores the whole adapter for new receivers.
 """
 
 import argparse
 import contextlib
 import json
-import os
 import shutil
 import statistics
 import subprocess
@@ -22,7 +23,6 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ import psutil
 from benchmarks.harness import links, practice
 from benchmarks.harness.actors import Actor
 from benchmarks.harness.delay import distant_link
+from benchmarks.harness.rows import settle
 from epaup.cli.terminal import print_table
 from epaup.system.progress import format_bytes
 from tests.fleet import Daemon, clean_environment
@@ -39,31 +40,30 @@ from tests.fleet import Daemon, clean_environment
 TRANSMITTER = [sys.executable, "-c", "from epaup_tx.cli.main import main; main()"]
 ROUND_TRIP = 0.02
 REAL_BITS = "2.9 bits a value in bfloat16, and 18.9 in float32"
-FOLDER_RATE = 4e-5
-"""The step at which the 2 GB folder's Gaussian weights cost as many bits as real ones."""
+
+
+SETTINGS = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "max-error": {"max_error": 0.01}}
+"""The budget of each. The first is the default."""
+LINKS = ("loopback", "1gbit", "100mbit")
 
 
 class Row(NamedTuple):
-    budget: dict
-    peers: tuple = ("hotswap", "load", "bare")
-    link: str = "loopback"
-    rank_factor: int = 1
+    link: str
+    setting: str
+
+    @property
+    def budget(self):
+        return SETTINGS[self.setting]
 
     @property
     def dtype(self):
         return self.budget.get("dtype", "float32")
 
-
-BFLOAT16 = {"dtype": "bfloat16"}
-ROWS = {
-    "bfloat16": Row(BFLOAT16),
-    "float32": Row({}),
-    "max-error": Row({"max_error": 0.01}, peers=()),
-    "rank-128": Row(BFLOAT16, rank_factor=8),
-    "1gbit": Row(BFLOAT16, ("practice", "xor"), "1gbit"),
-    "100mbit": Row(BFLOAT16, ("practice", "xor"), "100mbit"),
-}
-FOLDER_ROW = "2gb-folder"
+    @property
+    def peers(self):
+        if "max_error" in self.budget:
+            return ()
+        return ("hotswap", "load", "bare") if self.link == "loopback" else ("practice", "xor")
 
 
 class Timing(NamedTuple):
@@ -103,7 +103,8 @@ class Pair:
         pids = self.trainer.process.pid, transmitter.pid, self.sampler.process.pid
         self._processes = [psutil.Process(pid) for pid in pids]
 
-    def by_epaup(self, name, version, row):
+    def by_epaup(self, version, row):
+        name = row.setting
         before = self._cpu_seconds()
         self.sampler.start("receive", name, version)
         began, resumed = self.trainer.call("submit", name, row.budget)
@@ -142,48 +143,38 @@ class Pair:
         return [sum(process.cpu_times()[:2]) for process in self._processes]
 
 
-def measure(pair, name, row, runs):
-    """Each contender's median step, and the number of values. Two steps come first, to warm up."""
+def measure(pair, row, runs):
+    """Each contender's mean step. Two steps come first, to warm up."""
     timings = defaultdict(list)
     for version in range(1, runs + 3):
-        values = pair.trainer.call("train")
+        pair.trainer.call("train")
         for peer in row.peers:
-            os.sync()  # So that no one pays for another's writes.
+            settle()
             timings[peer].append(pair.by_peer(peer, version, row))
-        os.sync()
-        timings["epaup"].append(pair.by_epaup(name, version, row))
-    return {who: _median(steps[2:]) for who, steps in timings.items()}, values
+        settle()
+        timings["epaup"].append(pair.by_epaup(version, row))
+    return {who: _mean(steps[2:]) for who, steps in timings.items()}
 
 
-def measure_folder(adapter):
-    from benchmarks import delivery
-    from benchmarks.harness.inputs import ADAPTERS
-
-    step = delivery.measure("1gbit", adapter, "bfloat16", runs=1, rate=FOLDER_RATE)[0]["step"]
-    modules, rank = ADAPTERS[adapter]
-    timings = {"epaup": Timing(step.epaup, 0, step.sent), "practice": Timing(step.peer, 0)}
-    return timings, rank * sum(map(sum, modules.values()))
-
-
-def _median(timings):
+def _mean(timings):
     seconds, pause, sent, cpu, _ = zip(*timings, strict=True)
-    each_cpu = tuple(map(statistics.median, zip(*cpu, strict=True)))
-    return Timing(*map(statistics.median, (seconds, pause, sent)), each_cpu, max(seconds))
+    each_cpu = tuple(map(statistics.mean, zip(*cpu, strict=True)))
+    return Timing(*map(statistics.mean, (seconds, pause, sent)), each_cpu, max(seconds))
 
 
-def print_timings(results):
+def print_timings(results, values):
     lines = []
-    for name, (timings, values) in results.items():
+    for row, timings in results.items():
         for who, timing in sorted(timings.items(), key=lambda item: item[0] != "epaup"):
             is_ours = who == "epaup"
             lines.append(
                 [
-                    name if is_ours else "",
+                    f"{row.link}, {row.setting}" if is_ours else "",
                     who,
                     f"{timing.seconds:.3f}",
-                    f"{timing.slowest:.3f}" if timing.slowest else "",
+                    f"{timing.slowest:.3f}",
                     "" if is_ours else f"{timing.seconds / timings['epaup'].seconds:.2f}x",
-                    f"{1000 * timing.pause:.1f}" if timing.pause else "",
+                    f"{1000 * timing.pause:.1f}",
                     format_bytes(timing.sent) if timing.sent else "",
                     f"{8 * timing.sent / values:.1f}" if timing.sent else "",
                     " + ".join(f"{seconds:.2f}" for seconds in timing.cpu),
@@ -195,58 +186,12 @@ def print_timings(results):
     print(f"Real steps of SmolLM2-135M on GSM8K, at a rate of 1e-5, cost {REAL_BITS}.")
 
 
-def print_targets(results, on_gpu):
-    times = {name: {who: t.seconds for who, t in row.items()} for name, (row, _) in results.items()}
-    lines = []
-
-    def at_most(what, value, target, unit):
-        lines.append([what, f"{value:.3g}{unit}", f"at most {target}{unit}", _met(value <= target)])
-
-    def faster(name, peer, target):
-        if name in times:
-            ratio = times[name][peer] / times[name]["epaup"]
-            what = f"{name}, against {peer}"
-            lines.append([what, f"{ratio:.2f}x", f"at least {target}x", _met(ratio >= target)])
-
-    pause = results["bfloat16"][0]["epaup"].pause if "bfloat16" in results else None
-    if on_gpu:
-        for name, target in (("bfloat16", 0.11), ("float32", 0.28), ("rank-128", 0.6)):
-            if name in times:
-                at_most(name, times[name]["epaup"], target, " s")
-        faster("bfloat16", "hotswap", 4)
-        faster("bfloat16", "bare", 1)
-        if pause:
-            at_most("the trainer's pause", 1000 * pause, 5, " ms")
-    else:
-        faster("bfloat16", "load", 1.5)
-        if pause:
-            at_most("the trainer's pause, of load", pause / times["bfloat16"]["load"], 0.125, "")
-    faster("1gbit", "practice", 3)
-    faster("1gbit", "xor", 1.5)
-    if "max-error" in times and "bfloat16" in times:
-        ratio = times["max-error"]["epaup"] / times["bfloat16"]["epaup"]
-        at_most("max-error, of bfloat16", ratio, 3, "")
-    faster(FOLDER_ROW, "practice", 3.5)
-    print_table(["", "MEASURED", "TARGET", "MET"], lines)
-
-
-def _met(is_met):
-    return "yes" if is_met else "no"
-
-
-def choose_rows(asked, on_gpu):
-    """Without those that this machine cannot run, so that no one finds out after minutes."""
-    slow_rows = ["rank-128"] if on_gpu else ["1gbit", FOLDER_ROW]
-    rows = []
-    for name in asked or ["bfloat16", "float32", "max-error", *slow_rows]:
-        is_shaped = name == FOLDER_ROW or ROWS[name].link != "loopback"
-        if is_shaped and not (shutil.which("nginx") and links.can_shape()):
-            print(f"{name} is left out: it needs Linux, root, iproute2 and nginx")
-        elif name == FOLDER_ROW and not find_spec("zipnn"):
-            print(f"{name} is left out: it needs `pip install '.[bench]'`")
-        else:
-            rows.append(name)
-    return rows
+def usable(link_names):
+    """Without those that this machine cannot make, so that no one finds out after minutes."""
+    if set(link_names) == {"loopback"} or (shutil.which("nginx") and links.can_shape()):
+        return link_names
+    print("Only loopback is measured: other links need Linux, root, iproute2 and nginx.")
+    return ["loopback"]
 
 
 def main():
@@ -254,29 +199,28 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--device", default="cpu", help="cpu, or cuda")
-    parser.add_argument("--rows", nargs="+", choices=[*ROWS, FOLDER_ROW])
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--runs", type=int, default=8)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--folder", default="2GB", help=f"a smaller size for {FOLDER_ROW}: 10MB")
+    parser.add_argument("--chart", type=Path, help="a PNG to draw the results in")
     args = parser.parse_args()
-    on_gpu = args.device != "cpu"
-    names = choose_rows(args.rows, on_gpu)
-    by_setup = defaultdict(list)
-    for name in names:
-        if name in ROWS:
-            by_setup[ROWS[name].link, args.rank * ROWS[name].rank_factor].append(name)
     results = {}
-    for (link_name, rank), rows in by_setup.items():
+    for link_name in usable(args.links):
         with contextlib.ExitStack() as stack:
-            pair = Pair(stack, link_name, rank, args.layers, args.device)
-            results.update({name: measure(pair, name, ROWS[name], args.runs) for name in rows})
-    if FOLDER_ROW in names:
-        results[FOLDER_ROW] = measure_folder(args.folder)
-    print(f"{args.layers} layers at rank {args.rank} on {args.device}, median of {args.runs} steps")
-    print(f"Shaped links have {1000 * ROUND_TRIP:.0f} ms of round trip, but for {FOLDER_ROW}.")
-    print_timings(results)
-    print_targets(results, on_gpu)
+            pair = Pair(stack, link_name, args.rank, args.layers, args.device)
+            values = pair.trainer.call("count_values")
+            for setting in args.settings:
+                row = Row(link_name, setting)
+                results[row] = measure(pair, row, args.runs)
+    print(f"{args.layers} layers at rank {args.rank} on {args.device}, mean of {args.runs} steps")
+    print(f"Shaped links have {1000 * ROUND_TRIP:.0f} ms of round trip.")
+    print_timings(results, values)
+    if args.chart:
+        from benchmarks.harness.chart import draw
+
+        draw(results, f"One training step of a rank-{args.rank} LoRA, in seconds", args.chart)
 
 
 if __name__ == "__main__":

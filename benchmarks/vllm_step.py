@@ -124,8 +124,8 @@ def main() -> None:
     print(f"Rank {arguments.rank} as {arguments.dtype or 'float32'}, median of {arguments.steps}")
     times = [f"{1000 * seconds:.0f} ms" for seconds in (ours, direct)]
     print_table(
-        ["", "target", "epaup", "vLLM's own load call", "ratio"],
-        [("step to first token", "1x", *times, f"{direct / ours:.2f}x")],
+        ["", "epaup", "vLLM's own load call", "ratio"],
+        [("step to first token", *times, f"{direct / ours:.2f}x")],
     )
 
 

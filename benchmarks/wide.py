@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks import calls, cold, commands, delivery
 from benchmarks.harness.rows import Row, on_the_wire
 
-HEADER = ["", "epaup", "Practice: faster by", "Limit: times it", "Ahead, or within 1.5x"]
+HEADER = ["", "epaup", "Practice: faster by", "Limit: times it"]
 
 
 def deliveries(adapter, dtype, runs, seed, far_publisher=False):
@@ -34,7 +34,7 @@ def cases(seed):
             yield f"deliver-{adapter}-{dtype}", partial(deliver, adapter, dtype, runs)
         yield f"far-{adapter}", partial(deliver, adapter, "bfloat16", runs, far_publisher=True)
     for adapter in ("10MB", "100MB"):
-        yield f"cold-{adapter}", partial(cold.rows, adapter, 1000)
+        yield f"cold-{adapter}", partial(cold.rows, adapter, 40)
     for adapter, runs in (("100KB", 9), ("1MB", 9), ("moe", 3), ("2GB", 1)):
         yield f"commands-{adapter}", partial(commands.moving_rows, adapter, runs)
     yield "commands-other", partial(commands.other_rows, 7)

@@ -30,9 +30,11 @@ ADAPTERS = {
     "moe-x10": (experts(150_000), 8),
 }
 DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+REAL_RATE = 4e-5
+"""The step at which these Gaussian weights change by as many bits as real ones early in a run."""
 
 
-def save_steps(folders, adapter, dtype="bfloat16", seed=0, rate=1e-5):
+def save_steps(folders, adapter, dtype="bfloat16", seed=0, rate=REAL_RATE):
     """Fill each folder with the adapter one training step after the last."""
     modules, rank = ADAPTERS[adapter]
     code = DTYPES[dtype]

@@ -1,13 +1,19 @@
-"""One line of the wide table, and the timing that its quick lines share."""
+"""One line of the wide table, and the timing that the benchmarks share."""
 
+import os
 import statistics
 import time
 from typing import NamedTuple
 
+import numpy as np
+
+from epaup.lora import WEIGHTS
 from epaup.system.progress import format_bytes
+from epaup.transport.channel import chunks_of
 
 # Of each 1,514 bytes on a link, TCP carries 1,448.
 _GIGABIT_BYTES = 1e9 / 8 * 1448 / 1514
+_MOST_TOUCHED_BYTES = 1 << 30
 
 
 class Row(NamedTuple):
@@ -20,7 +26,6 @@ class Row(NamedTuple):
     limit_is: str = ""
 
     def cells(self):
-        is_met = (self.peer or 0) > self.epaup or self.epaup <= 1.5 * (self.limit or 0)
         return [
             self.what,
             _time(self.epaup),
@@ -28,13 +33,26 @@ class Row(NamedTuple):
             f"{self.limit_is}, {_time(self.limit)}: {self.epaup / self.limit:.1f}x"
             if self.limit
             else "-",
-            "yes" if is_met else "no",
         ]
 
 
 def on_the_wire(size):
     """The limit for these bytes at 1 Gbit/s."""
     return size / _GIGABIT_BYTES, f"{format_bytes(size)} on the wire"
+
+
+def settle(adapter=None):
+    """So that no run pays for the last one's writes, or for memory that a hypervisor took back.
+
+    A saved adapter is read once, so that it is in the page cache, as it is when just saved.
+    """
+    os.sync()
+    touched = _MOST_TOUCHED_BYTES
+    if adapter:
+        size = sum(map(len, chunks_of(adapter / WEIGHTS)))
+        touched = min(touched, 16 * size)
+    time.sleep(0.2)
+    np.ones(touched, np.uint8)
 
 
 def medians(works, runs, prepare=lambda: None):

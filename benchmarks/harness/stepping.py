@@ -86,10 +86,12 @@ class Trainer:
         self.close = self._publisher.close
 
     def train(self):
-        """Move every weight as a step of Adam does. Gives how many there are."""
+        """Move every weight as a step of Adam does."""
         for weight in self._factors.values():
             weight.add_(torch.randn_like(weight), alpha=_SIZE_OF_STEP)
         _now()
+
+    def count_values(self):
         return sum(weight.numel() for weight in self._factors.values())
 
     def checksum(self, dtype):
@@ -128,8 +130,7 @@ class Trainer:
     def xor(self, dtype):
         """XOR with the last step's bytes, then zstd on every core. Also gives the bytes sent."""
         began = _now()
-        count = sum(weight.numel() for weight in self._factors.values())
-        flat = torch.empty(count, dtype=getattr(torch, dtype))
+        flat = torch.empty(self.count_values(), dtype=getattr(torch, dtype))
         torch._foreach_copy_(_split_like(flat, self._factors), list(self._factors.values()))
         copied = _now()
         words = flat.view(torch.int16).numpy()
