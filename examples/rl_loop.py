@@ -1,7 +1,11 @@
 """Publish a policy at each step to two samplers, and record which version made each sample.
 
 Each sampler is a process with a Receiver, which loads every new version into its own model.
-Start `epaup-tx serve`, then run this. The task is a toy that rewards tokens with even ids.
+The task is a toy that rewards tokens with even ids. It needs no GPU.
+
+    pip install '.[peft]'
+    epaup-tx serve &
+    python examples/rl_loop.py
 """
 
 import argparse

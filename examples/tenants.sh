@@ -5,9 +5,11 @@
 # Finally, delete a tenant.
 #
 #   tenants.sh VLLM_URL TENANTS NEW_VERSION
+#   tenants.sh http://127.0.0.1:8000 ./tenants ./acme-v2
 #
 # TENANTS is a folder with an adapter's folder for each of two or more tenants. NEW_VERSION is a
 # new adapter for the first. Start `epaup-tx serve` first, and vLLM as docs/engines.md shows.
+# Do not start `epaup-rx serve`, since this script runs its own. It needs curl.
 # The variables FRONT and METRICS set the addresses for requests and for metrics. MAX_SLOWDOWN
 # sets how many times slower than the current version the canary may be.
 set -euo pipefail

@@ -3,9 +3,13 @@
 #
 #   [MAX_ERROR=0.1] thin_link.sh BASE DATA [OPTIONS FOR train]
 #
+# BASE is a Hub id or a folder. DATA is a file of lines like {"prompt": "...", "completion": "..."}.
+# The adapter is saved in ./field, and published as "field". Both machines need
+# `pip install '.[peft]'`.
+#
 # Run these once beforehand, and copy invite.txt to the far machine. That machine needs no retry
 # loop, because it reconnects and resumes by itself.
-#   here:   epaup-tx serve --listen 0.0.0.0:7443
+#   here:   epaup-tx serve --listen 0.0.0.0:7443 &
 #           epaup-tx invite --names field > invite.txt
 #   there:  epaup-rx serve --invite invite.txt --model BASE --listen 127.0.0.1:8000
 set -euo pipefail
