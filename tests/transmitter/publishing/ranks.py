@@ -106,6 +106,20 @@ def check_callback(publisher, name, model, twin):
     assert_published(publisher, callback.name, twin)
 
 
+def check_write_to_the_base(publisher, name, model):
+    """As when a trainer merges the adapter into the base, and starts another."""
+    is_fsdp1 = isinstance(model, fsdp.FullyShardedDataParallel)
+    publisher.publish(model, name)
+    with model.summon_full_params(model) if is_fsdp1 else contextlib.nullcontext():
+        for key, weight in model.named_parameters():
+            if key.endswith("base_layer.weight"):
+                weight.data.fill_(0.5)
+    publisher.publish(model, name)
+    folder = publisher.fetch(name, FOLDER / f"store-{RANK}")
+    samples = {s.tensor: s for s in read_fingerprint((folder / FINGERPRINT_FILE).read_bytes())}
+    assert set(samples["model.layers.0.self_attn.q_proj.weight"].values) == {0.5}
+
+
 def check_mixed_precision(publisher):
     """A forward pass leaves bfloat16 copies where the float32 parameters were."""
     precision = fsdp.MixedPrecisionPolicy(param_dtype=torch.bfloat16)
@@ -156,6 +170,8 @@ def main():
         for name, spread in ways.items():
             model, twin = check_steps(publisher, name, spread)
             check_callback(publisher, name, model, twin)
+            if name != "ddp":
+                check_write_to_the_base(publisher, name, model)
             print(name, "passed", flush=True)
         with pytest.raises(InputError, match="no stable version"):  # Rank 0's error reaches all.
             publisher.publish(model, "new", canary="10%")

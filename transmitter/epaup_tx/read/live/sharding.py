@@ -41,8 +41,7 @@ class Weights:
             if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
                 signature += id(tensor), _times_written(tensor)
         # PEFT merges through `.data`, which leaves no trace but in the values.
-        every = max(1, len(adapted) // _WATCHED_LAYERS)
-        return [*signature, *map(_first_values, adapted[::every])]
+        return [*signature, *map(_first_values, _watched(adapted))]
 
     def described(self) -> Mapping[str, Tensor]:
         """Every tensor with its whole shape, though perhaps with no values."""
@@ -66,13 +65,20 @@ class _Sharded(Weights):
     is_sharded = True
 
     def signature(self) -> list[Any]:
-        return [(name, tensor.requires_grad) for name, tensor in self.tree.tensors.items()]
+        signature = [(name, tensor.requires_grad) for name, tensor in self.tree.tensors.items()]
+        # Gathering writes to a weight too, so only its values show a merge or a new base.
+        adapted = [f"{p}weight" for p in self.tree.prefixes if p.endswith(".base_layer.")]
+        return [*signature, *self._peek(_watched(adapted))]
 
     def described(self) -> Mapping[str, Tensor]:
         return _without_values(self.tree.tensors)
 
     def agree(self, call: Callable[[], T]) -> T:
         return on_first_rank(call)
+
+    def _peek(self, names: Sequence[str]) -> list[bytes]:
+        """How each begins, of those that exist. They are gathered one at a time."""
+        return [_first_bytes(self.gather([name])[0]) for name in names if name in self.tree.tensors]
 
 
 class _DTensors(_Sharded):
@@ -120,6 +126,14 @@ class _Fsdp1(_Sharded):
     def sample(self, names: Sequence[str]) -> dict[str, Matrix]:
         return self._read(names, _first_rows)
 
+    def _peek(self, names: Sequence[str]) -> list[bytes]:
+        if "" in self._units:
+            root: Any = self._units[""]
+            root.check_is_root()  # Or FSDP would take the first that is opened for its root.
+        else:
+            self._outside_units()
+        return list(self._read(names, _first_bytes).values())
+
     def _read(self, names: Sequence[str], copy: Callable[[Tensor], T]) -> dict[str, T]:
         by_unit = defaultdict(list)
         for name in names:
@@ -127,7 +141,8 @@ class _Fsdp1(_Sharded):
         copies = {}
         for prefix, wanted in by_unit.items():
             with self._opened(prefix) as opened:
-                copies.update({name: copy(opened[name].detach()) for name in wanted})
+                found = [name for name in wanted if name in opened]
+                copies.update({name: copy(opened[name].detach()) for name in found})
         return copies
 
     @contextlib.contextmanager
@@ -188,6 +203,15 @@ def has_counted(counter: Tensor) -> bool:
 
 def _times_written(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def _watched(adapted: Sequence[T]) -> Sequence[T]:
+    return adapted[:: max(1, len(adapted) // _WATCHED_LAYERS)]
+
+
+def _first_bytes(weight: Tensor) -> bytes:
+    """Whatever its dtype, since a quantised weight is stored under any."""
+    return bytes(weight.detach().flatten()[:_WATCHED_VALUES].view(torch.uint8).tolist())
 
 
 def _first_values(weight: Tensor) -> bytes:
