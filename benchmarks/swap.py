@@ -15,6 +15,7 @@ import torch
 import transformers
 from peft.utils.hotswap import hotswap_adapter
 
+from benchmarks.harness.inputs import SIZE_OF_B, SIZE_OF_STEP
 from epaup.cli.terminal import print_table
 from epaup.formats.fingerprint import identify_saved
 from epaup_rx.engines.protocol import StoredRelease
@@ -38,7 +39,7 @@ def load_base(name: str):
 
 
 def save_steps(arguments: argparse.Namespace, out: Path, count: int) -> list[Path]:
-    """A LoRA on all linear layers, after each of `count` Adam steps at 1e-5 on random gradients."""
+    """A LoRA on all linear layers, after each of `count` steps as large as real early ones."""
     torch.manual_seed(0)
     config = peft.LoraConfig(
         r=arguments.rank,
@@ -48,14 +49,13 @@ def save_steps(arguments: argparse.Namespace, out: Path, count: int) -> list[Pat
     )
     model = peft.get_peft_model(load_base(arguments.model), config)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    for weight in weights.values():
-        torch.nn.init.normal_(weight, std=0.02)
-    optimizer = torch.optim.Adam(weights.values(), 1e-5)
+    for name, weight in weights.items():
+        if ".lora_B." in name:
+            weight.data.normal_(std=SIZE_OF_B)
     folders = [out / f"step-{step}" for step in range(count)]
     for folder in folders:
         for weight in weights.values():
-            weight.grad = torch.randn_like(weight)
-        optimizer.step()
+            weight.data.add_(torch.randn_like(weight), alpha=SIZE_OF_STEP)
         dtype = getattr(torch, arguments.dtype)
         state = {name: weight.detach().to(dtype) for name, weight in weights.items()}
         model.save_pretrained(str(folder), state_dict=state, save_embedding_layers=False)

@@ -18,12 +18,10 @@ import zstandard
 from peft.utils.hotswap import hotswap_adapter
 from safetensors.torch import load_file, save_file
 
+from benchmarks.harness.inputs import SIZE_OF_B, SIZE_OF_STEP
 from epaup.lora import WEIGHTS
 from epaup_rx import Receiver
 from epaup_tx import Budget, Publisher
-
-# B starts at zero, so early in a run it is small, and a step changes most of its values.
-_SIZE_OF_B, _SIZE_OF_STEP = 1e-3, 8.5e-6
 
 
 def build_base(layers, device):
@@ -79,7 +77,7 @@ class Trainer:
         self._factors = {name: weight.detach() for name, weight in _factors(self._model).items()}
         for name, weight in self._factors.items():
             if ".lora_B." in name:
-                weight.normal_(std=_SIZE_OF_B)
+                weight.normal_(std=SIZE_OF_B)
         self._folder = Path(folder)
         self._publisher = Publisher()
         self._pending = self._sender = self._last_words = None
@@ -88,7 +86,7 @@ class Trainer:
     def train(self):
         """Move every weight as a step of Adam does."""
         for weight in self._factors.values():
-            weight.add_(torch.randn_like(weight), alpha=_SIZE_OF_STEP)
+            weight.add_(torch.randn_like(weight), alpha=SIZE_OF_STEP)
         _now()
 
     def count_values(self):
