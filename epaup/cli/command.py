@@ -82,6 +82,7 @@ def run(summary: str, verbs: Sequence[click.Command]) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `finally` blocks run.
     gc.set_threshold(200_000)  # Imports make many objects, and no garbage.
+    _keep_freed_memory()
     program = click.version_option(package_name="epaup")(Verbs(commands=verbs, help=summary))
     exit_code = 1
 
@@ -94,6 +95,14 @@ def run(summary: str, verbs: Sequence[click.Command]) -> None:
 
     exit_code = _exit_code_of(program)
     sys.exit(exit_code)
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps twice the largest block that has been freed, and gives the rest back at once.
+
+    With less than this, every message of a blob is copied into new pages, which doubles its cost.
+    """
+    bytes(8 << 20)
 
 
 def _exit_code_of(program: click.Command) -> int:
