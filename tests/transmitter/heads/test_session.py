@@ -1,5 +1,7 @@
 """Nothing waits without end behind a suspended trainer, and an upload resumes."""
 
+import contextlib
+import itertools
 import signal
 import subprocess
 import sys
@@ -7,7 +9,9 @@ import sys
 import pytest
 
 from epaup.errors import ConflictError
+from epaup.transport.connection import Connection, LinkError
 from epaup_tx import Admin
+from epaup_tx.heads import session, upload
 from tests.synthetic import Training, square, weights_of
 from tests.system.test_faults import brittle_link
 from tests.transmitter.steps import Trainer
@@ -54,3 +58,27 @@ def test_an_upload_resumes_on_a_link_that_never_lasts_for_a_whole_frame(fleet, t
             assert trainer.step().wire_bytes > 4 * 300_000
         assert weights_of(admin.fetch("a")) == trainer.contents[1]
     assert list(fleet.home.glob("transmitter/blobs/.uploads/*")) == []
+
+
+@pytest.mark.parametrize("has_time", [True, False])
+def test_an_upload_outlasts_drops_that_gain_nothing_until_its_time_is_up(
+    fleet, tmp_path, monkeypatch, has_time
+):
+    attempts, send = itertools.count(), Connection.upload
+
+    def drop_at_first(*arguments):
+        if next(attempts) < 6:
+            raise LinkError("the link dropped")
+        send(*arguments)
+
+    monkeypatch.setattr(Connection, "upload", drop_at_first)
+    monkeypatch.setattr(session, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(upload, "_RECONNECT_SECONDS", 600 if has_time else 0)
+    with (
+        Admin() as admin,
+        Trainer(
+            tmp_path / "a", invite=admin.invite("publish", address=fleet.address).invite
+        ) as trainer,
+        contextlib.nullcontext() if has_time else pytest.raises(LinkError),
+    ):
+        assert trainer.step().version == 1

@@ -1,11 +1,12 @@
 """Uploading a blob over a link that may drop."""
 
 import functools
+import time
 from pathlib import Path
 
 from epaup.errors import ConflictError
 from epaup.formats.release import blob_id
-from epaup.system.retry import retry
+from epaup.system.retry import backoff, retry
 from epaup.transport.connection import Connection, LinkError
 from epaup_proto.v1.release_pb2 import Recipe
 
@@ -23,13 +24,20 @@ def upload_blob(connection: Connection, name: str, recipe: Recipe, blob: Path) -
         offset = ask_offset()
     furthest = offset
     stalls = 0
+    give_up_at = time.monotonic() + _RECONNECT_SECONDS
     while True:
         try:
             connection.upload(name, recipe, blob, offset)
             return
         except (LinkError, ConflictError):  # The second, if another replica has the first part.
             offset = retry(ask_offset, _RECONNECT_SECONDS, on=LinkError)
-            stalls = 0 if offset > furthest else stalls + 1
-            furthest = max(furthest, offset)
-            if stalls == _MOST_STALLS:
+            if offset > furthest:
+                furthest = offset
+                stalls = 0
+                give_up_at = time.monotonic() + _RECONNECT_SECONDS
+                continue
+            # A busy server loses what it has yet to read, so quick stalls prove nothing.
+            stalls += 1
+            if stalls >= _MOST_STALLS and time.monotonic() > give_up_at:
                 raise
+            time.sleep(backoff(stalls, 1))
