@@ -1,7 +1,7 @@
 """Publish a policy at each step to two samplers, and record which version made each sample.
 
 Each sampler is a process with a Receiver, which loads every new version into its own model.
-The task is a toy that rewards tokens with even ids. It needs no GPU.
+The task is a toy that rewards tokens with even ids. It needs no GPU, and publishes as "policy".
 
     pip install '.[peft]'
     epaup-tx serve &
@@ -76,7 +76,7 @@ def main() -> None:
             reward = reinforce(policy, torch.tensor(batches).flatten(0, 1))
             optimizer.step()
             sent = f"version {published.version}: {published.wire_bytes:,} bytes"
-            print(f"{sent}, sampled by {versions}, reward {reward:.2f}")
+            print(f"{sent}, sampled by versions {versions}, reward {reward:.2f}")
     for pipe in samplers:
         pipe.send(None)
 

@@ -7,11 +7,12 @@
 #   tenants.sh VLLM_URL TENANTS NEW_VERSION
 #   tenants.sh http://127.0.0.1:8000 ./tenants ./acme-v2
 #
-# TENANTS is a folder with an adapter's folder for each of two or more tenants. NEW_VERSION is a
-# new adapter for the first. Start `epaup-tx serve` first, and vLLM as docs/engines.md shows.
-# Do not start `epaup-rx serve`, since this script runs its own. It needs curl.
-# The variables FRONT and METRICS set the addresses for requests and for metrics. MAX_SLOWDOWN
-# sets how many times slower than the current version the canary may be.
+# TENANTS is a folder with an adapter's folder for each of two or more tenants. Each is published as
+# tenant-NAME. NEW_VERSION is a new adapter for the first of them by name, and the last is deleted.
+# Start `epaup-tx serve` and vLLM as the README shows. Stop any `epaup-rx serve`, since this script
+# runs its own. It needs curl.
+# FRONT (127.0.0.1:8080) and METRICS (127.0.0.1:9090) set the addresses for requests and for metrics.
+# MAX_SLOWDOWN (2) sets how many times slower than the current version the canary may be.
 set -euo pipefail
 if (($# != 3)); then
     echo "usage: $0 VLLM_URL TENANTS NEW_VERSION" >&2

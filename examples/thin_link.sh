@@ -10,8 +10,8 @@
 # Run these once beforehand, and copy invite.txt to the far machine. That machine needs no retry
 # loop, because it reconnects and resumes by itself.
 #   here:   epaup-tx serve --listen 0.0.0.0:7443 &
-#           epaup-tx invite --names field > invite.txt
-#   there:  epaup-rx serve --invite invite.txt --model BASE --listen 127.0.0.1:8000
+#           epaup-tx invite --address THIS_HOST:7443 --names field > invite.txt
+#   there:  epaup-rx serve --invite invite.txt --model BASE --listen 127.0.0.1:8080
 set -euo pipefail
 base=$1 data=$2
 shift 2

@@ -79,7 +79,9 @@ def test_a_slow_canary_is_rolled_back(fleet, base):
 
 def test_an_rl_loop_knows_the_version_of_each_sample(fleet, base):
     shown = output(fleet, sys.executable, EXAMPLES / "rl_loop.py", "--base", base, "--steps", "4")
-    assert re.findall(r"version (\d).*by \((\d), (\d)\)", shown) == [(n, n, n) for n in "1234"]
+    assert re.findall(r"version (\d).*by versions \((\d), (\d)\)", shown) == [
+        (n, n, n) for n in "1234"
+    ]
 
 
 @pytest.mark.skipif(
