@@ -52,7 +52,7 @@ class Variant:
 
 VARIANTS = {
     "LoRA": Variant("lora", other_rates=_LOWER_RATES),
-    "CorDA": Variant("corda", rate=1e-3, other_rates=(2e-4, 5e-4, 2e-3)),
+    "CorDA": Variant("corda", other_rates=(*_LOWER_RATES, 4e-3)),
     "LoRA + guard": Variant("guarded-lora", Settings()),
     "LoRA + replay": Variant("lora", replay=True),
     "E-PAUP": Variant("e-paup"),
