@@ -135,8 +135,8 @@ class Pair:
         return Timing(ended - began, resumed - began, sent)
 
     def _check(self, dtype, name):
-        self.sampler.start("checksum", dtype, name)
-        if self.trainer.call("checksum", dtype) != self.sampler.result():
+        # In turn, since two sets of torch's threads spin against each other for seconds.
+        if self.trainer.call("checksum", dtype) != self.sampler.call("checksum", dtype, name):
             raise SystemExit("the sampler does not hold the trainer's weights")
 
     def _cpu_seconds(self):
