@@ -95,6 +95,9 @@ def quick_rows(runs):
             "gRPC `WatchStatus`, first state": lambda: first_of(
                 stub.WatchStatus(pb.StatusRequest(), **token)
             ),
+            "gRPC `Versions`": lambda: stub.Versions(pb.VersionsRequest(name="a"), **token),
+            "gRPC `Prepare`": lambda: stub.Prepare(pb.PrepareRequest(name="a"), **token),
+            "`Publisher.versions`": lambda: publisher.versions("a"),
             "`Client.list`": publisher.list,
             "`Client.history`": lambda: publisher.history("a"),
             "`Client.status`": publisher.status,
@@ -112,6 +115,8 @@ def quick_rows(runs):
             ),
             "`Publisher.rollback`": (lambda: publisher.rollback("b"), publish()),
             "`Publisher.retire`": (lambda: publisher.retire("b"), publish()),
+            "`Publisher.delete`": (lambda: publisher.delete("b"), publish()),
+            "`Publisher.pin`": (lambda: publisher.pin("a@1"), lambda: publisher.unpin("a@1")),
             "`Admin.invite`": (admin.invite,),
             "`Admin.rotate_root`": (admin.rotate_root,),
             "`Admin.renew_tls`": (admin.renew_tls,),

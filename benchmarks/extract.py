@@ -78,7 +78,7 @@ def synthetic(scratch, width, layers):
             after = before + (left * np.arange(1, 513, dtype="f4") ** -0.5) @ right.T * 1e-3
         for folder, values in zip(folders, (before, after), strict=True):
             weights = write_tensors({name: values.astype(DTYPES["BF16"])})
-            (folder / f"model-{shard:05}.safetensors").write_bytes(weights)
+            (folder / f"model-{shard + 1:05}-of-{len(shapes):05}.safetensors").write_bytes(weights)
     return *folders, 4 * max(map(math.prod, shapes.values()))
 
 

@@ -148,12 +148,12 @@ def measure(pair, row, runs):
     timings = defaultdict(list)
     for version in range(1, runs + 3):
         pair.trainer.call("train")
-        for peer in row.peers:
+        for peer in row.peers if version > 1 else ():  # One step warms a peer up.
             settle()
             timings[peer].append(pair.by_peer(peer, version, row))
         settle()
         timings["epaup"].append(pair.by_epaup(version, row))
-    return {who: _mean(steps[2:]) for who, steps in timings.items()}
+    return {who: _mean(steps[-runs:]) for who, steps in timings.items()}
 
 
 def _mean(timings):
@@ -201,7 +201,7 @@ def main():
     parser.add_argument("--device", default="cpu", help="cpu, or cuda")
     parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    parser.add_argument("--runs", type=int, default=8)
+    parser.add_argument("--runs", type=int, default=4, help="a multiple of 4 covers whole chains")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--chart", type=Path, help="a PNG to draw the results in")
@@ -214,6 +214,8 @@ def main():
             for setting in args.settings:
                 row = Row(link_name, setting)
                 results[row] = measure(pair, row, args.runs)
+                means = (f"{who} {timing.seconds:.3f} s" for who, timing in results[row].items())
+                print(f"{link_name}, {setting}:", ", ".join(means), file=sys.stderr)
     print(f"{args.layers} layers at rank {args.rank} on {args.device}, mean of {args.runs} steps")
     print(f"Shaped links have {1000 * ROUND_TRIP:.0f} ms of round trip.")
     print_timings(results, values)

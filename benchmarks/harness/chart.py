@@ -19,7 +19,7 @@ def draw(results, title, path):
     """A panel for each link, and in it a group of bars for each setting."""
     links = list(dict.fromkeys(row.link for row in results))
     settings = list(dict.fromkeys(row.setting for row in results))
-    figure = Figure((10, 3.9), layout="constrained")
+    figure = Figure((10, 4.4), layout="constrained")
     panels = figure.subplots(1, len(links), sharey=True, squeeze=False)[0]
     legend = {}
     for axes, link in zip(panels, links, strict=True):
@@ -35,7 +35,7 @@ def draw(results, title, path):
         axes.set_ylim(len(settings) - 0.5, -0.5)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.suptitle(title)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=1, frameon=False)
     figure.savefig(path, dpi=130)
 
 

@@ -132,7 +132,7 @@ class Trainer:
         torch._foreach_copy_(_split_like(flat, self._factors), list(self._factors.values()))
         copied = _now()
         words = flat.view(torch.int16).numpy()
-        if self._last_words is None:
+        if self._last_words is None or len(self._last_words) != len(words):
             self._last_words = np.zeros_like(words)
         self._last_words ^= words
         packed = zstandard.ZstdCompressor(1, threads=-1).compress(self._last_words.data)
@@ -153,7 +153,7 @@ class Sampler:
         self._stock = build_policy(rank, layers, device)
         self._factors = {name: weight.detach() for name, weight in _factors(self._stock).items()}
         self._receiver = Receiver(model=build_base(layers, device), store=self._folder / "store")
-        self._fetcher = self._connection = self._words = None
+        self._fetcher = self._connection = self._words = self._xor_dtype = None
         self.close = self._receiver.close
 
     def receive(self, name, version):
@@ -199,7 +199,8 @@ class Sampler:
     def xor(self, address, dtype):
         """Decompressed as it arrives, on a connection that stays open."""
         dtype = getattr(torch, dtype)
-        if self._connection is None:
+        if dtype != self._xor_dtype:
+            self._xor_dtype = dtype
             tls = ssl.create_default_context(cafile=self._folder / "site/ca.crt")
             tls.check_hostname = False
             self._connection = http.client.HTTPSConnection(address, context=tls)
