@@ -20,9 +20,9 @@ from epaup.system.parallel import map_in_order
 from epaup.system.progress import Progress, silent
 from epaup_tx.linalg.products import gram
 from epaup_tx.linalg.svd import Array, core_svd
-from epaup_tx.pack.coding import check_finite, encode_piece, read_piece, total_size
-from epaup_tx.pack.packer import as_shipped, full_size
-from epaup_tx.pack.pieces import cut, read_structures
+from epaup_tx.pack.coding import check_finite, read_piece, total_size
+from epaup_tx.pack.packer import as_shipped, coded_size, full_size
+from epaup_tx.pack.pieces import Piece, cut, read_structures
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.reader import Source, read_adapter
 from epaup_tx.reduce.budget import Budget
@@ -175,29 +175,24 @@ def _as_it_is(adapter: Adapter) -> Option:
     """Every frame is checked as a publish would check it. Of a large adapter, only some are coded."""
     adapter = as_shipped(adapter)
     pieces = cut(adapter, read_structures(adapter.files), {})
-    stride = max(1, int(total_size(pieces) / _CODED_BYTES))
     buffers = Buffers()
 
-    def coded_size(index: int) -> int:
-        piece = pieces[index]
-        data = read_piece(adapter.files, piece, buffers)
-        check_finite(piece, data)
-        return len(encode_piece(adapter, piece, data, {}, buffers)) if index in coded else 0
+    def check(piece: Piece) -> None:
+        check_finite(piece, read_piece(adapter.files, piece, buffers))
 
+    map_in_order(check, pieces, total_size(pieces), most_threads=MOST_CODERS)
     # Frames of one dtype and coding shrink alike.
     groups = defaultdict(list)
-    for index, piece in enumerate(pieces):
-        groups[piece.file, piece.dtype, piece.coding].append(index)
-    coded = {index for group in groups.values() for index in group[::stride]}
-    every = range(len(pieces))
-    sizes = map_in_order(coded_size, every, total_size(pieces), most_threads=MOST_CODERS)
+    for piece in pieces:
+        groups[piece.file, piece.dtype, piece.coding].append(piece)
+    stride = max(1, int(total_size(pieces) / _CODED_BYTES))
     total = 0.0
+    estimated = False
     for group in groups.values():
-        whole = [pieces[index] for index in group]
-        total += (
-            sum(sizes[index] for index in group) * total_size(whole) / total_size(whole[::stride])
-        )
-    return Option("", adapter.error, round(total), len(coded) < len(pieces))
+        coded = group[::stride]
+        total += coded_size(adapter, coded) * total_size(group) / total_size(coded)
+        estimated |= len(coded) < len(group)
+    return Option("", adapter.error, round(total), estimated)
 
 
 def _budgets(adapter: Adapter, dtypes: list[str]) -> dict[str, Budget]:

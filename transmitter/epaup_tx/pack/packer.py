@@ -141,14 +141,18 @@ def as_shipped(adapter: Adapter) -> Adapter:
 def full_size(adapter: Adapter) -> int:
     """The bytes of the adapter's `full` blob."""
     adapter = as_shipped(adapter)
-    pieces = cut(adapter, read_structures(adapter.files), {})
+    return coded_size(adapter, cut(adapter, read_structures(adapter.files), {}))
+
+
+def coded_size(adapter: Adapter, pieces: Sequence[Piece]) -> int:
+    """The bytes that these pieces take in a `full` blob."""
     buffers = Buffers()
 
-    def coded_size(piece: Piece) -> int:
+    def frame_size(piece: Piece) -> int:
         data = read_piece(adapter.files, piece, buffers)
         return len(encode_piece(adapter, piece, data, {}, buffers))
 
-    return sum(map_in_order(coded_size, pieces, total_size(pieces), most_threads=MOST_CODERS))
+    return sum(map_in_order(frame_size, pieces, total_size(pieces), most_threads=MOST_CODERS))
 
 
 def _write_blobs(adapter: Adapter, earlier: Sequence[Earlier], writer: BlobWriter) -> Chain:

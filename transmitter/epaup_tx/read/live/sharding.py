@@ -211,14 +211,15 @@ def _watched(adapted: Sequence[T]) -> Sequence[T]:
 
 def _first_bytes(weight: Tensor) -> bytes:
     """Whatever its dtype, since a quantised weight is stored under any."""
-    return bytes(weight.detach().flatten()[:_WATCHED_VALUES].view(torch.uint8).tolist())
+    values = weight.detach().flatten()[:_WATCHED_VALUES]
+    return bytes(values.clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist())
 
 
 def _first_values(weight: Tensor) -> bytes:
     is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point()
     if not is_plain or weight.is_meta or weight.ndim != 2 or not weight.numel():
         return b""
-    return weight.detach()[0, :_WATCHED_VALUES].cpu().double().numpy().tobytes()
+    return _first_bytes(weight.detach()[0])
 
 
 def _is_flat_shard(tensor: Tensor) -> bool:
