@@ -137,8 +137,8 @@ class RemoteEngine:
         """Modules that the server needs a LoRA on, beside these."""
         return ()
 
-    def lay_out_experts(self, base: ServedBase, updates: Updates) -> Updates:
-        """The same updates, with a mixture's experts as the server reads them."""
+    def lay_out(self, base: ServedBase, updates: Updates) -> Updates:
+        """The same updates, as the server's own form of the base needs them. May refuse."""
         return updates
 
     def load_options(self, base: ServedBase, modules: Sequence[Module]) -> dict[str, Any]:
@@ -293,11 +293,15 @@ class RemoteEngine:
 
     def _stage(self, base: ServedBase, adapter: Vetted, folder: Path) -> None:
         structure, source = adapter.structure, adapter.release.path
-        if structure.verdict.outcome == "serves":
+        saved = adapter.updates()
+        updates = self.lay_out(base, saved)
+        is_unchanged = len(updates) == len(saved) and all(
+            updates.get(name) is update for name, update in saved.items()
+        )
+        if is_unchanged and structure.verdict.outcome == "serves":
             link_folder(source, folder)
             return
-        updates = self.lay_out_experts(base, adapter.updates())
-        is_as_saved = structure.fills_file and len(updates) == len(structure.modules)
+        is_as_saved = is_unchanged and structure.fills_file and not structure.zeros
         write_folder(updates, folder, source / WEIGHTS if is_as_saved else None)
 
     def _add(self, base: ServedBase, adapter: Vetted, name: str) -> None:
@@ -326,7 +330,7 @@ class RemoteEngine:
         claim = self._folders.claim(f"{loaded.name}-trial-{secrets.token_hex(4)}")
         folder = self._folders.root / claim.name
         try:
-            updates = self.lay_out_experts(base, loaded.vetted.updates())
+            updates = self.lay_out(base, loaded.vetted.updates())
             write_folder(make_trial(updates, kind, is_active), folder)
             self._add(base, loaded.vetted, claim.name)
             yield partial(self._ask, self.request_name(loaded.run.facts.base_name, claim.name))

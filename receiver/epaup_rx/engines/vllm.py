@@ -13,6 +13,7 @@ from epaup.lora.compatibility import is_in_tower
 from epaup.lora.experts import is_fused_experts
 from epaup.transport.inference.client import Response
 from epaup.transport.inference.routes import INFERENCE_ROUTES
+from epaup_rx.engines import vllm_families
 from epaup_rx.engines.checks.describe import ServedBase
 from epaup_rx.engines.checks.vetting import Vetted
 from epaup_rx.engines.convert import experts
@@ -25,16 +26,6 @@ log = logging.getLogger("epaup.engine")
 
 SETTLE_SECONDS = 5.0
 """For a request that was accepted just before the unload to reach the scheduler."""
-
-# By model type. vLLM reads these models' experts fused, and all others' one by one.
-_FUSED_EXPERTS = (
-    *("gpt_oss", "gemma4", "interns1_pro"),
-    *("qwen3_5_moe", "qwen3_vl_moe", "qwen3_omni_moe"),
-)
-# It keeps the names that these have in their files, where transformers 5 has changed them.
-_SPARSE_BLOCKS = ("mixtral", "phimoe", "minimax_m2")
-_NUMBERED_EXPERTS = (*_SPARSE_BLOCKS, "lfm2_moe")
-_WRAPPED_TOWERS = ("clip_vision_model", "siglip_vision_model")
 
 _RANK_LIMIT = re.compile(r"greater than max_lora_rank (\d+)")
 _EXPERT_RANK_LIMIT = re.compile(r"above the MoE expert LoRA slot rank (\d+)")
@@ -70,33 +61,21 @@ class Vllm(RemoteEngine):
             return facts
 
     def module_name(self, base: ServedBase, name: str) -> str:
-        """It drops a module of any other name without a word."""
-        if base.config.get("model_type") in _SPARSE_BLOCKS:
-            return name.replace(".mlp.", ".block_sparse_moe.")
-        tower = base.config.get("vision_config")
-        if not tower or "text_config" not in base.config:
-            return name
-        if name.startswith(("model.layers.", "model.embed_tokens")):
-            # It was trained on the language model alone.
-            return name.replace("model.", "model.language_model.", 1)
-        if tower.get("model_type") in _WRAPPED_TOWERS:
-            return re.sub(r"vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", name)
-        return name
+        return vllm_families.module_name(base.config, name)
 
     def needs_zeros(self, modules: Sequence[Module]) -> Sequence[str]:
         return experts.missing_projections([module.name for module in modules])
 
-    def lay_out_experts(self, base: ServedBase, updates: Updates) -> Updates:
-        updates = experts.complete_fused(updates)
-        if _reads_fused_experts(base):
+    def lay_out(self, base: ServedBase, updates: Updates) -> Updates:
+        updates = experts.complete_fused(vllm_families.correct(base.config, updates))
+        if vllm_families.reads_fused_experts(base.config):
             return updates
-        if base.config.get("model_type") in _NUMBERED_EXPERTS:
-            return experts.split_fused(updates, experts.NUMBERED)
-        return experts.split_fused(updates, experts.NAMED)
+        return experts.split_fused(updates, vllm_families.expert_projections(base.config))
 
     def load_options(self, base: ServedBase, modules: Sequence[Module]) -> dict[str, Any]:
         """It takes our word for the layout."""
-        if _reads_fused_experts(base) and any(is_fused_experts(each.name) for each in modules):
+        has_fused = any(is_fused_experts(each.name) for each in modules)
+        if has_fused and vllm_families.reads_fused_experts(base.config):
             return {"is_3d_lora_weight": True}
         return {}
 
@@ -140,10 +119,6 @@ class Vllm(RemoteEngine):
     @cached_property
     def _traffic(self) -> Traffic:
         return Traffic(self.server)
-
-
-def _reads_fused_experts(base: ServedBase) -> bool:
-    return str(base.config.get("model_type")).startswith(_FUSED_EXPERTS)
 
 
 def _has_module_like(adapter: Vetted, name: str) -> bool:

@@ -38,6 +38,7 @@ def split_fused(updates: Updates, projections: Sequence[str]) -> Updates:
             split[name] = update
             continue
         parent = name.rpartition(".")[0]
+        update = update.in_order()
         all_a = update.a.reshape(update.experts, update.rank, update.inputs)
         all_b = update.b.reshape(update.outputs, update.rank, update.experts)
         half = update.outputs // 2

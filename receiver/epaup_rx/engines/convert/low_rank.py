@@ -20,6 +20,9 @@ class LowRank:
     scale: float
     experts: int = 1
     is_embedding: bool = False
+    output_order: NDArray[Any] | None = None
+    """For an engine that rearranges the base's weight: its output i is our output_order[i]."""
+    input_order: NDArray[Any] | None = None
 
     @property
     def rank(self) -> int:
@@ -38,6 +41,16 @@ class LowRank:
         a = np.zeros((self.rank * experts, inputs), self.a.dtype)
         b = np.zeros((outputs, self.rank * experts), self.a.dtype)
         return LowRank(a, b, self.scale, experts)
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.output_order is not None or self.input_order is not None
+
+    def in_order(self) -> "LowRank":
+        """The same update, with the factors themselves in the engine's order."""
+        a = self.a if self.input_order is None else self.a[:, self.input_order]
+        b = self.b if self.output_order is None else self.b[self.output_order]
+        return replace(self, a=a, b=b, output_order=None, input_order=None)
 
     def at(self, rank: int, scale: float) -> "LowRank":
         """The same update at a rank that is no lower, and at another scale."""

@@ -30,7 +30,7 @@ def write_folder(updates: Updates, folder: Path, saved: Path | None = None) -> N
         tensors = {}
         for name, update in updates.items():
             a_key, b_key = _keys(name, update)
-            plain = update.at(rank, scale)
+            plain = update.in_order().at(rank, scale)
             tensors[a_key] = plain.a
             tensors[b_key] = plain.b
         _place(folder / WEIGHTS, write_tensors(tensors))
