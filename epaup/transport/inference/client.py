@@ -81,7 +81,7 @@ class InferenceClient:
                 asyncio.timeout(timeout),
                 session.request(method, self._url + path, json=body, allow_redirects=False) as got,
             ):
-                self._check_key(got.status)
+                self._check_key(got.status, refusals=(401, 403))
                 return Response(got.status, got.headers, await got.read())
 
     def ask_blocking(self, path: str, body: Any = None, *, timeout: float) -> Response:
@@ -116,7 +116,8 @@ class InferenceClient:
                 allow_redirects=False,
             )
             ending.callback(response.release)
-            self._check_key(response.status)
+            # A 403 is about what the client asked for, such as a route that is turned off.
+            self._check_key(response.status, refusals=(401,))
             rename = _renaming(request, label)
             if response.content_type == EVENT_STREAM:
                 body = self._events(response, rename, ending.pop_all())
@@ -181,8 +182,8 @@ class InferenceClient:
                 if entry and entry[0] is session:
                     self._sessions.pop(loop, None)
 
-    def _check_key(self, status: int) -> None:
-        if status in (401, 403):
+    def _check_key(self, status: int, refusals: tuple[int, ...]) -> None:
+        if status in refusals:
             raise UnavailableError(
                 f"{self.title} refuses our API key (HTTP {status})", self.key_hint
             )

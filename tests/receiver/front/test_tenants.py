@@ -213,3 +213,9 @@ def test_metrics_tell_a_canary_from_the_stable_on_a_port_of_their_own(platform):
 
     platform.publisher.retire("judged", wait=True)
     assert series(front.metrics().decode(), "epaup_rx_requests_total", name="judged") is None
+
+
+def test_a_tenant_is_not_blamed_when_the_engine_refuses_the_receivers_key(platform):
+    platform.engine.faults["/v1/messages"] = (401, {"error": "Unauthorized"})
+    response = platform.alice.post("/v1/messages", json={"model": "alice-chat"})
+    assert response.status_code == 503 and "EPAUP_ENGINE_API_KEY" in response.text

@@ -268,3 +268,15 @@ def test_the_command_needs_a_key_off_loopback_and_says_why_no_sampler_answers(sh
         health = trainer.get("/health")
     assert health.status_code == 503 and nobody in health.text
     assert daemon.stop() == 0 and "Traceback" not in daemon.log
+
+
+def test_a_route_that_the_engines_have_turned_off_is_refused_once_in_their_words(run):
+    http = run.start_gateway().http
+    path, refusal = "/inference/v1/generate", {"error": {"message": "use --enable-scale-out"}}
+    for sampler in run.samplers:
+        sampler.engine.faults[path] = (403, refusal)
+
+    response = http.post(path, json={"model": str(run.base), "token_ids": [1]})
+
+    assert (response.status_code, response.json()) == (403, refusal)
+    assert sum(path == called for each in run.samplers for called, _ in each.engine.calls) == 1
