@@ -1,7 +1,8 @@
-"""Tiny multimodal models and mixtures of experts, laid out as the real ones are on the Hub."""
+"""Tiny models of many families, laid out as the real ones are on the Hub, and their adapters."""
 
 import base64
 import json
+import re
 import warnings
 import zlib
 
@@ -33,6 +34,114 @@ MIXTURES = {
     "mixtral": {"num_local_experts": 3},
     "gpt_oss": {"num_local_experts": 3, "head_dim": 16},
 }
+
+# Each goes to the families whose config has such a field.
+SIZES = {
+    **dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), models.VOCAB),
+    **dict.fromkeys(("hidden_size", "word_embed_proj_dim"), 128),
+    **dict.fromkeys(("intermediate_size", "intermediate_size_mlp", "ffn_dim"), 192),
+    **dict.fromkeys(("moe_intermediate_size", "expert_ffn_hidden_size"), 96),
+    **dict.fromkeys(("shared_intermediate_size", "shared_expert_intermediate_size"), 160),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), 4),
+    **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts"), 2),
+    **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace", "num_dense_layers"), 1),
+    **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), models.VOCAB - 1),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32},
+    **{"num_hidden_layers": 2, "num_nextn_predict_layers": 0, "initializer_range": 0.1},
+}
+# The CPU's kernel for latent attention takes only DeepSeek's own widths.
+LATENT = {"q_lora_rank": 64, "kv_lora_rank": 512, "num_key_value_heads": 4, "head_dim": 64}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
+LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
+CONVOLVED = {"layer_types": ["conv", "full_attention"]}
+GEMMA4 = {**SLIDING, "hidden_size_per_layer_input": 32, "global_head_dim": 64}
+PLAIN_FAMILIES = """
+    apertus arcee cohere cohere2 cwm ernie4_5 ernie4_5_moe flex_olmo gemma gemma2 gemma3_text glm
+    glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gpt_oss granite granite_swa granitemoe granitemoe_swa
+    granitemoeshared hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax jais2 llama mellum minimax_m2
+    ministral3 mistral mixtral nemotron olmo olmo2 olmo3 olmoe opt phi phi3 phimoe qwen2 qwen2_moe
+    qwen3 qwen3_moe seed_oss smollm3 starcoder2 vaultgemma
+"""
+# By model type, with any variant after a dash: what its config needs beside SIZES.
+FAMILIES = {
+    **{name: {} for name in PLAIN_FAMILIES.split()},
+    "afmoe": SLIDING,
+    "axk1": LATENT,
+    "deepseek_v2": LATENT | {"q_lora_rank": None},
+    "deepseek_v3": LATENT,
+    "exaone4": SLIDING,
+    "exaone_moe": SLIDING,
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 256},
+    "gemma4_text": GEMMA4,
+    "gemma4_text-moe": GEMMA4 | {"enable_moe_block": True, "attention_k_eq_v": True},
+    "glm4_moe_lite": LATENT,
+    "granitemoehybrid": MAMBA | LINEAR,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 16},
+    "laguna": {},
+    "lfm2": CONVOLVED,
+    "lfm2_moe": CONVOLVED,
+    "llama4_text": {"moe_layers": [], "interleave_moe_layer_step": 0},
+    "llama4_text-moe": {"num_experts_per_tok": 1},
+    "longcat_flash": LATENT | {"num_layers": 1, "ffn_hidden_size": 192, "zero_expert_num": 2},
+    "minicpm3": {"q_lora_rank": 64, "kv_lora_rank": 32, "num_key_value_heads": 4},
+    "nemotron_h": {
+        "layers_block_type": ["linear_attention", "full_attention", "mlp", "moe"],
+        **{"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 1},
+        **{"moe_shared_expert_intermediate_size": 160, "chunk_size": 16},
+    },
+    "olmo_hybrid": LINEAR,
+    "qwen3_5_moe_text": LINEAR,
+    "qwen3_5_text": LINEAR,
+    "qwen3_next": LINEAR,
+}
+
+
+def family_config(name):
+    model_type = name.partition("-")[0]
+    usual = tf.AutoConfig.for_model(model_type)
+    fields = {*usual.to_dict(), *usual.attribute_map}
+    sizes = {usual.attribute_map.get(key, key): SIZES[key] for key in SIZES if key in fields}
+    return tf.AutoConfig.for_model(model_type, **sizes | FAMILIES[name])
+
+
+@torch.no_grad()
+def save_family(folder, name):
+    """With the tiny Llama's tokenizer. No norm is left at one, and no bias or router at zero."""
+    models.save_model(folder)
+    torch.manual_seed(0)
+    model = tf.AutoModelForCausalLM.from_config(family_config(name), dtype=torch.float32)
+    for weight in model.parameters():
+        if weight.ndim == 1 or not weight.any():
+            weight += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return folder
+
+
+def adaptable(model):
+    """The names of every linear layer but the head, and of the experts' fused weights."""
+    linear = (torch.nn.Linear, tf.pytorch_utils.Conv1D)
+    head = model.get_output_embeddings()
+    layers = [name for name, m in model.named_modules() if isinstance(m, linear) and m is not head]
+    stacks = [name for name, p in model.named_parameters() if p.ndim == 3 and "conv" not in name]
+    return layers + stacks
+
+
+def family_adapter(base, folder, seed=1, only=".", without="^$"):
+    """A strong LoRA on all that is adaptable, or on the names that these patterns leave."""
+    model = tf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    names = [n for n in adaptable(model) if re.search(only, n) and not re.search(without, n)]
+    weights = dict(model.named_parameters())
+    targets = {
+        "target_modules": [name for name in names if name not in weights],
+        "target_parameters": [name for name in names if name in weights] or None,
+    }
+    config = peft.LoraConfig(r=4, lora_alpha=8, task_type="CAUSAL_LM", **targets)
+    with warnings.catch_warnings(action="ignore"):
+        model = models.randomise(peft.get_peft_model(model, config).eval(), seed, 0.1)
+    return model, models.release(models.save(model, folder / f"v{seed}"), base, seed)
 
 
 def save_llava(folder):

@@ -1,0 +1,84 @@
+"""A vLLM plugin that lets its CPU build run a LoRA on experts. Put this folder on PYTHONPATH.
+
+vLLM has only a Triton kernel for that, and this computes the same in torch. The routing, the
+loading and the slots that hold each adapter stay vLLM's own.
+"""
+
+import torch
+from torch.nn import functional
+
+PLAIN = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+}
+
+
+def register():
+    from vllm.model_executor.layers.fused_moe.fused_moe_modular_method import FusedMoEModularMethod
+
+    FusedMoEModularMethod.apply = run_experts
+
+
+def run_experts(method, layer, x, topk_weights, topk_ids, **shared_experts):
+    """This rank's share of the routed experts' output. vLLM runs the shared experts itself."""
+    kernel = method.moe_kernel.fused_experts
+    lora = kernel._lora_context
+    if lora.fully_sharded:
+        raise NotImplementedError("the stand-in for experts lacks --fully-sharded-loras")
+    slots = lora.punica_wrapper.token_lora_indices[: len(x)]
+    local_ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids.long()]
+    output = torch.zeros_like(x)
+    for expert in local_ids[local_ids >= 0].unique().tolist():
+        tokens, choices = torch.where(local_ids == expert)
+        inputs, weights = x[tokens], topk_weights[tokens, choices, None].to(x.dtype)
+        if layer.apply_router_weight_on_input:
+            inputs, weights = inputs * weights, 1
+
+        inner = project(inputs, layer.w13_weight, kernel.w1_bias, expert)
+        factors = lora.w13_lora_a_stacked, lora.w13_lora_b_stacked
+        add_updates(inner, inputs, *factors, expert, slots[tokens], lora.adapter_enabled)
+        inner = activate(inner, layer.activation.value, kernel.activation_config)
+
+        outer = project(inner, layer.w2_weight, kernel.w2_bias, expert)
+        factors = lora.w2_lora_a_stacked, lora.w2_lora_b_stacked
+        add_updates(outer, inner, *factors, expert, slots[tokens], lora.adapter_enabled)
+        output.index_add_(0, tokens, outer * weights)
+    return output
+
+
+def project(inputs, weights, biases, expert):
+    return functional.linear(inputs, weights[expert], None if biases is None else biases[expert])
+
+
+def add_updates(outputs, inputs, all_a, all_b, expert, slots, enabled):
+    """Each pair of stacks is (slots, experts, ...), and adds to its own run of the outputs."""
+    for slot in slots.unique().tolist():
+        if slot < 0 or not enabled[slot]:
+            continue
+        rows = slots == slot
+        # A factor that all experts share is stored once.
+        parts = [
+            inputs[rows] @ a[slot, expert % a.shape[1]].T @ b[slot, expert % b.shape[1]].T
+            for a, b in zip(all_a, all_b, strict=True)
+        ]
+        outputs[rows] += torch.cat(parts, -1)
+
+
+def activate(x, name, config):
+    if name.endswith("_no_mul"):
+        return PLAIN[name.removesuffix("_no_mul")](x)
+    if name == "swigluoai":  # gpt-oss, whose gate and up take turns.
+        return clamped(x[:, ::2], x[:, 1::2], limit=7.0, alpha=1.702, beta=1.0)
+    gate, up = x.chunk(2, -1)
+    if name == "swigluoai_uninterleave":
+        return clamped(gate, up, config.clamp_limit, config.alpha, config.beta)
+    if name == "silu" and config.clamp_limit is not None:
+        return clamped(gate, up, config.clamp_limit, alpha=1.0, beta=0.0)
+    return PLAIN[name](gate) * up
+
+
+def clamped(gate, up, limit, alpha, beta):
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + beta)
