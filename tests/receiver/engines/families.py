@@ -47,9 +47,14 @@ SIZES = {
     **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace", "num_dense_layers"), 1),
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), models.VOCAB - 1),
     **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32},
-    **{"num_hidden_layers": 2, "num_nextn_predict_layers": 0, "initializer_range": 0.1},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_hidden_layers": 2,
+    "num_nextn_predict_layers": 0,
+    "initializer_range": 0.1,
 }
 # The CPU's kernel for latent attention takes only DeepSeek's own widths.
 LATENT = {"q_lora_rank": 64, "kv_lora_rank": 512, "num_key_value_heads": 4, "head_dim": 64}
@@ -89,8 +94,12 @@ FAMILIES = {
     "minicpm3": {"q_lora_rank": 64, "kv_lora_rank": 32, "num_key_value_heads": 4},
     "nemotron_h": {
         "layers_block_type": ["linear_attention", "full_attention", "mlp", "moe"],
-        **{"mamba_num_heads": 8, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 1},
-        **{"moe_shared_expert_intermediate_size": 160, "chunk_size": 16},
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 16,
+        "n_groups": 1,
+        "moe_shared_expert_intermediate_size": 160,
+        "chunk_size": 16,
     },
     "olmo_hybrid": LINEAR,
     "qwen3_5_moe_text": LINEAR,
