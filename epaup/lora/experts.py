@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from epaup.lora.config import Config
 from epaup.lora.layers import Module, Rules, Tensors
 
-GATE_UP, DOWN = "experts.gate_up_proj", "experts.down_proj"
+GATE_UP, DOWN = ".experts.gate_up_proj", ".experts.down_proj"
+"""With the dot, since `shared_experts.down_proj` is a plain layer."""
 
 
 def name_parameters(config: Config, tensors: Tensors, modules: Sequence[Module]) -> list[Module]:

@@ -32,6 +32,7 @@ SMALL = {
 MIXTURES = {
     "qwen3_moe": {"num_experts": 3, "moe_intermediate_size": 20},
     "mixtral": {"num_local_experts": 3},
+    "glm4_moe": {"n_routed_experts": 3, "moe_intermediate_size": 20},
     "gpt_oss": {"num_local_experts": 3, "head_dim": 16},
 }
 
@@ -107,6 +108,8 @@ FAMILIES = {
     "qwen3_next": LINEAR,
 }
 
+BESIDE_LAYERS = r"lm_head|embed_|wte|wpe|embeddings|(gate|router)\.weight"
+
 
 def family_config(name):
     model_type = name.partition("-")[0]
@@ -130,15 +133,20 @@ def save_family(folder, name):
 
 
 def adaptable(model):
-    """The names of every linear layer but the head, and of the experts' fused weights."""
-    linear = (torch.nn.Linear, tf.pytorch_utils.Conv1D)
-    head = model.get_output_embeddings()
-    layers = [name for name, m in model.named_modules() if isinstance(m, linear) and m is not head]
-    stacks = [name for name, p in model.named_parameters() if p.ndim == 3 and "conv" not in name]
-    return layers + stacks
+    """The names of every linear layer and embedding, and of routers' and experts' bare weights."""
+    layers = (torch.nn.Linear, torch.nn.Embedding, tf.pytorch_utils.Conv1D)
+    names = []
+    for name, module in model.named_modules():
+        if isinstance(module, layers):
+            names.append(name)
+        elif "conv" not in name:
+            names += [
+                key for key, weight in module.named_parameters(name, False) if weight.ndim > 1
+            ]
+    return names
 
 
-def family_adapter(base, folder, seed=1, only=".", without="^$"):
+def family_adapter(base, folder, seed=1, only=".", without=BESIDE_LAYERS):
     """A strong LoRA on all that is adaptable, or on the names that these patterns leave."""
     model = tf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     names = [n for n in adaptable(model) if re.search(only, n) and not re.search(without, n)]

@@ -51,9 +51,9 @@ def _keys(name: str, update: LowRank) -> tuple[str, str]:
     if update.is_embedding:
         return f"{stem}.lora_embedding_A", f"{stem}.lora_embedding_B"
     if name.endswith(GATE_UP):
-        stem = stem.removesuffix(GATE_UP) + "experts.base_layer"
+        stem = stem.removesuffix(GATE_UP) + ".experts.base_layer"
     elif name.endswith(DOWN):
-        stem = stem.removesuffix(DOWN) + "experts"
+        stem = stem.removesuffix(DOWN) + ".experts"
     return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
 
 

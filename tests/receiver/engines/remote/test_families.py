@@ -52,6 +52,13 @@ def test_the_routers_update_is_a_plain_loras(engine, server, tmp_path):
     np.testing.assert_allclose(read[router], models.updates(model)[router], atol=1e-7)
 
 
+def test_shared_experts_are_plain_layers(engine, server, tmp_path):
+    down = "model.layers.1.mlp.shared_experts.down_proj"
+    model, release = mixture(server, tmp_path, "glm4_moe", target_modules=[down])
+    read = server.updates[live(engine, release).name]
+    np.testing.assert_allclose(read[down], models.updates(model)[down], atol=1e-7)
+
+
 def test_experts_that_vllm_keeps_fused_are_declared_so(engine, server, tmp_path):
     release = mixture(server, tmp_path, "gpt_oss", target_parameters=[GATE_UP])[1]
     read = server.updates[live(engine, release).name]
