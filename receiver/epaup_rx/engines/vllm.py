@@ -43,9 +43,14 @@ class Vllm(RemoteEngine):
     )
     routes = INFERENCE_ROUTES
     takes_stop_tokens = True
+    _version = vllm_families.NEWEST
 
     def more_facts(self, facts: EngineFacts) -> EngineFacts:
-        """It tells these only in its developer mode."""
+        """It tells its settings only in its developer mode."""
+        said = self.server.call("/version", timeout=ASK_SECONDS)
+        self._version = vllm_families.read_version(
+            said.json()["version"] if said.is_success else ""
+        )
         try:
             response = self.server.call("/server_info?config_format=json", timeout=3 * ASK_SECONDS)
             config = response.json()["vllm_config"]
@@ -67,15 +72,15 @@ class Vllm(RemoteEngine):
         return experts.missing_projections([module.name for module in modules])
 
     def lay_out(self, base: ServedBase, updates: Updates) -> Updates:
-        updates = experts.complete_fused(vllm_families.correct(base.config, updates))
-        if vllm_families.reads_fused_experts(base.config):
+        updates = experts.complete_fused(vllm_families.correct(base.config, self._version, updates))
+        if vllm_families.reads_fused_experts(base.config, self._version):
             return updates
         return experts.split_fused(updates, vllm_families.expert_projections(base.config))
 
     def load_options(self, base: ServedBase, modules: Sequence[Module]) -> dict[str, Any]:
         """It takes our word for the layout."""
         has_fused = any(is_fused_experts(each.name) for each in modules)
-        if has_fused and vllm_families.reads_fused_experts(base.config):
+        if has_fused and vllm_families.reads_fused_experts(base.config, self._version):
             return {"is_3d_lora_weight": True}
         return {}
 

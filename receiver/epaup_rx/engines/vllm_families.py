@@ -8,6 +8,10 @@ from epaup_rx.engines.convert import experts
 from epaup_rx.engines.convert.low_rank import Updates
 
 Config = Mapping[str, Any]
+Version = tuple[int, int]
+
+NEWEST: Version = (0, 36)
+"""The last whose loaders were read."""
 
 # By model type. vLLM reads these models' experts fused, and all others' one by one.
 _FUSED_EXPERTS = (
@@ -18,6 +22,13 @@ _FUSED_EXPERTS = (
 _SPARSE_BLOCKS = ("mixtral", "phimoe", "minimax_m2")
 _NUMBERED_EXPERTS = (*_SPARSE_BLOCKS, "lfm2_moe")
 _WRAPPED_TOWERS = ("clip_vision_model", "siglip_vision_model")
+
+
+def read_version(text: str) -> Version:
+    """A build from a checkout without tags calls itself "dev" or 0.1, and is taken to be new."""
+    numbers = re.match(r"(\d+)\.(\d+)", text)
+    version = (int(numbers[1]), int(numbers[2])) if numbers else NEWEST
+    return version if version > (0, 1) else NEWEST
 
 
 def module_name(config: Config, name: str) -> str:
@@ -35,12 +46,12 @@ def module_name(config: Config, name: str) -> str:
     return name
 
 
-def correct(config: Config, updates: Updates) -> Updates:
+def correct(config: Config, version: Version, updates: Updates) -> Updates:
     """The same updates, for weights that vLLM rearranges as it loads them."""
     return updates
 
 
-def reads_fused_experts(config: Config) -> bool:
+def reads_fused_experts(config: Config, version: Version) -> bool:
     return str(config.get("model_type")).startswith(_FUSED_EXPERTS)
 
 

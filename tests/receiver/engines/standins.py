@@ -142,6 +142,7 @@ class VllmStandIn(StandIn):
         super().__init__(*arguments, **options)
         self.running, self.waiting, self.has_metrics, self._series = [], 0, True, {}
         self.ranks, self.server_info, self.pools = 1, None, False
+        self.version = "0.32.0"
 
     def guard(self, path, key):
         if self.key and path.startswith("/v1") and key != self.key:
@@ -151,6 +152,8 @@ class VllmStandIn(StandIn):
     def route(self, path, body):
         if path == "/v1/models":
             return self.cards(self.base)
+        if path == "/version":
+            return 200, {"version": self.version}
         if path.startswith("/metrics"):
             return 200, self._metrics(path) if self.has_metrics else ""
         if path.startswith("/server_info"):
