@@ -132,6 +132,10 @@ def save_family(folder, name):
     return folder
 
 
+def load_family(base):
+    return tf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+
+
 def adaptable(model):
     """The names of every linear layer and embedding, and of routers' and experts' bare weights."""
     layers = (torch.nn.Linear, torch.nn.Embedding, tf.pytorch_utils.Conv1D)
@@ -148,7 +152,7 @@ def adaptable(model):
 
 def family_adapter(base, folder, seed=1, only=".", without=BESIDE_LAYERS):
     """A strong LoRA on all that is adaptable, or on the names that these patterns leave."""
-    model = tf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = load_family(base)
     names = [n for n in adaptable(model) if re.search(only, n) and not re.search(without, n)]
     weights = dict(model.named_parameters())
     targets = {

@@ -1,6 +1,7 @@
 """Real vLLM and llama.cpp, as `make test-engines` installs them."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -30,11 +31,84 @@ def llama_environment():
     }
 
 
+def vllm_environment():
+    return os.environ | {
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_OFFLINE": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    }
+
+
+def launch_vllm(arguments, log):
+    command = [f"{INSTALLED}/vllm/bin/python", "-m", "vllm.entrypoints.openai.api_server"]
+    with log.open("ab") as file:
+        return subprocess.Popen(
+            [*command, *arguments],
+            env=vllm_environment(),
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+
+
+class VllmForks:
+    """Launches each server in seconds, with LoRA on experts. Give its `launch` to RealVllm."""
+
+    def __init__(self, log: Path, **environment: str):
+        here = Path(__file__).parent
+        environment = vllm_environment() | environment
+        paths = [str(here / "cpu_experts"), *environment.get("PYTHONPATH", "").split(os.pathsep)]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        self._log = log
+        with log.open("ab") as file:
+            self._parent = subprocess.Popen(
+                [f"{INSTALLED}/vllm/bin/python", "-P", here / "vllm_forks.py"],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=file,
+                text=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._parent.communicate()
+
+    def launch(self, arguments, log):
+        print(json.dumps([str(log), arguments]), file=self._parent.stdin, flush=True)
+        answer = self._parent.stdout.readline()
+        assert answer, self._log.read_text()[-3000:]
+        return Forked(int(answer))
+
+
+class Forked:
+    """As much of Popen as RealVllm uses, for a process that is not our child."""
+
+    def __init__(self, pid):
+        self.pid = pid
+
+    def poll(self):
+        return None if Path(f"/proc/{self.pid}").exists() else 0
+
+    def wait(self):
+        while self.poll() is None:
+            time.sleep(0.02)
+
+
 class RealVllm:
     """On loopback, with usage statistics off, and only two slots, so that adapters are evicted."""
 
-    def __init__(self, model: Path, log: Path, *flags: str):
-        self.flags = flags
+    def __init__(self, model: Path, log: Path, *flags: str, launch=launch_vllm):
+        self.flags, self._launch = flags, launch
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.model, self.log, self.url = model, log, f"http://127.0.0.1:{self.port}"
@@ -54,29 +128,14 @@ class RealVllm:
         self.client.close()
 
     def start(self):
-        command = [
-            *(f"{INSTALLED}/vllm/bin/python", "-m", "vllm.entrypoints.openai.api_server"),
-            *("--model", self.model, "--host", "127.0.0.1", "--port", str(self.port)),
+        arguments = [
+            *("--model", str(self.model), "--host", "127.0.0.1", "--port", str(self.port)),
             *("--api-key", KEY, "--dtype", "float32", "--enforce-eager", "--max-num-seqs", "8"),
             *("--max-model-len", "1024", "--max-num-batched-tokens", "1024"),
             *("--enable-lora", "--max-lora-rank", "16", "--max-loras", "2"),
             *self.flags,
         ]
-        environment = os.environ | {
-            "VLLM_NO_USAGE_STATS": "1",
-            "DO_NOT_TRACK": "1",
-            "HF_HUB_OFFLINE": "1",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "OMP_NUM_THREADS": "1",
-            "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True",
-            "VLLM_CPU_KVCACHE_SPACE": "1",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        }
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                command, env=environment, stdout=log, stderr=log, start_new_session=True
-            )
+        self.process = self._launch(arguments, self.log)
         try:
             self._wait()
         except BaseException:
@@ -103,5 +162,5 @@ class RealVllm:
             with contextlib.suppress(httpx.TransportError):
                 if self.client.get("/health").is_success:
                     return
-            time.sleep(0.5)
+            time.sleep(0.2)
         pytest.fail(f"vLLM did not start:\n{self.log.read_text()[-3000:]}")
