@@ -1,10 +1,10 @@
-# `make test-engines` runs the engine tests and the full soak against real vLLM and llama.cpp.
-# It needs Linux, micromamba and about 3.5 GB under .engines/, and no GPU.
+# `make test-engines` runs the engine tests and the full soak against real vLLM, SGLang and llama.cpp.
+# It needs Linux, micromamba and about 6.5 GB under .engines/, and no GPU.
 ENGINES := $(CURDIR)/.engines
 
 .PHONY: test-engines
 
-test-engines: .venv/.test $(ENGINES)/vllm/.ready $(ENGINES)/llama.cpp/.ready $(ENGINES)/trl/.ready
+test-engines: .venv/.test $(foreach each,vllm sglang llama.cpp trl,$(ENGINES)/$(each)/.ready)
 	EPAUP_TEST_ENGINES="$(ENGINES)" $(BIN)/pytest -s tests/receiver/engines/test_real*.py tests/system/test_soak.py \
 		tests/transmitter/method/test_served.py tests/system/test_examples.py \
 		tests/system/test_trl.py tests/receiver/front/test_real_routes.py
@@ -26,4 +26,17 @@ $(ENGINES)/trl/.ready: $(ENGINES)/vllm/.ready
 	$(PYTHON) -m venv $(@D)
 	echo $(ENGINES)/vllm/lib/python*/site-packages > $$(echo $(@D)/lib/python*/site-packages)/vllm.pth
 	$(@D)/bin/pip install --quiet --only-binary :all: 'trl==1.21.*' peft
+	touch $@
+
+# SGLang's own requirements are gigabytes of CUDA, so this installs only what it imports for text.
+# tests/receiver/engines/sglang_on_cpu.py starts it.
+$(ENGINES)/sglang/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet torch==2.13.0 transformers==5.19.0 tokenizers==0.23.2 \
+		aiohttp anthropic apache-tvm-ffi==0.1.11 blake3 compressed-tensors==0.18.0 dill distro einops \
+		fastapi gguf interegular IPython jsonschema llguidance 'meteorjson>=3.13,<4' msgspec numpy \
+		openai==2.8.0 openai-harmony==0.0.4 partial_json_parser 'pillow<13' prometheus-client protobuf \
+		psutil pybase64 pydantic python-multipart pyzmq requests scipy sentencepiece setproctitle \
+		soundfile==0.13.1 tiktoken uvicorn uvloop watchfiles xxhash zstandard
+	$(@D)/bin/pip install --quiet --no-deps sglang==1.0.1 triton==3.9.0 xgrammar==0.2.9
 	touch $@

@@ -1,6 +1,6 @@
 """Eight streaming clients while versions are published, on real daemons and a real engine.
 
-`make test` runs a short soak on the PyTorch engine; `make test-engines` runs all three in full.
+`make test` runs a short soak on the PyTorch engine; `make test-engines` runs every engine in full.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from epaup_tx import Publisher
 from tests.fleet import eventually
 from tests.receiver.engines import models
 from tests.receiver.engines.real import KEY, RealVllm, llama_environment, needs_engines
+from tests.receiver.engines.real_sglang import RealSglang
 
 CLIENTS, TOKENS = 8, 12
 PROMPTS = ["OnceUponATime,ThereWasAnAdapter.ItWas", "x=1;y=2;", "Hello!"]
@@ -31,6 +32,7 @@ TIE = 1e-3
 """Two tokens this close in log-probability may swap places when requests are batched."""
 
 FULL = [needs_engines, pytest.mark.timeout(3600)]
+SERVERS = {"vllm": RealVllm, "sglang": RealSglang}
 
 
 class Versions:
@@ -148,9 +150,9 @@ def footprint(pid, store):
 def engine_options(kind, base, folder):
     if kind == "pytorch":
         yield ["--model", base], None
-    elif kind == "vllm":
-        with RealVllm(base, folder / "vllm.log") as server:
-            yield ["--engine", f"vllm={server.url}", "--grace", "0.5"], server
+    elif kind in SERVERS:
+        with SERVERS[kind](base, folder / f"{kind}.log") as server:
+            yield ["--engine", f"{kind}={server.url}", "--grace", "0.5"], server
     else:
         file = models.save_gguf(base, folder / "tiny.gguf")
         yield ["--engine", f"llama.cpp={file}", "--grace", "0.5"], None
@@ -161,7 +163,7 @@ def engine_options(kind, base, folder):
     ("kind", "publishes"),
     [
         ("pytorch", 24),
-        *(pytest.param(kind, 200, marks=FULL) for kind in ("pytorch", "vllm", "llama.cpp")),
+        *(pytest.param(kind, 200, marks=FULL) for kind in ("pytorch", *SERVERS, "llama.cpp")),
     ],
 )
 def test_every_response_is_that_of_the_version_it_names(fleet, tmp_path, kind, publishes):
@@ -169,7 +171,7 @@ def test_every_response_is_that_of_the_version_it_names(fleet, tmp_path, kind, p
     versions, held = Versions(base), []
     fleet.env.update(llama_environment() if kind == "llama.cpp" else {}, EPAUP_ENGINE_API_KEY=KEY)
     with (
-        engine_options(kind, base, tmp_path) as (options, vllm),
+        engine_options(kind, base, tmp_path) as (options, server),
         Publisher(fleet.home) as publisher,
     ):
         serve = ["serve", "--store", store, "--listen", "127.0.0.1:0", "--max-loaded", "6"]
@@ -194,7 +196,7 @@ def test_every_response_is_that_of_the_version_it_names(fleet, tmp_path, kind, p
         # The same styles are on disk at both points, so the same bytes should be.
         middle = publishes - publishes // 6 * 3
         warm, end = soak(2, middle), soak(middle + 1, publishes)
-        assert vllm is None or len(vllm.adapters()) == 1
+        assert server is None or len(server.adapters()) == 1
         receiver.stop()
 
     by_version = defaultdict(Counter)
@@ -222,7 +224,7 @@ def test_every_response_is_that_of_the_version_it_names(fleet, tmp_path, kind, p
 
 @pytest.mark.parametrize(
     ("kind", "tenants"),
-    [("pytorch", 20), *(pytest.param(kind, 1000, marks=FULL) for kind in ("pytorch", "vllm"))],
+    [("pytorch", 20), *(pytest.param(kind, 1000, marks=FULL) for kind in ("pytorch", *SERVERS))],
 )
 def test_each_of_many_names_answers_as_itself_from_a_few_places(fleet, tmp_path, kind, tenants):
     base, places = models.save_model(tmp_path / "tiny"), 6
@@ -231,7 +233,7 @@ def test_each_of_many_names_answers_as_itself_from_a_few_places(fleet, tmp_path,
         for number in numbers:
             publisher.publish(models.save(versions[number], tmp_path / "adapter"), f"t{number}")
     with (
-        engine_options(kind, base, tmp_path) as (options, vllm),
+        engine_options(kind, base, tmp_path) as (options, server),
         ThreadPoolExecutor(CLIENTS) as pool,
     ):
         serve = ["serve", "--listen", "127.0.0.1:0", "--max-loaded", places, *options]
@@ -252,8 +254,8 @@ def test_each_of_many_names_answers_as_itself_from_a_few_places(fleet, tmp_path,
             assert f"epaup_rx_loaded {places}.0" in front.get("/metrics").text
         process = psutil.Process(receiver.pid)
         assert process.num_fds() < 100 and process.num_threads() < 100
-        if vllm:
-            eventually(lambda: len(vllm.adapters()) == places)
+        if server:
+            eventually(lambda: len(server.adapters()) == places)
             eventually(lambda: len(list(fleet.home.glob("store/engine/*"))) == places, 60)
         receiver.stop()
 

@@ -1,0 +1,108 @@
+"""Starts SGLang servers with no GPU. It runs in SGLang's environment, and imports nothing of ours.
+
+SGLang's files are unchanged, and it computes with its own backends in plain torch. Importing it
+takes far longer than starting a tiny model, so this imports once and forks for each server. Each
+line of its input is the JSON of a server's log file and arguments, and it prints that server's id.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib.abc
+import importlib.util
+import json
+import multiprocessing
+import os
+import sys
+import traceback
+import types
+from pathlib import Path
+
+import torch
+
+NOT_INSTALLED = ("sgl_kernel", "torchvision")
+
+
+class Absent(type):
+    """Any name from those packages. It cannot be called, so no answer ever comes from one."""
+
+    def __getattr__(cls, name):
+        return absent(cls.__name__, name)
+
+    def __call__(cls, *args, **kwargs):
+        raise NotImplementedError(f"{cls.__name__} is not installed")
+
+
+def absent(owner, name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    if name == "_do_native_uint8_resize_on_cpu":  # Called on import, and about images alone.
+        return lambda mode: False
+    return Absent(f"{owner}.{name}", (), {})
+
+
+class AbsentPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name, path=None, target=None):
+        if name.split(".")[0] in NOT_INSTALLED:
+            return importlib.util.spec_from_loader(name, self, is_package=True)
+        return None
+
+    def exec_module(self, module: types.ModuleType):
+        module.__version__ = "0.0.0"
+        module.__getattr__ = lambda name: absent(module.__name__, name)
+
+
+def never_pin_memory():
+    """Pinning needs a GPU, and SGLang's LoRA code asks for it on every device."""
+
+    def unpinned(create):
+        return lambda *args, pin_memory=False, **kwargs: create(*args, **kwargs)
+
+    for name in ("arange", "empty", "full", "ones", "tensor", "zeros"):
+        setattr(torch, name, unpinned(getattr(torch, name)))
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
+
+@functools.cache
+def import_sglang():
+    sys.meta_path.append(AbsentPackages())
+    never_pin_memory()
+    for module in ("launch_server", "srt.entrypoints.http_server", "srt.models.registry"):
+        importlib.import_module(f"sglang.{module}")
+    # SGLang asks for "spawn", which CUDA needs, and each of its processes would import it anew.
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda method, force=False: None
+    gc.freeze()
+
+
+def serve(log, arguments):
+    from sglang.launch_server import run_server
+    from sglang.srt.server_args import prepare_server_args
+
+    os.setsid()
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    # By a file, since torch's other way to meet listens on every interface.
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{log}.{os.getpid()}"
+    run_server(prepare_server_args(arguments))
+
+
+def main():
+    for line in sys.stdin:
+        log, arguments = json.loads(line)
+        with Path(log).open("ab") as file:
+            os.dup2(file.fileno(), sys.stderr.fileno())
+        with contextlib.redirect_stdout(sys.stderr):
+            import_sglang()
+        server = os.fork()
+        if not server:
+            try:
+                serve(log, arguments)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        print(server, flush=True)
+
+
+if __name__ == "__main__":
+    main()
