@@ -15,7 +15,7 @@ from epaup.errors import TrustError, UnavailableError
 from epaup.names import check_name, check_patterns, split_version
 from epaup.status import HeadInfo, NameStatus, describe_fleet, describe_head, inspect_head
 from epaup.store import Store
-from epaup.system.home import make_home
+from epaup.system.home import given_path, make_home
 from epaup.system.progress import Progress, silent
 from epaup.system.retry import backoff
 from epaup.transport.locator import Locator
@@ -119,7 +119,7 @@ class Client:
         origin = self._locator.origin()
         anchor = anchor_of(self._locator.invite())
         if store:
-            target = self._store(Path(store).absolute())
+            target = self._store(given_path(store).absolute())
             turn = target.owned(anchor.fleet)
         else:
             target = self._store(make_home(self.home) / "pulled" / anchor.fleet[:16])

@@ -3,17 +3,22 @@
 from importlib.util import find_spec
 from typing import ClassVar
 
+from epaup.secrecy import hide_secrets, secret_in
+
 
 class EpaupError(Exception):
-    """`message` says what was expected and found; `hint` says what to do next."""
+    """`message` says what was expected and found; `hint` says what to do next.
+
+    Either may quote what the user gave, since any secret in it is hidden here.
+    """
 
     exit_code: ClassVar[int] = 1
     status: ClassVar[str] = "INTERNAL"
 
     def __init__(self, message: str, hint: str = "") -> None:
-        super().__init__(message, hint)
-        self.message = message
-        self.hint = hint
+        self.message = hide_secrets(message)
+        self.hint = hide_secrets(hint)
+        super().__init__(self.message, self.hint)
 
     def __str__(self) -> str:
         return f"{self.message}\n  {self.hint}" if self.hint else self.message
@@ -110,6 +115,16 @@ def require_extra(extra: str, purpose: str) -> None:
             f"{purpose} needs {', '.join(missing)}, which this environment lacks",
             f"run `pip install '.[{extra}]'` in epaup's source folder",
         )
+
+
+def refuse_secret(text: str, wanted: str) -> str:
+    """For text that others would see: a folder's name, or what is signed or reported."""
+    if kind := secret_in(text):
+        raise InputError(
+            f"{kind} was given where {wanted} belongs",
+            "check the arguments and the EPAUP_ variables; a key is given as its file's path",
+        )
+    return text
 
 
 def explain(error: Exception) -> EpaupError:

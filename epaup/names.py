@@ -4,8 +4,9 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 
-from epaup.errors import InputError
+from epaup.errors import InputError, refuse_secret
 from epaup.limits import LIMITS, check_limit
+from epaup.secrecy import hide_secrets
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -32,10 +33,11 @@ def check_digest(text: str) -> str:
 
 def check_name(name: str) -> str:
     if not is_name(name):
+        refuse_secret(name, "a name")
         raise InputError(
             f"{name[:80]!r} is not a name: 1 to 63 of a-z, 0-9, '.', '_' and '-', "
             "starting with a letter or digit",
-            f"try {fit_name(name)!r}",
+            f"try {fit_name(hide_secrets(name))!r}",
         )
     return name
 

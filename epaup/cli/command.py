@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import io
 import json
 import logging
 import os
@@ -18,12 +19,21 @@ import click
 
 from epaup.cli.terminal import printable
 from epaup.errors import EpaupError, InputError, explain
+from epaup.secrecy import hide_secrets
+from epaup.system.home import given_path
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-PATH = click.Path(readable=False, path_type=Path)
 _USUAL_THRESHOLDS = gc.get_threshold()
 _INTERRUPTED = 130
+
+
+class _GivenPath(click.Path):
+    def convert(self, value: Any, *context: Any) -> Any:
+        return given_path(value)
+
+
+PATH = _GivenPath()
 
 
 def setting(flag: str, **details: Any) -> Callable[[F], F]:
@@ -47,7 +57,7 @@ def _refuse_visible_password(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 invite_option = setting(
     "--invite",
-    type=PATH,
+    type=Path,  # It may be the invite itself.
     envvar="EPAUP_INVITE_FILE",
     metavar="FILE",
     help="A file with the string from `epaup-tx invite`. EPAUP_INVITE may hold the string.",
@@ -75,6 +85,9 @@ class Verbs(click.Group):
 
 def run(summary: str, verbs: Sequence[click.Command]) -> None:
     """Run a command line, turning our errors into a message and an exit code."""
+    sys.stderr = _Discreet(
+        sys.stderr.buffer, sys.stderr.encoding, "backslashreplace", line_buffering=True
+    )
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Our own errors repeat what its log says.
     # By default numpy's idle threads spin for a tenth of a second once it is imported.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
@@ -162,6 +175,14 @@ def wait_for_stop() -> None:
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             time.sleep(0.2)  # `signal.pause` would sleep on if another thread took the signal.
+
+
+class _Discreet(io.TextIOWrapper):
+    """Standard error, on which click, other libraries and tracebacks repeat arguments too."""
+
+    def write(self, text: str) -> int:
+        super().write(hide_secrets(text))
+        return len(text)
 
 
 class _TextLine(logging.Formatter):

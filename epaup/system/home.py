@@ -5,16 +5,26 @@ import os
 import stat
 from pathlib import Path
 
+from epaup.errors import InputError, refuse_secret
 from epaup.system.disk import make_folder
 
+_LONGEST_NAME = 255
 _PRIVATE = ("keys", "transmitter", "revoked", "published", "pulled", "store", "uploads")
+
+
+def given_path(path: str | os.PathLike[str]) -> Path:
+    """A path from the user. A secret would become a file's name, and be in the system's errors."""
+    given = Path(refuse_secret(os.fspath(path), "a path"))
+    if any(len(part) > _LONGEST_NAME for part in given.parts):
+        raise InputError(f"{str(given)!r:.80} is too long for a file's name", "give a path")
+    return given
 
 
 def find_home(home: str | os.PathLike[str] | None = None) -> Path:
     """The folder given, or EPAUP_HOME, or the user's data folder."""
     chosen = home or os.environ.get("EPAUP_HOME")
     if chosen:
-        return Path(chosen).expanduser().absolute()
+        return given_path(chosen).expanduser().absolute()
     import platformdirs
 
     return platformdirs.user_data_path("epaup")

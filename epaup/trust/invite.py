@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 
 from epaup.errors import InputError, UnavailableError
 from epaup.names import is_digest
+from epaup.secrecy import name_of_secret_file, secret_in
 from epaup.system.disk import read_file
 from epaup.trust.rules import Anchor
 from epaup_proto.v1.trust_pb2 import Invite
@@ -50,13 +51,13 @@ def given_invite(source: InviteSource) -> Invite | None:
         return _invite_in_environment()
     if source == "":
         raise InputError("the invite given is empty", _EMPTY_HINT)
-    if _PREFIX in str(source)[:16]:
+    if _PREFIX in str(source)[:16] or secret_in(str(source)) == "an invite":
         return decode_invite(str(source), "the string given")
     try:
         return decode_invite(Path(source).read_text("utf-8-sig", "replace"), str(source))
     except OSError as error:
         raise InputError(
-            f"cannot read the invite file {str(source)[:80]!r}: {error.strerror}",
+            f"cannot read an invite from {name_of_secret_file(Path(source))}: {error.strerror}",
             "save the output of `epaup-tx invite` there",
         ) from None
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from epaup.errors import InputError
+from epaup.errors import InputError, refuse_secret
 from epaup.limits import LIMITS, check_limit
 
 _KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,62}")
@@ -11,8 +11,10 @@ _KEY = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/-]{0,62}")
 Labels = Mapping[str, str | int | float]
 
 
-def check_text(what: str, text: str) -> str:
+def check_text(what: str, text: str, *, is_new: bool = True) -> str:
     """One line of valid Unicode. Arguments and file names that are not UTF-8 fail here."""
+    if is_new:
+        refuse_secret(text, what)
     try:
         encoded = text.encode()
     except UnicodeEncodeError:
@@ -23,7 +25,7 @@ def check_text(what: str, text: str) -> str:
     return text
 
 
-def check_labels(labels: Labels | None) -> dict[str, str]:
+def check_labels(labels: Labels | None, *, is_new: bool = True) -> dict[str, str]:
     """The labels as they are signed: sorted by key, with numbers as text."""
     if labels is None:
         return {}
@@ -41,7 +43,7 @@ def check_labels(labels: Labels | None) -> dict[str, str]:
             raise InputError(
                 f"the label {key} is a {type(value).__name__}", "give it as text or a number"
             )
-        checked[key] = check_text(f"the label {key}", str(value))
+        checked[key] = check_text(f"the label {key}", str(value), is_new=is_new)
     return dict(sorted(checked.items()))
 
 

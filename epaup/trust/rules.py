@@ -234,9 +234,9 @@ def _is_well_formed(head: TrustedHead) -> bool:
     if head.canary is not None and not 0 < body.canary_share <= 1:
         return False
     try:
-        check_text("a reason", body.reason)
-        check_labels(dict(body.labels))
-        check_labels(dict(body.canary_labels))
+        check_text("a reason", body.reason, is_new=False)
+        check_labels(dict(body.labels), is_new=False)
+        check_labels(dict(body.canary_labels), is_new=False)
     except InputError:
         return False
     return (

@@ -13,7 +13,7 @@ from epaup.names import check_name
 from epaup.status import phase_name
 from epaup.store import Store, receiver_id
 from epaup.system import disk, ownership
-from epaup.system.home import find_home
+from epaup.system.home import find_home, given_path
 from epaup.trust.rules import verify_head
 from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.transmitter_pb2 import NameReport
@@ -58,7 +58,7 @@ class ReleaseCheck:
 
 def daemon_store(store: StorePath) -> Path:
     """The store given, or that of `epaup-rx serve` when it is given none."""
-    return Path(store or os.environ.get("EPAUP_STORE") or find_home() / "store").absolute()
+    return given_path(store or os.environ.get("EPAUP_STORE") or find_home() / "store").absolute()
 
 
 @contextlib.contextmanager

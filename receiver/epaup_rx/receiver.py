@@ -13,7 +13,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from epaup.errors import (
@@ -28,7 +27,7 @@ from epaup.errors import (
 )
 from epaup.names import NameFilter, check_name, check_patterns, split_version
 from epaup.store import Store
-from epaup.system.home import find_home, make_home
+from epaup.system.home import find_home, given_path, make_home
 from epaup.transport.channel import check_not_forked
 from epaup.trust.invite import InviteSource, given_invite, home_invite
 from epaup.trust.labels import check_text
@@ -305,7 +304,7 @@ class Receiver:
         except EpaupError:
             fleet = ""  # The transmitter has yet to start.
         if folder is not None:
-            return stack.enter_context(Store(Path(folder)).owned(fleet))
+            return stack.enter_context(Store(given_path(folder)).owned(fleet))
         stores = make_home(self._home) / "stores"
         numbers = itertools.count()
         while True:

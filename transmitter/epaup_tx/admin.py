@@ -13,6 +13,7 @@ from epaup.errors import EpaupError, InputError, NotFoundError, TrustError
 from epaup.names import check_patterns, digest_of, matches, split_address
 from epaup.status import format_time
 from epaup.system import disk
+from epaup.system.home import given_path
 from epaup.system.progress import Progress, silent
 from epaup.trust.dsse import KEYRING_TYPE, PrivateKey, public_bytes, sign
 from epaup.trust.invite import anchor_of, encode_invite
@@ -77,7 +78,9 @@ class Admin(Client):
         self._signer = Signer(HomeLocator(home, None), key)
         super().__init__(_locator=self._signer.locator)
         self._home = self._signer.locator.files
-        self._root_path = Path(root_key or os.environ.get("EPAUP_ROOT_KEY") or self._home.root_key)
+        self._root_path = given_path(
+            root_key or os.environ.get("EPAUP_ROOT_KEY") or self._home.root_key
+        )
 
     def invite(
         self,
@@ -129,7 +132,7 @@ class Admin(Client):
 
     def enrol(self, public_key: PathLike, names: str | Iterable[str], label: str = "") -> KeyInfo:
         """Let a key sign these names. Enrolling it again replaces its names."""
-        public = read_public(Path(public_key))
+        public = read_public(given_path(public_key))
         patterns = check_patterns(names)
         label = check_text("the label", label or Path(public_key).stem)
         keyid = digest_of(public)
@@ -173,7 +176,7 @@ class Admin(Client):
     ) -> str:
         """Serve a new certificate, our own or the one given, with no restart. Gives its last day."""
         if chain and key and authority:
-            tls = certificates.adopt(Path(chain), Path(key), Path(authority))
+            tls = certificates.adopt(given_path(chain), given_path(key), given_path(authority))
         elif chain or key or authority:
             raise InputError(
                 "a certificate needs its key and its CA", "give --cert, --cert-key and --ca"
@@ -207,7 +210,7 @@ class Admin(Client):
         Raises CorruptError if a blob is missing or wrong, unless `allow_damage`.
         """
         repository = self._signer.locator.repository()
-        return back_up(repository, self._home, Path(folder), allow_damage, progress)
+        return back_up(repository, self._home, given_path(folder), allow_damage, progress)
 
     def move(
         self, catalog: str | None = None, blobs: str | None = None, progress: Progress = silent

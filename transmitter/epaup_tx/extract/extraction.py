@@ -9,6 +9,7 @@ from epaup.errors import InputError, require_extra
 from epaup.formats.base_model import SavedModel, download_base
 from epaup.formats.safetensors import FileData
 from epaup.lora import CONFIG, read_config
+from epaup.system.home import given_path
 from epaup.system.progress import Progress, silent
 from epaup_tx.extract.difference import Difference
 from epaup_tx.pack.packer import full_size
@@ -55,7 +56,7 @@ def extract(
     Without `carry`, changes that are not low-rank are left out, so that every engine serves it.
     """
     require_extra("peft", "extract")
-    out = Path(out)
+    out = given_path(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists already", "give --out a new or empty folder")
     name = check_base_name(os.fspath(base))

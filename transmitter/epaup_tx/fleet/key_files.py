@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 
 from epaup.errors import InputError
+from epaup.secrecy import name_of_secret_file
 from epaup.system import disk
 from epaup.trust.dsse import PrivateKey, load_public, new_key, public_pem
 
@@ -14,7 +15,7 @@ from epaup.trust.dsse import PrivateKey, load_public, new_key, public_pem
 def load_key(path: Path, hint: str) -> PrivateKey:
     pem = disk.read_file(path)
     if pem is None:
-        raise InputError(f"there is no key at {path}", hint)
+        raise InputError(f"there is no key at {name_of_secret_file(path)}", hint)
     try:
         key = serialization.load_pem_private_key(pem, None)
     except (ValueError, TypeError, UnsupportedAlgorithm):

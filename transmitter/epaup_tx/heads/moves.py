@@ -94,7 +94,7 @@ def list_versions(signer: Signer, name: str) -> list[VersionInfo]:
 def set_pin(signer: Signer, name_at_version: str, pinned: bool) -> None:
     name, version = split_version(name_at_version)
     if version is None:
-        raise InputError(f"{name!r} names no version", f"write it as {name}@3")
+        raise InputError(f"{name!r} names no version", "write it as NAME@3")
     request = PinRequest(name=name, version=version, pinned=pinned)
     retry(lambda: signer.locator.origin().pin(request), RETRY_SECONDS)
 

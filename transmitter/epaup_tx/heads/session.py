@@ -10,7 +10,7 @@ from epaup.errors import ConflictError
 from epaup.formats.release import blob_id
 from epaup.store import Store
 from epaup.system import disk
-from epaup.system.home import make_home
+from epaup.system.home import given_path, make_home
 from epaup.system.retry import retry
 from epaup.trust.dsse import PrivateKey
 from epaup.trust.invite import anchor_of
@@ -32,7 +32,9 @@ class Signer:
 
     def __init__(self, locator: HomeLocator, key: str | os.PathLike[str] | None) -> None:
         self.locator = locator
-        self._key_path = Path(key or os.environ.get("EPAUP_KEY") or locator.files.publisher_key)
+        self._key_path = given_path(
+            key or os.environ.get("EPAUP_KEY") or locator.files.publisher_key
+        )
         self._store: Store | None = None
 
     @functools.cached_property

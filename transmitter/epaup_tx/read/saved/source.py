@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from epaup.errors import InputError
+from epaup.secrecy import hide_secrets
 from epaup.system.progress import Progress
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.base_model import HUB_ID
@@ -50,7 +51,7 @@ def _local_path(source: str | os.PathLike[str], globs: Sequence[str]) -> Path:
 
 
 def _refuse_url(source: str) -> None:
-    url = _URL.match(source)
+    url = _URL.match(hide_secrets(source))
     if not url:
         return
     hint = "download the adapter, and give its folder"
