@@ -10,8 +10,9 @@ from pathlib import Path
 
 from starlette.datastructures import Headers
 
-from epaup.errors import InputError, ScopeError, TokenError, explain
-from epaup.names import matches, split_address
+from epaup.errors import InputError, ScopeError, TokenError
+from epaup.names import is_name, matches, split_address
+from epaup.secrecy import hide_secrets, name_of_secret_file
 from epaup.system import disk
 from epaup.transport.http import bind
 
@@ -19,11 +20,19 @@ log = logging.getLogger("epaup.access")
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _SHORTEST_KEY = 16
+# What quotes a key, turns its line off, or parts it from its names in some other format.
+_MARKED_KEY = re.compile(r"""(//|--|[;!"'`<(\[{]).*|.*[:;"'`*]""")
+_WORDS = re.compile(r"[a-z]+([._-][a-z]+)+")
+_KEY_LIKE = re.compile(r"(?=[A-Za-z]*[0-9])[A-Za-z0-9]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}")
+_BASE_NAME = re.compile(r"(\w+://|[.~]*/)?[\w.][\w.+:-]*(/[\w.+:-]+)*/?(?<!:)")
+_NEGATIONS = {"not", "no", "never", "except", "but", "without", "excluding", "deny", "was", "from"}
 
 
 @dataclass(frozen=True)
 class Caller:
     patterns: tuple[str, ...] = ("*",)
+    tenant: bytes = b""
+    """The digest of its key."""
 
     @property
     def sees_all(self) -> bool:
@@ -112,34 +121,66 @@ class _KeysFile:
         except OSError as error:
             self._stamp = None
             self._callers = {}
-            return [f"cannot read the API keys: {explain(error).message}"]
+            return [
+                f"cannot read API keys from {name_of_secret_file(self._path)}: {error.strerror}"
+            ]
         self._stamp = stamp
         self._callers = {}
         faults = []
-        for number, line in enumerate(text.splitlines(), 1):
+        for number, line in enumerate(text.split("\n"), 1):
             try:
-                self._add(_COMMENT.sub("", line).replace(",", " ").split())
+                self._add(_COMMENT.sub("", line))
             except InputError as error:
                 faults.append(f"{self._path}, line {number}: {error.message}")
         return faults
 
-    def _add(self, words: list[str]) -> None:
+    def _add(self, line: str) -> None:
         """No message quotes the line, any word of which may be a secret."""
+        words = line.replace(",", " ").split()
         if not words:
             return
         key, *patterns = words
-        if len(key) < _SHORTEST_KEY or not (key.isascii() and key.isprintable()):
-            raise InputError(
-                f"it must begin with a key of {_SHORTEST_KEY} or more ASCII characters"
-            )
-        if not patterns:
-            raise InputError("the key is followed by no name, such as team-a-* or *")
-        for pattern in patterns:
-            if re.search(r"""\*.|["'@]""", pattern):
-                raise InputError("a pattern is a name, or the start of one and *, with no quotes")
+        _check_key(key)
+        _check_patterns(patterns)
+        if _WORDS.fullmatch(key) and (line[0].isspace() or _may_be_key(patterns[0])):
+            raise InputError("it seems to begin with a name, and not with a key")
         digest = _digest(key.encode())
         earlier = self._callers.get(digest, Caller(()))
-        self._callers[digest] = Caller((*earlier.patterns, *patterns))
+        self._callers[digest] = Caller((*earlier.patterns, *patterns), digest)
+
+
+def _check_key(key: str) -> None:
+    if "\0" in key or "\ufffd" in key:
+        raise InputError("the file is not UTF-8 text")
+    if len(key) < _SHORTEST_KEY or not (key.isascii() and key.isprintable()):
+        raise InputError(f"it must begin with a key of {_SHORTEST_KEY} or more ASCII characters")
+    if _MARKED_KEY.fullmatch(key):
+        raise InputError("the key has quotes or punctuation around it, and only # begins a comment")
+
+
+def _check_patterns(patterns: list[str]) -> None:
+    """Every word grants something, so a line that could be read in another way is refused."""
+    if not patterns:
+        raise InputError("the key is followed by no name, such as team-a-* or *")
+    if "*" in patterns and len(patterns) > 1:
+        raise InputError("* grants every name, so it must stand alone, and there are no exceptions")
+    for number, pattern in enumerate(patterns, 2):
+        name = pattern.removesuffix("*")
+        may_be_base = "/" in name or (name == pattern and name.isascii())
+        if name and not (is_name(name) or (may_be_base and _BASE_NAME.fullmatch(name))):
+            raise InputError(
+                f"word {number} is not a name, or the start of one and *. A comment begins with ' #'"
+            )
+        if number <= len(patterns) and (name.lower() in _NEGATIONS or _may_be_key(name)):
+            raise InputError(
+                f"word {number} seems to begin a remark or another key's line. "
+                "If it is a name, put it last on a line"
+            )
+
+
+def _may_be_key(word: str) -> bool:
+    is_path = word.startswith(("/", "."))
+    return not is_path and bool(_KEY_LIKE.search(word) or hide_secrets(word) != word)
 
 
 def _presented_key(headers: Headers) -> bytes:

@@ -35,6 +35,7 @@ _PASSED_HEADERS = (
 )
 # With these, SGLang and llama.cpp let a request choose an adapter whatever its `model` says.
 _OTHER_ADAPTER_FIELDS = ("lora", "lora_path", "lora_id")
+_RESPONSES = "/v1/responses"
 
 _top_level = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
@@ -106,7 +107,8 @@ async def read_model_request(request: Request) -> ModelRequest:
     else:
         found = ModelRequest(path, _split_object(data), headers)
     _check_fields(found)
-    return found
+    # An engine that stores responses gives each to whoever has its id, and clients can choose ids.
+    return found.with_fields(store=False) if path.startswith(_RESPONSES) else found
 
 
 async def read_json(request: Request) -> dict[str, Any]:
@@ -161,7 +163,15 @@ def _check_fields(request: ModelRequest) -> None:
     for key in _OTHER_ADAPTER_FIELDS:
         if request.get(key):
             raise InputError(f"{key} cannot choose an adapter here", "name it in model")
-    if request.path == "/v1/responses" and request.get("background"):
+    if not request.path.startswith(_RESPONSES):
+        return
+    for key in ("previous_response_id", "conversation"):
+        if request.get(key) is not None:
+            raise InputError(
+                f"{key} cannot be used, since no response is stored here",
+                "send the whole conversation as input",
+            )
+    if request.get("background"):
         raise InputError(
             "a background response would outlast its request's hold on a version",
             "stream it instead",

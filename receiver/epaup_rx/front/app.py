@@ -55,7 +55,7 @@ class Front:
     async def _infer(self, request: Request) -> Response:
         asked = await read_model_request(request)
         request.auth.check(asked.model)
-        return Relayed(self._dispatcher.answering(asked))
+        return Relayed(self._dispatcher.answering(asked, request.auth))
 
     async def _list_models(self, request: Request) -> Response:
         return JSONResponse({"object": "list", "data": self._models.visible_to(request.auth)})

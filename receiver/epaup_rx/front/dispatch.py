@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 from epaup.errors import GoneError, InputError, NotFoundError, RefusedError, UnavailableError
 from epaup.names import is_name, split_version
+from epaup.transport.inference.access import Caller
 from epaup.transport.inference.answer import DIGEST_HEADER, VERSION_HEADER, Answer, NotYetError
 from epaup.transport.inference.request import ModelRequest
 from epaup.transport.inference.routes import OPENAI_ROUTES
 from epaup_rx.engines.protocol import Endpoint, EngineFacts, Relaying, ServesBase
+from epaup_rx.front.tenants import confine
 from epaup_rx.front.traffic import BASE, CANARY, STABLE, Traffic
 from epaup_rx.front.usage import ask_for_usage
 
@@ -71,12 +73,14 @@ class Dispatcher:
             yield lease
 
     @asynccontextmanager
-    async def answering(self, request: ModelRequest) -> AsyncIterator[Answer]:
+    async def answering(self, request: ModelRequest, caller: Caller) -> AsyncIterator[Answer]:
         """The engine's answer. Leaving the block stops its work, and then ends the lease."""
         model = request.model
         async with AsyncExitStack() as stack:
             measure = stack.enter_context(self._traffic.measuring())
             self._check_route(request.path)
+            if self._relaying:
+                request = confine(request, caller)
             if self.is_base(model):
                 measure.count_as(model, BASE)
                 loaded = None

@@ -219,3 +219,61 @@ def test_a_tenant_is_not_blamed_when_the_engine_refuses_the_receivers_key(platfo
     platform.engine.faults["/v1/messages"] = (401, {"error": "Unauthorized"})
     response = platform.alice.post("/v1/messages", json={"model": "alice-chat"})
     assert response.status_code == 503 and "EPAUP_ENGINE_API_KEY" in response.text
+
+
+def passed_on(platform, key, path, **fields):
+    """What the engine gets, from one of two tenants who share a name."""
+    platform.keys.write_text(f"{ALICE} bob\n{BOB} bob\n")
+    try:
+        with http_client(platform.sampler.address, key) as client:
+            assert client.post(path, json={"model": "bob", **fields}).status_code == 200
+    finally:
+        platform.keys.write_text(KEYS)
+    return next(body for called, body in reversed(platform.engine.calls) if called == path)
+
+
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/responses/render"])
+def test_no_response_is_stored_or_taken_up(platform, path):
+    assert passed_on(platform, ALICE, path)["store"] is False
+    assert passed_on(platform, OPERATOR, path, store=True)["store"] is False
+    since = len(platform.engine.calls)
+    for key in ("previous_response_id", "conversation"):
+        response = platform.alice.post(path, json={"model": "alice-chat", key: "resp_1"})
+        assert response.status_code == 400 and key in response.text
+    assert path not in posted_to(platform.engine, since)
+
+
+def test_what_an_engine_caches_by_a_clients_id_is_kept_apart_by_key(platform):
+    call = {"type": "tool_use", "input": {"uuid": "of a car", "content": [{"uuid": "its seat"}]}}
+    fields = {
+        "messages": [{"role": "user", "content": [{"image_url": None, "uuid": "scan"}, call]}],
+        "features": {"mm_hashes": {"image": ["abc"]}, "kwargs_data": None},
+        "session_id": "1",
+        "cache_salt": "salt",
+    }
+
+    def ids(key):
+        body = passed_on(platform, key, "/v1/messages", **fields)
+        image, same_call = body["messages"][0]["content"]
+        assert same_call == call and "kwargs_data" in body["features"]
+        (digest,) = body["features"]["mm_hashes"]["image"]
+        return {image["uuid"], digest, body["session_id"], body["cache_salt"]}
+
+    assert ids(OPERATOR) == {"scan", "abc", "1", "salt"}
+    assert ids(ALICE) == ids(ALICE) and len(ids(ALICE) | ids(BOB) | ids(OPERATOR)) == 12
+    salts = {passed_on(platform, key, "/v1/messages")["cache_salt"] for key in (ALICE, BOB)}
+    assert len(salts) == 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"kv_transfer_params": {"remote_block_ids": [1]}},
+        {"vllm_xargs": {"ec_transfer_params": "x"}},
+        {"sampling_params": {"extra_args": {"kv_transfer_params": {"remote_block_ids": [1]}}}},
+        {"session_params": {"id": "1"}},
+    ],
+)
+def test_only_an_operator_may_take_up_another_requests_state(platform, fields):
+    assert complete(platform.alice, "alice-chat", **fields).status_code == 403
+    assert complete(platform.operator, "alice-chat", **fields).status_code == 200
