@@ -1,5 +1,6 @@
 """A model's modules and tensors, under the names that `state_dict` would give them."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ FSDP_INNER = "_fsdp_wrapped_module"
 _COMPILED_INNER = "_orig_mod"
 _HIDDEN_NAMES = (FSDP_INNER, "_checkpoint_wrapped_module")
 _OUTER_NAMES = ("module", FSDP_INNER, _COMPILED_INNER)
+_CRITICS = ("v_head", "value_head", "value_model")
 
 
 class Tree:
@@ -55,22 +57,56 @@ def uncompiled(name: str) -> str:
 
 
 def layers_around(source: Any) -> list[Any]:
-    """The wrappers of DDP, DeepSpeed, FSDP and torch.compile, then the model inside them."""
+    """The wrappers, such as DDP's, FSDP's or a trainer's own, then the model inside them."""
     layers = [source]
     while True:
         children = getattr(layers[-1], "_modules", {})
-        inner = [children[name] for name in _OUTER_NAMES if name in children]
+        inner = [name for name in _OUTER_NAMES if name in children][:1]
+        if not inner and not _has_adapter(layers[-1]):
+            inner = [
+                name
+                for name, child in children.items()
+                if child is not None and any(map(_has_adapter, child.modules()))
+            ]
+        if len(inner) > 1:
+            raise InputError(
+                f"a {type(layers[-1]).__name__} holds several PEFT models: {', '.join(inner)}",
+                "pass the one to publish",
+            )
         if not inner:
             return layers
-        layers.append(inner[0])
+        layers.append(children[inner[0]])
 
 
 def unwrap(source: Any) -> Any:
-    """The model that holds the adapter."""
-    model = layers_around(source)[-1]
-    if not isinstance(getattr(model, "peft_config", None), Mapping):
-        raise not_an_adapter(model)
-    return model
+    """The model that holds the adapter. Nothing else in its wrappers may be trained."""
+    layers = layers_around(source)
+    if not _has_adapter(layers[-1]):
+        raise not_an_adapter(source)
+    for outer, inner in itertools.pairwise(layers):
+        held_as = next(name for name, child in outer._modules.items() if child is inner)
+        trained = [] if held_as in _OUTER_NAMES else _trained_beside(outer, inner)
+        if trained:
+            raise InputError(
+                f"a {type(outer).__name__} trains {trained[0]} outside its PEFT model, so the "
+                "adapter would not hold it",
+                f"pass its `{held_as}` to publish that alone, or give PEFT the whole model and "
+                "list that layer in modules_to_save",
+            )
+    return layers[-1]
+
+
+def _has_adapter(module: Any) -> bool:
+    return isinstance(getattr(module, "peft_config", None), Mapping)
+
+
+def _trained_beside(outer: Module, inner: Module) -> list[str]:
+    """But for a critic, which has no part in the policy's answers."""
+    weights = dict(outer.named_parameters(recurse=False))
+    for name, child in outer.named_children():
+        if child is not inner and name not in _CRITICS:
+            weights.update(child.named_parameters(name))
+    return [name for name, weight in weights.items() if weight.requires_grad]
 
 
 def active_adapter(model: Any) -> str:
