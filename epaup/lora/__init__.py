@@ -13,6 +13,7 @@ from epaup.lora.layers import (
     modules,
     other_tensors,
     rewrites_base,
+    split_key,
 )
 
 __all__ = [
@@ -32,4 +33,5 @@ __all__ = [
     "plain_config",
     "read_config",
     "rewrites_base",
+    "split_key",
 ]

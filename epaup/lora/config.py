@@ -74,7 +74,7 @@ def _is_text(value: Any) -> bool:
 
 
 def _is_table(value: Any, fits: Any) -> bool:
-    return isinstance(value, dict) and all(map(fits, value.values()))
+    return value is None or (isinstance(value, dict) and all(map(fits, value.values())))
 
 
 def _is_layers(value: Any) -> bool:

@@ -1,6 +1,7 @@
 """The layers that an adapter adapts, with the rank and scale that PEFT gives each."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -45,6 +46,7 @@ _OPTIONS = (
 _REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _A_TO_B = {".lora_A.weight": ".lora_B.weight", ".lora_embedding_A": ".lora_embedding_B"}
 _PARTNERS = _A_TO_B | {b: a for a, b in _A_TO_B.items()}
+_OWN_TENSOR = re.compile(r"(.+)\.(lora_(?:(?:embedding_)?[AB]|magnitude_vector)(?:\..+)?)")
 _CHECK_BOTH = "the two files must come from the same save; save the adapter again"
 _MATCH_SECONDS = 2.0
 
@@ -86,6 +88,15 @@ def modules(config: Config, tensors: Tensors) -> list[Module]:
             if ending in _A_TO_B:
                 found.append(_module(rules, stem, tensor, partner))
     return found
+
+
+def split_key(key: str) -> tuple[str, str]:
+    """What precedes LoRA's own part of a key, and that part, such as "lora_A.weight", or "".
+
+    A module of the base may have a name that begins with "lora_" too.
+    """
+    found = _OWN_TENSOR.fullmatch(key)
+    return (found[1], found[2]) if found else (key, "")
 
 
 def other_tensors(tensors: Tensors) -> list[str]:

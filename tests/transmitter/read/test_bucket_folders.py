@@ -8,9 +8,11 @@ import threading
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
 
+import numpy as np
 import pytest
 
 from epaup.errors import InputError
+from epaup.formats.safetensors import write_tensors
 from epaup.lora import CONFIG, WEIGHTS
 from epaup_tx.read.reader import read_adapter
 from epaup_tx.s3 import Bucket
@@ -83,6 +85,13 @@ def place(request, monkeypatch):
 
 def files(seed=0):
     return dict(lora_of(random_factors(seed=seed)).files)
+
+
+def test_weights_beside_the_adapter_are_seen_in_a_bucket_too(place):
+    head = bytes(write_tensors({"head.weight": np.ones((2, 2), "f4")}))
+    place.upload("beside", files() | {"head.safetensors": head})
+    with pytest.raises(InputError, match=r"s3://.*head\.safetensors holds weights beside"):
+        read_adapter(place.url("beside"))
 
 
 def test_only_the_adapters_files_are_fetched(place, tmp_path, monkeypatch):

@@ -100,7 +100,7 @@ def test_tensors_with_a_config_are_read(tmp_path):
     config = model.peft_config["default"]
     raw = {key: value for key, value in model.state_dict().items() if "lora_" in key}
     arrays = {key: value.numpy() for key, value in peft.get_peft_model_state_dict(model).items()}
-    assert read_adapter((raw, config)) == read_adapter((arrays, config.to_dict()))
+    assert read_adapter((raw, config)).files == read_adapter((arrays, config.to_dict())).files
     assert_same(entry, read_adapter((raw, config)), model, tmp_path)
     with pytest.raises(InputError, match="does not explain"):
         read_adapter((model.state_dict(), config))

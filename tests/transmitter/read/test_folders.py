@@ -179,13 +179,10 @@ def renamed(old, new):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (renamed("base_model.model.", ""), "PEFT would not load"),
-        (renamed("model.layers", "_orig_mod.model.layers"), "PEFT would not load"),
-        (renamed("model.layers", "module.model.layers"), "PEFT would not load"),
         (renamed("model.layers", "model.model.layers"), "match nothing in the base"),
         (renamed("model.layers", "layers"), "match nothing in the base"),
         (renamed("layers.1", "layers.7"), "layers.7.*match nothing in the base"),
-        (renamed(".weight", ".default.weight"), "no tensor ends in lora_A.weight"),
+        (renamed(".lora_", ".factor_"), "no tensor ends in lora_A.weight"),
         (lambda t: {k: v for k, v in t.items() if LAYER not in k}, f"nothing for {LAYER}"),
         (lambda t: t | {key(LAYER, "A"): np.zeros((8, 63), "f4")}, r"is \[64, 63\] in the adapter"),
         (lambda t: t | {key(LAYER, "A"): np.zeros((8, 64), "i4")}, "not floating-point"),

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 import transformers as tf
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from epaup.errors import InputError
 from epaup.formats.fingerprint import FINGERPRINT_FILE
 from epaup.formats.safetensors import read_tensors, write_tensors
-from epaup.lora import CONFIG, WEIGHTS
+from epaup.lora import CONFIG, PREFIX, WEIGHTS
 from epaup.system.progress import silent
 from epaup_tx import Publisher
 from epaup_tx.read.saved.companions import TOKENIZER_FILES
@@ -116,13 +116,58 @@ def test_a_glob_that_cannot_be_meant_is_refused(folder, glob, message):
         read(folder, glob)
 
 
-def test_trained_weights_are_never_left_behind_in_silence(folder):
+def test_a_value_head_ships(folder):
     torch.save({"v_head.summary.weight": torch.ones(1, 4)}, folder / "value_head.bin")
     assert "value_head.safetensors" in read(folder).files
-    add(folder, {"non_lora_trainables.bin": "x"})
-    with pytest.raises(InputError, match="weights that LLaVA trained beside the LoRA"):
+
+
+def save_in_older_format(tensors, path):
+    torch.save(tensors, path, _use_new_zipfile_serialization=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("non_lora_trainables.bin", torch.save),
+        ("pytorch_model.bin", torch.save),
+        ("head.pth", save_in_older_format),
+        ("projector/model.safetensors", save_file),
+        ("prompt.pt", lambda _, path: torch.save(torch.nn.Parameter(torch.ones(2)), path)),
+        ("last.ckpt", lambda head, path: torch.save({"head": head, "param_groups": []}, path)),
+    ],
+)
+def test_weights_beside_the_adapter_are_refused_unless_they_are_included(folder, name, write):
+    (folder / name).parent.mkdir(exist_ok=True)
+    write(torch.nn.Linear(2, 2).bfloat16().state_dict(), folder / name)
+    with pytest.raises(InputError, match=f"{name} holds weights beside the adapter"):
         read(folder)
-    assert "non_lora_trainables.bin" in read(folder, "non_lora*").files
+    assert name in read(folder, name).files
+
+
+def test_a_trainers_state_and_other_saves_stay_and_unknown_tensors_get_a_note(folder):
+    layer = torch.nn.Linear(2, 2)
+    optimiser = torch.optim.Adam(layer.parameters())
+    layer(torch.ones(2)).sum().backward()
+    optimiser.step()
+    add(folder, {"config.json": "{}", "merged/config.json": "{}", "tokens.bin": "abc"})
+    add(folder, {"optimizer.pt": "version https://git-lfs.github.com/spec/v1"})
+    save(lora_of(random_factors()), folder / "checkpoint-5")
+    for name, content in {
+        "opt_state.pt": optimiser.state_dict(),
+        "seeds.pth": {"cpu": torch.get_rng_state()},
+        "best.pt": load_file(folder / WEIGHTS),
+        "non_lora_trainables.bin": {},
+        "pytorch_model.bin": layer.state_dict(),
+        "merged/pytorch_model.bin": layer.state_dict(),
+        "checkpoint-5/head.pt": layer.state_dict(),
+        "scales.pt": {"logit_scale": torch.ones(1)},
+    }.items():
+        torch.save(content, folder / name)
+
+    adapter = read(folder)
+
+    assert set(adapter.files) == {CONFIG, WEIGHTS}
+    assert [note.split()[0] for note in adapter.changes] == ["merged/", "scales.pt"]
 
 
 @pytest.mark.parametrize("indexed", [False, True])
@@ -189,10 +234,12 @@ def test_another_url_is_named_without_its_secrets(url, message):
 
 def test_a_language_models_bare_keys_are_not_taken_for_an_image_lora(folder):
     tensors = {f"transformer.h.0.attn.c_attn.lora_{x}.weight": np.ones((8, 8), "f4") for x in "AB"}
+    add(folder, {CONFIG: json.dumps({"r": 8, "lora_alpha": 8, "target_modules": ["c_attn"]})})
     for name in (WEIGHTS, "other.safetensors"):
         (folder / name).write_bytes(write_tensors(tensors))
-        with pytest.raises(InputError, match="PEFT would not load"):
-            read(folder / name)
+        assert set(read_tensors(read(folder / name).files[WEIGHTS])) == {
+            PREFIX + key for key in tensors
+        }
 
 
 @pytest.mark.parametrize("changed", [CONFIG, WEIGHTS, "chat_template.jinja"])

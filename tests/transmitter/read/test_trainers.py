@@ -248,3 +248,30 @@ def test_a_head_that_is_tied_to_the_embedding_needs_no_target(options, tmp_path)
     imitate_training(model, torch.float32)
     model.save_pretrained(tmp_path / "tied")
     assert_peft_answers_as(model, base, read_adapter(tmp_path / "tied"), tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", [tf.Qwen2ForCausalLM, tf.Qwen3ForCausalLM, tf.LlamaForCausalLM])
+def test_torchtunes_copy_for_peft_is_taken_only_for_a_family_that_it_suits(kind, tmp_path):
+    base = saved_base(kind, tmp_path / "base", **LLAMA | {"initializer_range": 0.2}, head_dim=16)
+    model = peft.get_peft_model(base(), lora(["q_proj"]))
+    imitate_training(model, torch.float32)
+    own = copy = peft.get_peft_model_state_dict(model)
+    # torchtune holds a Llama's rows in pairs, and parts the pairs of any family in the copy.
+    parted = torch.arange(64).view(4, 8, 2).mT.flatten()
+    if kind is tf.LlamaForCausalLM:
+        own = {key: t[parted.argsort()] if "lora_B" in key else t for key, t in own.items()}
+    else:
+        copy = {key: t[parted] if "lora_B" in key else t for key, t in own.items()}
+    own = {
+        key.removeprefix(f"{PREFIX}model.").replace("self_", "").lower(): t
+        for key, t in own.items()
+    }
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 16, "target_modules": ["q_proj"]}
+    folder = write(tmp_path / "epoch_0", config, copy)
+    torch.save(own, folder / "adapter_model.pt")
+    shutil.copy(tmp_path / "base" / "config.json", folder)
+
+    for source in (folder, folder / WEIGHTS):
+        adapter = read_adapter(source, str(tmp_path / "base"))
+        assert_peft_answers_as(model, base, adapter, tmp_path / "out")
+        assert (adapter.files[WEIGHTS] == folder / WEIGHTS) == (kind is tf.LlamaForCausalLM)

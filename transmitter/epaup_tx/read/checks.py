@@ -4,7 +4,6 @@ PEFT passes over a tensor that it cannot place, and then answers as the base doe
 """
 
 import dataclasses
-import re
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +27,6 @@ _TASK_HEADS = {
     "TOKEN_CLS": ("classifier", "score"),
     "QUESTION_ANS": ("qa_outputs",),
 }
-_WRAPPERS = re.compile(r"^module\.|(^|\.)(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 _MAGNITUDE = ".lora_magnitude_vector"
 _TENSOR_OF_OPTION = {"use_dora": _MAGNITUDE, "lora_bias": ".lora_B.bias"}
 _FACTORS = (".lora_A.weight", ".lora_B.weight")
@@ -102,11 +100,10 @@ def undeclared_heads(config: Config, modules: list[lora.Module], tensors: Tensor
     saved = (*(config.get("modules_to_save") or ()), *implied)
     heads = set()
     for key in lora.other_tensors(tensors):
-        if key.startswith(PREFIX) and _is_explained(config, key.removeprefix(PREFIX), saved):
+        if _is_explained(config, key.removeprefix(PREFIX), saved):
             continue
         head = next((part for part in key.split(".") if part in HEADS), None)
-        is_whole_head = head and key.startswith(PREFIX) and ".lora_" not in key
-        if not head or not is_whole_head or any(head in module.name for module in modules):
+        if not head or lora.split_key(key)[1] or any(head in module.name for module in modules):
             raise InputError(
                 f"the weights have {key}, which the config does not explain",
                 "if that layer was trained, list it in modules_to_save; if not, save again",
@@ -149,11 +146,6 @@ def _is_zero(weights: FileData, tensor: TensorEntry) -> bool:
 
 def _check_module(config: Config, module: lora.Module, tensors: Tensors) -> None:
     name = module.name
-    if not module.a.startswith(PREFIX) or name.startswith(PREFIX) or _WRAPPERS.search(name):
-        raise InputError(
-            f"PEFT would not load {module.a}: a key is {PREFIX!r} and the base's own name",
-            "unwrap the model, then save it with save_pretrained()",
-        )
     if not (tensors[module.a].is_float and tensors[module.b].is_float):
         raise InputError(f"the factors of {name} are not floating-point numbers", _SAME_SAVE)
     if any(f".{saved}." in f".{name}." for saved in config.get("modules_to_save") or ()):
@@ -171,8 +163,8 @@ def _is_explained(config: Config, name: str, saved: tuple[str, ...]) -> bool:
         return bool(config.get("use_dora"))
     if name.endswith(".lora_B.bias"):
         return bool(config.get("lora_bias"))
-    if "lora_" in name:
-        return any(config.get(variant) for variant in lora.VARIANTS if variant != "use_dora")
+    if "lora_" in name and any(config.get(each) for each in lora.VARIANTS if each != "use_dora"):
+        return True
     if "trainable_tokens_delta" in name:
         return bool(config.get("trainable_token_indices"))
     if name.endswith("bias") and config.get("bias", "none") != "none":

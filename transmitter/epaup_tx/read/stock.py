@@ -13,6 +13,7 @@ from epaup.system.progress import Progress
 from epaup_tx.read import checks
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.base_model import check_fit
+from epaup_tx.read.canonical import canonical_config, canonical_keys
 from epaup_tx.read.completeness import check_complete
 from epaup_tx.read.files import BUDGET_KEY, config_bytes, snapshot
 from epaup_tx.read.foreign import early_peft, mlx, tinker, torchtune, unsloth
@@ -36,6 +37,17 @@ def stock_adapter(
     """Files that need no change are passed on as they are, the weights unread."""
     adapter = Adapter({CONFIG: text, WEIGHTS: weights}, changes=tuple(changes))
     config, layout = lora.read_config(text), read_layout(weights)
+    canonical, keys = _canonical(text, layout)
+    if keys:
+        arrays = read_tensors(snapshot(weights))
+        weights = write_tensors({new: arrays[old] for old, new in keys.items()})
+        layout = read_layout(weights)
+        renamed = (*changes, "renamed the tensors as PEFT saves them")
+        adapter = Adapter({CONFIG: text, WEIGHTS: weights}, changes=renamed)
+    if canonical:
+        text, config = canonical, lora.read_config(canonical)
+        adapter = _with_config(adapter, config, f"wrote {CONFIG} as PEFT does for a plain model")
+
     trainer = _trainer_of(text, layout)
     if trainer:
         converted = trainer.convert(config, read_tensors(snapshot(weights)), base)
@@ -79,8 +91,17 @@ def find_grids(files: Mapping[str, FileData]) -> "dict[str, Grid]":
     return grids
 
 
-# Each step of a training run has the same config and header, and with many experts these two
+# Each step of a training run has the same config and header, and with many experts these
 # would take a third of the step.
+@functools.lru_cache(maxsize=1)
+def _canonical(text: bytes, layout: Layout) -> tuple[bytes, dict[str, str]]:
+    """The config and the keys as PEFT would save them. Each is empty if it is so already."""
+    config = lora.read_config(text)
+    canonical, keys = canonical_config(config, layout.tensors), canonical_keys(layout.tensors)
+    is_renamed = list(keys.values()) != list(layout.tensors)
+    return config_bytes(canonical) if canonical != config else b"", keys if is_renamed else {}
+
+
 @functools.lru_cache(maxsize=1)
 def _trainer_of(text: bytes, layout: Layout) -> ModuleType | None:
     """The one of `_TRAINERS` that saved this adapter. None if it is PEFT's own."""

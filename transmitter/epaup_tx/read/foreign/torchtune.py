@@ -1,13 +1,17 @@
 """torchtune's adapters: PEFT's shapes and scale, its own names, and its own order of rotary rows."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from epaup.errors import InputError
-from epaup.lora import PREFIX, Config, Tensors
+from epaup.lora import PREFIX, Config, read_config
 from epaup_tx.read.foreign.conversion import PEFT_PARTS, Arrays, Converted, base_config, config_for
+
+OWN_WEIGHTS = "adapter_model.pt"
 
 _KEY = re.compile(
     r"(?P<block>layers\.\d+\.)?(?P<layer>.+)\.(?P<part>lora_a|lora_b|magnitude)(\.weight)?"
@@ -23,12 +27,21 @@ _LAYERS = {
     "output": "lm_head",
 }
 # Whether torchtune interleaves the two halves of each rotary head, which transformers keeps apart.
-_INTERLEAVES = {"llama": True, "mistral": True, "gemma": True, "gemma2": True, "qwen2": False}
+_INTERLEAVES = {
+    **dict.fromkeys(("llama", "mistral", "gemma", "gemma2"), True),
+    **dict.fromkeys(("qwen2", "qwen3"), False),
+}
 _MERGE = "merge it in torchtune, then use `epaup-tx extract`"
 
 
-def recognises(config: Config, tensors: Tensors) -> bool:
+def recognises(config: Config, tensors: Iterable[str]) -> bool:
     return any(key.endswith(".lora_a.weight") for key in tensors)
+
+
+def copy_is_sound(folder: Path) -> bool:
+    """Its copy for PEFT has q's and k's rows reordered as for Llama, whatever the family."""
+    file = folder / "config.json"
+    return file.is_file() and _INTERLEAVES.get(str(read_config(file).get("model_type")), False)
 
 
 def convert(config: Config, arrays: Arrays, base: str | None) -> Converted:

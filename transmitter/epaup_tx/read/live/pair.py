@@ -1,21 +1,16 @@
 """An adapter given as its tensors and their config, as a trainer with its own model has it."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from epaup.errors import InputError
 from epaup.formats.safetensors import write_tensors
-from epaup.lora import PREFIX
 from epaup.system.progress import Progress
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.checks import note_no_effect
 from epaup_tx.read.files import config_bytes
 from epaup_tx.read.stock import stock_adapter
 from epaup_tx.read.torch_tensors import as_arrays
-
-# A model's own state_dict() has the adapter's name in each key; a saved one does not.
-_ADAPTER_NAME = re.compile(r"(\.lora_[AB])\.\w+(\.(?:weight|bias))$|(\.lora_embedding_[AB])\.\w+$")
 
 
 def is_pair(source: Any) -> bool:
@@ -29,10 +24,5 @@ def read_pair(source: Any, base: str | None, progress: Progress) -> Adapter:
         config = config.to_dict()
     if not isinstance(config, Mapping):
         raise InputError("an adapter's config must be a dict or a PeftConfig", "pass one of those")
-    arrays = {_ADAPTER_NAME.sub(r"\1\2\3", key): array for key, array in as_arrays(tensors).items()}
-    if len(arrays) < len(tensors):
-        raise InputError("these tensors hold several adapters", "use get_peft_model_state_dict()")
-    if any(".lora_A" in key for key in arrays) and not any(PREFIX in key for key in arrays):
-        arrays = {PREFIX + key: array for key, array in arrays.items()}
     text = config_bytes({**config, "inference_mode": True})
-    return note_no_effect(stock_adapter(text, write_tensors(arrays), base, progress))
+    return note_no_effect(stock_adapter(text, write_tensors(as_arrays(tensors)), base, progress))

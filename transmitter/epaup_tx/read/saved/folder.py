@@ -20,9 +20,11 @@ from epaup_tx.read.checks import note_no_effect
 from epaup_tx.read.completeness import check_tokenizer
 from epaup_tx.read.e_paup.folder import FACTORS, is_epaup
 from epaup_tx.read.files import check_one_save, config_bytes, refuse_pointer, snapshot
+from epaup_tx.read.foreign import torchtune
 from epaup_tx.read.foreign.image import is_image_lora
 from epaup_tx.read.foreign.pissa import converted_beside
 from epaup_tx.read.foreign.swift import VISION_WEIGHTS, with_vision_weights
+from epaup_tx.read.saved.beside import check_beside, words_in
 from epaup_tx.read.saved.companions import (
     companion_paths,
     files_as_they_are,
@@ -30,7 +32,6 @@ from epaup_tx.read.saved.companions import (
     read_companions,
 )
 from epaup_tx.read.saved.locate import label_of, location_of
-from epaup_tx.read.saved.unreadable import refuse_trained_beside
 from epaup_tx.read.saved.weights import (
     INDEX,
     WEIGHT_FILES,
@@ -67,17 +68,18 @@ def _read_with_companions(
 
         adapter = from_folder(folder, base, progress)
     else:
-        adapter = _read_peft(folder, [named] if named else weight_files(folder), base, progress)
+        weights = [named] if named else weight_files(folder)
+        adapter = _read_peft(folder, _trained_copy(weights), base, progress)
         stamps = {**adapter.stamps, **stamps}
     files = {
         **files_as_they_are(folder, included),
         **read_companions(folder, extras),
         **adapter.files,
     }
-    refuse_trained_beside(folder, files)
     adapter = dataclasses.replace(
         adapter,
         files=files,
+        changes=(*adapter.changes, *check_beside(folder, stamps)),
         label=label_of(folder),
         location=location_of(folder),
         stamps=stamps,
@@ -105,6 +107,13 @@ def _read_peft(folder: Path, files: list[Path], base: str | None, progress: Prog
         changes.append(f"moved ms-swift's {VISION_WEIGHTS} into modules_to_save")
     adapter = stock_adapter(text, weights, base, progress, changes)
     return dataclasses.replace(adapter, stamps=stamps)
+
+
+def _trained_copy(weights: list[Path]) -> list[Path]:
+    """torchtune's own file, in place of a copy for PEFT that it has written wrongly."""
+    own = weights[0].with_name(torchtune.OWN_WEIGHTS)
+    is_its_copy = weights[0].stem == own.stem and torchtune.recognises({}, words_in(own))
+    return [own] if is_its_copy and not torchtune.copy_is_sound(own.parent) else weights
 
 
 def _read_config(folder: Path, weights: Path) -> tuple[bytes, list[str]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -14,9 +13,16 @@ from epaup.system.progress import Progress
 from epaup_tx.read.e_paup.folder import FACTORS
 from epaup_tx.read.foreign.pissa import CONVERTED_FOLDERS, RANDOMISED_MARK
 from epaup_tx.read.foreign.swift import VISION_WEIGHTS
+from epaup_tx.read.foreign.torchtune import OWN_WEIGHTS
+from epaup_tx.read.saved.beside import (
+    ADAPTER_AGAIN,
+    TENSOR_FILES,
+    TRAINERS_OWN,
+    WHOLE_MODEL,
+    matches,
+)
 from epaup_tx.read.saved.companions import COMPANION_GLOBS, MODULE_GLOBS
 from epaup_tx.read.saved.locate import only_choice
-from epaup_tx.read.saved.unreadable import TRAINED_BESIDE
 from epaup_tx.read.saved.weights import INDEX, SAFE_WEIGHT_FILES, WEIGHT_FILES
 
 if TYPE_CHECKING:
@@ -34,11 +40,14 @@ _USUAL = (
     VISION_WEIGHTS,
     *_SAFE_WEIGHTS,
     *COMPANION_GLOBS,
-    *TRAINED_BESIDE,
+    OWN_WEIGHTS,
+    "config.json",
     *(f"{folder}/{name}" for folder in CONVERTED_FOLDERS for name in (CONFIG, WEIGHTS)),
     # sentence-transformers numbers its modules' folders, as in 1_Pooling.
     *(f"[0-9]*_*/{glob}" for glob in MODULE_GLOBS),
 )
+# Other files of tensors are fetched to see whether they were trained. These may be very large.
+_NOT_BESIDE = ("*/*", *TRAINERS_OWN, *ADAPTER_AGAIN, *WHOLE_MODEL)
 _IMAGE_LORA = "*[Ll][Oo][Rr][Aa]*.safetensors"
 
 
@@ -58,6 +67,13 @@ def download_from_hub(repo: str, revision: str | None, globs: Sequence[str]) -> 
         folder = Path(snapshot_download(repo, revision=revision, allow_patterns=usual))
         if not any(any(folder.glob(glob)) for glob in _SAFE_WEIGHTS):
             snapshot_download(repo, revision=folder.name, allow_patterns=others)
+        top = "" if (folder / CONFIG).exists() else "*/"
+        snapshot_download(
+            repo,
+            revision=folder.name,
+            allow_patterns=[top + glob for glob in TENSOR_FILES],
+            ignore_patterns=[top + glob for glob in _NOT_BESIDE],
+        )
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         at = f" at {revision!r}" if revision else ""
         raise InputError(
@@ -117,9 +133,10 @@ def _adapter_prefix(label: str, names: Iterable[str]) -> str:
 def _wanted(names: Iterable[str], globs: Sequence[str]) -> list[str]:
     names = sorted(names)
     patterns = [*_USUAL, *_as_wildcards(globs)]
-    if not any(fnmatchcase(name, glob) for name in names for glob in _SAFE_WEIGHTS):
+    if not any(matches(name, _SAFE_WEIGHTS) for name in names):
         patterns += _PICKLED_WEIGHTS
-    return [name for name in names if any(fnmatchcase(name, glob) for glob in patterns)]
+    beside = {n for n in names if matches(n, TENSOR_FILES) and not matches(n, _NOT_BESIDE)}
+    return [name for name in names if name in beside or matches(name, patterns)]
 
 
 def _download(bucket: "Bucket", key: str, path: Path) -> None:

@@ -1,13 +1,11 @@
 """Whole, sound files that cannot be published as they are, each named for what it is."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from epaup.errors import InputError
 from epaup.formats.safetensors import LFS_POINTER
 
 _UNPACK = "unpack it, and give the folder"
-_MERGE = "merge it into its base with that tool, then use `epaup-tx extract`"
 
 # The offset of a format's signature, the signature, what it is, and what to do.
 _SIGNATURES = (
@@ -39,12 +37,6 @@ _FOLDERS = (
     ("*_model_states.pt", "a checkpoint of DeepSpeed", "export it with save_pretrained()"),
     ("*.gguf", "a folder of GGUF files", _SIGNATURES[0][3]),
 )
-# Trained weights that a tool keeps beside the adapter, and that only it can put in their place.
-TRAINED_BESIDE = {
-    "non_lora_trainables.bin": "LLaVA",
-    "non_lora_state_dict.bin": "its trainer",
-    "scoring_head.safetensors": "ms-swift",
-}
 
 
 def refuse_other_file(path: Path) -> None:
@@ -76,14 +68,3 @@ def refuse_other_folder(folder: Path) -> None:
     for glob, what, hint in _FOLDERS:
         if any(folder.glob(glob)):
             raise InputError(f"{folder} is {what}, not a PEFT adapter", hint)
-
-
-def refuse_trained_beside(folder: Path, shipped: Collection[str]) -> None:
-    """Refuse to leave trained weights behind."""
-    for name, tool in TRAINED_BESIDE.items():
-        if name not in shipped and (folder / name).exists():
-            raise InputError(
-                f"{folder / name} holds weights that {tool} trained beside the LoRA, "
-                "and no engine would load them",
-                f"{_MERGE}; or, if your own code loads them, add --include {name}",
-            )

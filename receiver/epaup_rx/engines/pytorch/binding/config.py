@@ -111,7 +111,7 @@ def _exclude_unsaved(config: dict[str, Any], base: nn.Module, keys: Iterable[str
     if config.get("init_lora_weights") is False:  # PEFT would give them random values.
         return
     group = _kind if str(config.get("target_modules")).lower() == "all-linear" else _stack
-    adapted = layers_of(key for key in keys if ".lora_" in key)
+    adapted = layers_of(key for key in keys if lora.split_key(key)[1])
     saved = {group(layer) for layer in adapted}
     layers = [name for name, module in base.named_modules() if "weight" in module._parameters]
     unsaved = [name for name in layers if group(name) and group(name) not in saved]

@@ -20,7 +20,11 @@ _EXPERTS = re.compile(r"\.experts\.\d|_moe\.")
 
 def layer_of(key: str) -> str:
     """The base's layer that a tensor of the file belongs to, under any method."""
-    return _AFTER_THE_LAYER.sub("", key.removeprefix(lora.PREFIX), count=1)
+    name = key.removeprefix(lora.PREFIX)
+    layer, part = lora.split_key(name)
+    if part:
+        return layer.partition(".base_layer")[0]
+    return _AFTER_THE_LAYER.sub("", name, count=1)
 
 
 def layers_of(keys: Iterable[str]) -> set[str]:
