@@ -25,8 +25,8 @@ from pathlib import Path
 
 import httpx
 
+from epaup.base.fingerprint import FINGERPRINT_FILE
 from epaup.errors import EpaupError
-from epaup.formats.fingerprint import FINGERPRINT_FILE
 from epaup.names import digest_of
 from epaup.store import Store
 from epaup.system import disk

@@ -16,8 +16,8 @@ import transformers
 from peft.utils.hotswap import hotswap_adapter
 
 from benchmarks.harness.inputs import SIZE_OF_B, SIZE_OF_STEP
+from epaup.base.fingerprint import identify_saved
 from epaup.cli.terminal import print_table
-from epaup.formats.fingerprint import identify_saved
 from epaup_rx.engines.protocol import StoredRelease
 from epaup_rx.engines.pytorch.engine import PyTorchEngine
 from epaup_rx.mapping.tensors import map_tensors

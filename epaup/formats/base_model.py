@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from epaup.errors import InputError
 from epaup.formats.dtypes import DTYPES, widen
-from epaup.formats.model_names import WeightNames
+from epaup.formats.model_names import WeightNames, split_revision
 from epaup.formats.safetensors import TensorEntry, read_layout
 from epaup.limits import LIMITS, check_limit
 from epaup.system import disk
@@ -83,6 +83,7 @@ class SavedModel:
     config: dict[str, Any]
     tensors: Mapping[str, StoredTensor]
     """By their names in the files. Empty if the folder has no safetensors weights."""
+    is_mlx: bool
 
     @staticmethod
     def at(folder: Path) -> "SavedModel":
@@ -97,17 +98,9 @@ class SavedModel:
         return SavedModel.at(folder) if folder else None
 
     @property
-    def text_config(self) -> dict[str, Any]:
-        return self.config.get("text_config") or self.config
-
-    @property
-    def quantisation(self) -> Any:
-        """Its `quantization_config`, or MLX's `quantization`."""
-        return self.config.get("quantization_config") or self.config.get("quantization")
-
-    @property
     def is_quantised(self) -> bool:
-        return bool(self.quantisation)
+        """MLX has a key of its own for that."""
+        return bool(self.config.get("quantization_config") or self.config.get("quantization"))
 
     @property
     def stores_transposed(self) -> bool:
@@ -121,20 +114,6 @@ class SavedModel:
         """A stored tensor, by its name in the loaded model."""
         found = self._names.find(name)
         return self.tensors[found] if found else None
-
-    def layer(self, module: str) -> str | None:
-        """A module's name in the files."""
-        for leaf in ("weight", "qweight", "weight_packed"):
-            tensor = self.tensor(f"{module}.{leaf}")
-            if tensor:
-                return tensor.entry.name.rpartition(".")[0]
-        return None
-
-    @functools.cached_property
-    def layers(self) -> set[str]:
-        """The modules that have a weight, but for experts, which transformers may fuse."""
-        names = [name for name in self.tensors if ".experts." not in name]
-        return {name.removesuffix(".weight") for name in names if name.endswith(".weight")}
 
     @functools.cached_property
     def skeleton(self) -> Any:
@@ -151,10 +130,13 @@ class SavedModel:
 @functools.lru_cache(maxsize=4)  # Each step of a training run asks for the same base.
 def _read(folder: Path, _stamps: frozenset[object]) -> SavedModel:
     tensors = {}
+    is_mlx = False
     for shard in shards(folder):
-        for name, entry in read_layout(shard).tensors.items():
+        layout = read_layout(shard)
+        is_mlx = layout.metadata.get("format") == "mlx"
+        for name, entry in layout.tensors.items():
             tensors[name] = StoredTensor(shard, entry)
-    return SavedModel(folder, _read_json(folder / "config.json"), tensors)
+    return SavedModel(folder, _read_json(folder / "config.json"), tensors, is_mlx)
 
 
 def shards(folder: Path) -> list[Path]:
@@ -187,20 +169,30 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def find_base(name: str) -> Path | None:
-    """The folder of a model that is already on this machine, by path or Hub id. No network."""
+    """The folder of a model that is already on this machine, by path or Hub id[@revision]."""
     if not name:
         return None
     if _has_config(Path(name)):
         return Path(name)
     from huggingface_hub import constants
 
+    name, revision = split_revision(name)
     repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
     try:
-        commit = (repository / "refs" / "main").read_text().strip()
+        commit = (repository / "refs" / (revision or "main")).read_text().strip()
     except (OSError, ValueError):
-        return None
+        commit = revision or "main"
     snapshot = repository / "snapshots" / commit
     return snapshot if _has_config(snapshot) else None
+
+
+def revisions_of(folder: Path) -> tuple[str, ...]:
+    """The branches and tags of a folder in the Hub's cache, and then its commit."""
+    if folder.parent.name != "snapshots":
+        return ()
+    refs = folder.parent.parent / "refs"
+    own = [ref for ref in refs.rglob("*") if ref.is_file() and folder.name in ref.read_text()]
+    return (*sorted(ref.relative_to(refs).as_posix() for ref in own), folder.name)
 
 
 def _has_config(folder: Path) -> bool:
@@ -215,8 +207,10 @@ def download_base(name: str) -> Path:
         return folder
     from huggingface_hub import snapshot_download
 
+    repository, revision = split_revision(name)
+    wanted = ["*.json", _WHOLE, _NUMBERED]
     try:
-        folder = Path(snapshot_download(name, allow_patterns=["*.json", _WHOLE, _NUMBERED]))
+        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         raise InputError(
             f"the base model {name!r} is neither a folder of safetensors weights nor on the Hub "

@@ -6,6 +6,17 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\S+))?")
+HEADS = frozenset({"classifier", "pre_classifier", "score", "qa_outputs", "pooler"})
+"""Layers that a task adds, so that a base's files may lack them."""
+INPUT = re.compile(r"embed_(tokens|in)|(word_|tok_)?embeddings|tokens_embed|wte|shared")
+OUTPUT = re.compile(
+    r"lm_head|embed_out|predictions|output_(layer|projection)|proj_out|vocab_projector"
+)
+VOCABULARY = re.compile(f"{INPUT.pattern}|{OUTPUT.pattern}")
+"""Layers with a row for each token. They may be tied, and so stored once, or grown."""
+IN_A_LAYER = re.compile(r"\.\d+\.")
+
 # What a copy of a model adds to its name: Llama-3-8B-AWQ, unsloth/llama-3-8b-bnb-4bit.
 _PACKAGING = re.compile(
     r"awq|gptq|bnb|hqq|eetq|gguf|mlx|hf|meta|unsloth|quanti[sz]ed|autoround|dynamic|static|block"
@@ -14,10 +25,30 @@ _PACKAGING = re.compile(
 # Folders that could hold any model: /opt/ml/model, /mnt/base_model.
 _ANY_MODEL = re.compile(r"(base|pretrained|llm|models?|weights|snapshot|main|\d)*")
 _NESTING = re.compile(r"(?<![^.])(language_)?model\.")
+_WRAPPERS = re.compile(
+    r"(?<![^.])(base_layer|original_module|token_adapter"
+    r"|_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\."
+)
+_WRAPPED_PARAMETER = re.compile(r"(\.token_adapter)?(\.base_layer)?\.\w+$")
+_AT_A_REVISION = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)@(\S+)")
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """The Hub id and the revision of `org/name@revision`. A folder has none."""
+    match = _AT_A_REVISION.fullmatch(name)
+    return (match[1], match[2]) if match and not os.path.lexists(name) else (name, None)
+
+
+def at_revision(name: str, revision: object) -> str:
+    """A Hub id with this revision. Like transformers, a folder pays it no heed."""
+    pinned = f"{name}@{revision}"
+    is_needed = revision not in (None, "", "main") and not os.path.lexists(name)
+    return pinned if is_needed and "@" not in name and _AT_A_REVISION.fullmatch(pinned) else name
 
 
 def portable_name(name: str) -> str:
     """A Hub id as it is. Of a path from any system, the part that means the same elsewhere."""
+    name = split_revision(name)[0]
     is_here = os.path.isdir(name)  # noqa: PTH112 (Path's raises on a long or unreadable name)
     parts = [part for part in re.split(r"[/\\]", name) if part]
     if len(parts) > 2 and parts[-2] == "snapshots":
@@ -36,6 +67,20 @@ def model_identity(name: str) -> str:
     words = [word for word in re.split(r"[\W_]+", title) if not _PACKAGING.fullmatch(word)]
     identity = "".join(words)
     return "" if _ANY_MODEL.fullmatch(identity) else identity
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the wrappers of PEFT, FSDP, checkpointing and torch.compile."""
+    return _WRAPPERS.sub("", name)
+
+
+def layer_of(key: str) -> str:
+    """The layer that holds a whole weight or bias of an adapter's, without PEFT's wrappers."""
+    return _WRAPPED_PARAMETER.sub("", key)
+
+
+def is_vocabulary(layer: str) -> bool:
+    return bool(VOCABULARY.fullmatch(layer.rpartition(".")[2]))
 
 
 class WeightNames:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from epaup.errors import InputError, UnavailableError
+from epaup.formats.model_names import split_revision
 
 # With the `kernels` package, transformers runs these on code from the Hub whatever it is told.
 _CAN_BE_WIDENED = ("fp8", "mxfp4")
@@ -22,11 +23,14 @@ _NO_MEMORY = re.compile(
 
 
 def load_pretrained(kind: Any, name: str, hint: str, **options: Any) -> Any:
-    """Load a model, config or tokenizer by folder or Hub id. The caller imports `kind`."""
+    """Load a model, config or tokenizer by folder or Hub id[@revision]. The caller imports `kind`."""
+    source, revision = split_revision(name)
+    if revision:
+        options["revision"] = revision
     try:
         if hasattr(kind, "from_config") or hasattr(kind, "base_model_prefix"):
-            options = _without_hub_kernels(name, options.get("config")) | options
-        return kind.from_pretrained(name, trust_remote_code=False, **options)
+            options = _without_hub_kernels(name, hint, options.get("config")) | options
+        return kind.from_pretrained(source, trust_remote_code=False, **options)
     except InputError:
         raise
     except Exception as error:  # Each of the libraries under transformers has errors of its own.
@@ -36,7 +40,7 @@ def load_pretrained(kind: Any, name: str, hint: str, **options: Any) -> Any:
         raise InputError(f"{name!r} could not be loaded: {reason:.300}", hint) from error
 
 
-def build_skeleton(folder: Path) -> Any:
+def build_skeleton(folder: Path, class_name: str = "") -> Any:
     """A saved model's modules, with no weights. None if transformers cannot build it here."""
     if not (find_spec("torch") and find_spec("transformers")):
         return None
@@ -44,7 +48,7 @@ def build_skeleton(folder: Path) -> Any:
 
     try:
         config = load_pretrained(transformers.AutoConfig, str(folder), "")
-        return build_empty(getattr(transformers, config.architectures[0]), config)
+        return build_empty(getattr(transformers, class_name or config.architectures[0]), config)
     except Exception:  # An unknown architecture fails in ways of its own.
         return None
 
@@ -52,11 +56,19 @@ def build_skeleton(folder: Path) -> Any:
 def build_empty(model_class: Any, config: Any) -> Any:
     """A model with no weights. It takes `config` for its own."""
     import torch
+    from transformers.models.auto.auto_factory import _get_model_class
 
     _check_needs_no_kernels(config)
     config._attn_implementation = None
+    # `from_config` would enter DeepSpeed's zero.Init, and wait for ranks that never come.
+    if hasattr(model_class, "_model_mapping"):
+        if type(config) not in model_class._model_mapping:
+            raise ValueError(f"a {config.model_type} model has no {model_class.__name__}")
+        model_class = _get_model_class(config, model_class._model_mapping)
+        if model_class.config_class is not type(config):
+            config = config.get_text_config()
     with torch.device("meta"):
-        return getattr(model_class, "from_config", model_class)(config)
+        return model_class(config)
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -70,12 +82,12 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return False
 
 
-def _without_hub_kernels(name: str, config: Any) -> dict[str, Any]:
+def _without_hub_kernels(name: str, hint: str, config: Any) -> dict[str, Any]:
     """Options with which a model runs on PyTorch and on installed packages alone."""
     import transformers
 
     if config is None:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = load_pretrained(transformers.AutoConfig, name, hint)
     # A config.json can name a repository of kernels as its attention or its experts.
     options = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
     quantisation = getattr(config, "quantization_config", None) or {}

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epaup.formats.base_model import Matrix, SavedModel, StoredTensor
-from epaup.formats.base_weights import plain_name
+from epaup.formats.model_names import plain_name
 
 _STACKS_EXPERTS = ([("SplitModulelist", 0)], [("Chunk", 1), ("SplitModulelist", 0)])
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from epaup import Client
+from epaup.base.fingerprint import FINGERPRINT_FILE, read_fingerprint
 from epaup.formats import release
-from epaup.formats.fingerprint import FINGERPRINT_FILE, read_fingerprint
 from epaup.names import digest_of
 from epaup.trust.invite import decode_invite, encode_invite
 from epaup_rx import Receiver
@@ -84,7 +84,7 @@ def test_what_format_2_added_is_still_there(tmp_path):
         assert admin.gc(dry_run=True).keep == 7
         fetched = publisher.fetch("support", tmp_path / "fetched")
     weights = np.random.default_rng(0).standard_normal((2, 128, 128), np.float32)
-    samples = read_fingerprint((fetched / FINGERPRINT_FILE).read_bytes())
+    samples = read_fingerprint((fetched / FINGERPRINT_FILE).read_bytes()).samples
     for sample, weight in zip(samples, weights, strict=True):
         assert list(sample.values) == weight[sample.row, list(sample.positions)].tolist()
 

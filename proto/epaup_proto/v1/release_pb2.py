@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x65paup_proto/v1/release.proto\x12\x08\x65paup.v1\"W\n\x08Manifest\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x1d\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x0e.epaup.v1.File\x12\x1c\n\x04\x62\x61se\x18\x03 \x01(\x0b\x32\x0e.epaup.v1.Base\"B\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\x12\x0e\n\x06\x62lake3\x18\x04 \x01(\t\"=\n\x04\x42\x61se\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x07samples\x18\x02 \x03(\x0b\x32\x16.epaup.v1.WeightSample\"6\n\x0b\x46ingerprint\x12\'\n\x07samples\x18\x01 \x03(\x0b\x32\x16.epaup.v1.WeightSample\"_\n\x0cWeightSample\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12\x0b\n\x03row\x18\x02 \x01(\x04\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\x04\x12\x0e\n\x06values\x18\x04 \x03(\x02\x12\x11\n\tpositions\x18\x05 \x03(\r\";\n\x07Pointer\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\"\x95\x02\n\x06Record\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08manifest\x18\x02 \x01(\x0c\x12\x17\n\x0fmodel_signature\x18\x03 \x01(\x0c\x12!\n\x07recipes\x18\x04 \x03(\x0b\x32\x10.epaup.v1.Recipe\x12\r\n\x05\x65rror\x18\x05 \x01(\x01\x12\x0f\n\x07\x63hanges\x18\x06 \x03(\t\x12\x1e\n\x05\x63hain\x18\x07 \x01(\x0b\x32\x0f.epaup.v1.Chain\x12,\n\x06labels\x18\x08 \x03(\x0b\x32\x1c.epaup.v1.Record.LabelsEntry\x12\x10\n\x08location\x18\t \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"@\n\x05\x43hain\x12\x12\n\nfull_bytes\x18\x01 \x01(\x04\x12\x0e\n\x06\x64\x65ltas\x18\x02 \x01(\r\x12\x13\n\x0b\x64\x65lta_bytes\x18\x03 \x01(\x04\"_\n\x06Recipe\x12!\n\x06source\x18\x01 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12\x11\n\tembedding\x18\x02 \x01(\t\x12\x1f\n\x06\x66rames\x18\x03 \x03(\x0b\x32\x0f.epaup.v1.Frame\"~\n\x05\x46rame\x12\x0c\n\x04size\x18\x01 \x01(\r\x12\x12\n\ncoded_size\x18\x02 \x01(\r\x12\x0e\n\x06sha256\x18\x03 \x01(\x0c\x12 \n\x06\x63oding\x18\x04 \x01(\x0e\x32\x10.epaup.v1.Coding\x12!\n\treference\x18\x05 \x03(\x0b\x32\x0e.epaup.v1.Span\"$\n\x04Span\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\r*\x85\x01\n\x06\x43oding\x12\x16\n\x12\x43ODING_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43ODING_PLANES_8\x10\x01\x12\x14\n\x10\x43ODING_PLANES_16\x10\x02\x12\x14\n\x10\x43ODING_PLANES_32\x10\x03\x12\x0f\n\x0b\x43ODING_GRID\x10\x04\x12\x11\n\rCODING_EXPAND\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x65paup_proto/v1/release.proto\x12\x08\x65paup.v1\"W\n\x08Manifest\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x1d\n\x05\x66iles\x18\x02 \x03(\x0b\x32\x0e.epaup.v1.File\x12\x1c\n\x04\x62\x61se\x18\x03 \x01(\x0b\x32\x0e.epaup.v1.Base\"B\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0e\n\x06sha256\x18\x03 \x01(\t\x12\x0e\n\x06\x62lake3\x18\x04 \x01(\t\"=\n\x04\x42\x61se\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\x07samples\x18\x02 \x03(\x0b\x32\x16.epaup.v1.WeightSample\"m\n\x0b\x46ingerprint\x12\'\n\x07samples\x18\x01 \x03(\x0b\x32\x16.epaup.v1.WeightSample\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\t\x12\x13\n\x0brescaled_by\x18\x04 \x01(\t\"_\n\x0cWeightSample\x12\x0e\n\x06tensor\x18\x01 \x01(\t\x12\x0b\n\x03row\x18\x02 \x01(\x04\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\x04\x12\x0e\n\x06values\x18\x04 \x03(\x02\x12\x11\n\tpositions\x18\x05 \x03(\r\";\n\x07Pointer\x12\x0f\n\x07release\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\"\x95\x02\n\x06Record\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08manifest\x18\x02 \x01(\x0c\x12\x17\n\x0fmodel_signature\x18\x03 \x01(\x0c\x12!\n\x07recipes\x18\x04 \x03(\x0b\x32\x10.epaup.v1.Recipe\x12\r\n\x05\x65rror\x18\x05 \x01(\x01\x12\x0f\n\x07\x63hanges\x18\x06 \x03(\t\x12\x1e\n\x05\x63hain\x18\x07 \x01(\x0b\x32\x0f.epaup.v1.Chain\x12,\n\x06labels\x18\x08 \x03(\x0b\x32\x1c.epaup.v1.Record.LabelsEntry\x12\x10\n\x08location\x18\t \x01(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"@\n\x05\x43hain\x12\x12\n\nfull_bytes\x18\x01 \x01(\x04\x12\x0e\n\x06\x64\x65ltas\x18\x02 \x01(\r\x12\x13\n\x0b\x64\x65lta_bytes\x18\x03 \x01(\x04\"_\n\x06Recipe\x12!\n\x06source\x18\x01 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12\x11\n\tembedding\x18\x02 \x01(\t\x12\x1f\n\x06\x66rames\x18\x03 \x03(\x0b\x32\x0f.epaup.v1.Frame\"~\n\x05\x46rame\x12\x0c\n\x04size\x18\x01 \x01(\r\x12\x12\n\ncoded_size\x18\x02 \x01(\r\x12\x0e\n\x06sha256\x18\x03 \x01(\x0c\x12 \n\x06\x63oding\x18\x04 \x01(\x0e\x32\x10.epaup.v1.Coding\x12!\n\treference\x18\x05 \x03(\x0b\x32\x0e.epaup.v1.Span\"$\n\x04Span\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\r*\x85\x01\n\x06\x43oding\x12\x16\n\x12\x43ODING_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43ODING_PLANES_8\x10\x01\x12\x14\n\x10\x43ODING_PLANES_16\x10\x02\x12\x14\n\x10\x43ODING_PLANES_32\x10\x03\x12\x0f\n\x0b\x43ODING_GRID\x10\x04\x12\x11\n\rCODING_EXPAND\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RECORD_LABELSENTRY']._loaded_options = None
   _globals['_RECORD_LABELSENTRY']._serialized_options = b'8\001'
-  _globals['_CODING']._serialized_start=1086
-  _globals['_CODING']._serialized_end=1219
+  _globals['_CODING']._serialized_start=1141
+  _globals['_CODING']._serialized_end=1274
   _globals['_MANIFEST']._serialized_start=42
   _globals['_MANIFEST']._serialized_end=129
   _globals['_FILE']._serialized_start=131
@@ -42,21 +42,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BASE']._serialized_start=199
   _globals['_BASE']._serialized_end=260
   _globals['_FINGERPRINT']._serialized_start=262
-  _globals['_FINGERPRINT']._serialized_end=316
-  _globals['_WEIGHTSAMPLE']._serialized_start=318
-  _globals['_WEIGHTSAMPLE']._serialized_end=413
-  _globals['_POINTER']._serialized_start=415
-  _globals['_POINTER']._serialized_end=474
-  _globals['_RECORD']._serialized_start=477
-  _globals['_RECORD']._serialized_end=754
-  _globals['_RECORD_LABELSENTRY']._serialized_start=709
-  _globals['_RECORD_LABELSENTRY']._serialized_end=754
-  _globals['_CHAIN']._serialized_start=756
-  _globals['_CHAIN']._serialized_end=820
-  _globals['_RECIPE']._serialized_start=822
-  _globals['_RECIPE']._serialized_end=917
-  _globals['_FRAME']._serialized_start=919
-  _globals['_FRAME']._serialized_end=1045
-  _globals['_SPAN']._serialized_start=1047
-  _globals['_SPAN']._serialized_end=1083
+  _globals['_FINGERPRINT']._serialized_end=371
+  _globals['_WEIGHTSAMPLE']._serialized_start=373
+  _globals['_WEIGHTSAMPLE']._serialized_end=468
+  _globals['_POINTER']._serialized_start=470
+  _globals['_POINTER']._serialized_end=529
+  _globals['_RECORD']._serialized_start=532
+  _globals['_RECORD']._serialized_end=809
+  _globals['_RECORD_LABELSENTRY']._serialized_start=764
+  _globals['_RECORD_LABELSENTRY']._serialized_end=809
+  _globals['_CHAIN']._serialized_start=811
+  _globals['_CHAIN']._serialized_end=875
+  _globals['_RECIPE']._serialized_start=877
+  _globals['_RECIPE']._serialized_end=972
+  _globals['_FRAME']._serialized_start=974
+  _globals['_FRAME']._serialized_end=1100
+  _globals['_SPAN']._serialized_start=1102
+  _globals['_SPAN']._serialized_end=1138
 # @@protoc_insertion_point(module_scope)

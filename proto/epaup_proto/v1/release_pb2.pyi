@@ -140,6 +140,15 @@ class Fingerprint(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SAMPLES_FIELD_NUMBER: builtins.int
+    CONFIG_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    RESCALED_BY_FIELD_NUMBER: builtins.int
+    config: builtins.str
+    """A flat JSON object of the base's settings that change what it computes."""
+    revision: builtins.str
+    """The Hub revision, if the adapter names one."""
+    rescaled_by: builtins.str
+    """The method that quantised the base, if it may have rescaled layers."""
     @property
     def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightSample]:
         """Of every kind of weight in every layer, sorted by tensor."""
@@ -148,8 +157,11 @@ class Fingerprint(google.protobuf.message.Message):
         self,
         *,
         samples: collections.abc.Iterable[global___WeightSample] | None = ...,
+        config: builtins.str = ...,
+        revision: builtins.str = ...,
+        rescaled_by: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["samples", b"samples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "rescaled_by", b"rescaled_by", "revision", b"revision", "samples", b"samples"]) -> None: ...
 
 global___Fingerprint = Fingerprint
 

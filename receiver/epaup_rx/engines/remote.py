@@ -22,6 +22,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
 
+from epaup.base.view import BaseView
 from epaup.codec.expand import Embedding
 from epaup.errors import RefusedError, UnavailableError
 from epaup.lora import WEIGHTS, Module
@@ -29,7 +30,7 @@ from epaup.transport.inference.client import Response, complaint
 from epaup.transport.inference.request import ModelRequest
 from epaup.transport.inference.routes import OPENAI_ROUTES
 from epaup_proto.v1.release_pb2 import Base
-from epaup_rx.engines.checks.describe import ServedBase, describe_base
+from epaup_rx.engines.checks.describe import describe_base
 from epaup_rx.engines.checks.probe import Prober, Subject, make_trial
 from epaup_rx.engines.checks.questions import Ask, Question, ask_server, takes_templates
 from epaup_rx.engines.checks.structure import EngineNeeds
@@ -55,7 +56,7 @@ _UNSEEN = re.compile(r"No adapter found|No such file|Permission denied|Repo id m
 class _Run:
     """What is known of the server from one start to the next."""
 
-    base: ServedBase
+    base: BaseView
     facts: EngineFacts
     vetter: Vetter
     prober: Prober
@@ -129,7 +130,7 @@ class RemoteEngine:
         """Add what the server tells elsewhere than in its list of models."""
         return facts
 
-    def module_name(self, base: ServedBase, name: str) -> str:
+    def module_name(self, base: BaseView, name: str) -> str:
         """What the server calls a module."""
         return name
 
@@ -137,11 +138,11 @@ class RemoteEngine:
         """Modules that the server needs a LoRA on, beside these."""
         return ()
 
-    def lay_out(self, base: ServedBase, updates: Updates) -> Updates:
+    def lay_out(self, base: BaseView, updates: Updates) -> Updates:
         """The same updates, as the server's own form of the base needs them. May refuse."""
         return updates
 
-    def load_options(self, base: ServedBase, modules: Sequence[Module]) -> dict[str, Any]:
+    def load_options(self, base: BaseView, modules: Sequence[Module]) -> dict[str, Any]:
         """What a load must say beside the adapter's name and path."""
         return {}
 
@@ -291,7 +292,7 @@ class RemoteEngine:
 
     # Loading and unloading.
 
-    def _stage(self, base: ServedBase, adapter: Vetted, folder: Path) -> None:
+    def _stage(self, base: BaseView, adapter: Vetted, folder: Path) -> None:
         structure, source = adapter.structure, adapter.release.path
         saved = adapter.updates()
         updates = self.lay_out(base, saved)
@@ -304,7 +305,7 @@ class RemoteEngine:
         is_as_saved = is_unchanged and structure.fills_file and not structure.zeros
         write_folder(updates, folder, source / WEIGHTS if is_as_saved else None)
 
-    def _add(self, base: ServedBase, adapter: Vetted, name: str) -> None:
+    def _add(self, base: BaseView, adapter: Vetted, name: str) -> None:
         options = self.load_options(base, adapter.structure.modules)
         body = {"lora_name": name, "lora_path": str(self._folders.seen_as / name), **options}
         response = self.server.call(self.load_route, body, timeout=LOAD_SECONDS)

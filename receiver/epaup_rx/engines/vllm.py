@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from epaup.base.view import BaseView
 from epaup.errors import UnavailableError
 from epaup.lora import Module
 from epaup.lora.compatibility import is_in_tower
@@ -14,7 +15,6 @@ from epaup.lora.experts import is_fused_experts
 from epaup.transport.inference.client import Response
 from epaup.transport.inference.routes import INFERENCE_ROUTES
 from epaup_rx.engines import vllm_families
-from epaup_rx.engines.checks.describe import ServedBase
 from epaup_rx.engines.checks.vetting import Vetted
 from epaup_rx.engines.convert import experts
 from epaup_rx.engines.convert.low_rank import Updates
@@ -65,19 +65,19 @@ class Vllm(RemoteEngine):
             log.debug("%s does not tell its settings: %r", self.server.title, error)
             return facts
 
-    def module_name(self, base: ServedBase, name: str) -> str:
+    def module_name(self, base: BaseView, name: str) -> str:
         return vllm_families.module_name(base.config, name)
 
     def needs_zeros(self, modules: Sequence[Module]) -> Sequence[str]:
         return experts.missing_projections([module.name for module in modules])
 
-    def lay_out(self, base: ServedBase, updates: Updates) -> Updates:
+    def lay_out(self, base: BaseView, updates: Updates) -> Updates:
         updates = experts.complete_fused(vllm_families.correct(base.config, self._version, updates))
         if vllm_families.reads_fused_experts(base.config, self._version):
             return updates
         return experts.split_fused(updates, vllm_families.expert_projections(base.config))
 
-    def load_options(self, base: ServedBase, modules: Sequence[Module]) -> dict[str, Any]:
+    def load_options(self, base: BaseView, modules: Sequence[Module]) -> dict[str, Any]:
         """It takes our word for the layout."""
         has_fused = any(is_fused_experts(each.name) for each in modules)
         if has_fused and vllm_families.reads_fused_experts(base.config, self._version):

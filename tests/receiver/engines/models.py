@@ -13,7 +13,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file
 
-from epaup.formats.fingerprint import identify_saved
+from epaup.base.fingerprint import identify_saved
 from epaup_rx.engines.protocol import StoredRelease
 
 LETTERS = [chr(code) for code in range(33, 127)]

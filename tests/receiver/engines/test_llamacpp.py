@@ -13,9 +13,8 @@ import numpy as np
 import psutil
 import pytest
 
+from epaup.base.view import describe_visible
 from epaup.errors import InputError, RefusedError, UnavailableError
-from epaup.formats.base_model import SavedModel
-from epaup.formats.base_weights import saved_weights
 from epaup_rx.engines.llamacpp.model import GgufModel
 from epaup_rx.engines.registry import open_engine
 from tests.fleet import eventually
@@ -90,7 +89,7 @@ def test_the_gguf_holds_pefts_update_in_llama_cpps_row_order(engine, base, tmp_p
 
 def test_the_base_is_read_back_as_transformers_saved_it(base, file):
     weights = GgufModel(file).base.weights
-    for name, matrix in saved_weights(SavedModel.at(base)).items():
+    for name, matrix in describe_visible(str(base)).weights.items():
         np.testing.assert_array_equal(weights[name].rows(0, 40), matrix.rows(0, 40))
 
 

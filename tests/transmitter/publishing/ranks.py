@@ -19,8 +19,8 @@ from safetensors.torch import load_file
 from torch import distributed
 from torch.distributed import fsdp
 
+from epaup.base.fingerprint import FINGERPRINT_FILE, read_fingerprint
 from epaup.errors import InputError
-from epaup.formats.fingerprint import FINGERPRINT_FILE, read_fingerprint
 from epaup.lora import PREFIX, WEIGHTS
 from epaup_tx import Budget, PublishCallback, Publisher
 
@@ -69,7 +69,9 @@ def assert_published(publisher, version, twin, dtype=torch.float32):
     expected[f"{PREFIX}model.norm.weight"] = twin.model.model.norm.weight
     folder = publisher.fetch(version, FOLDER / f"store-{RANK}")
     torch.testing.assert_close(load_file(folder / WEIGHTS), expected)
-    samples = {s.tensor: s for s in read_fingerprint((folder / FINGERPRINT_FILE).read_bytes())}
+    samples = {
+        s.tensor: s for s in read_fingerprint((folder / FINGERPRINT_FILE).read_bytes()).samples
+    }
     assert set(samples[CHANGED].values) == {0.25}
     assert "model.norm.weight" not in samples
 
@@ -116,7 +118,9 @@ def check_write_to_the_base(publisher, name, model):
                 weight.data.fill_(0.5)
     publisher.publish(model, name)
     folder = publisher.fetch(name, FOLDER / f"store-{RANK}")
-    samples = {s.tensor: s for s in read_fingerprint((folder / FINGERPRINT_FILE).read_bytes())}
+    samples = {
+        s.tensor: s for s in read_fingerprint((folder / FINGERPRINT_FILE).read_bytes()).samples
+    }
     assert set(samples["model.layers.0.self_attn.q_proj.weight"].values) == {0.5}
 
 

@@ -179,12 +179,15 @@ def renamed(old, new):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (renamed("model.layers", "model.model.layers"), "match nothing in the base"),
-        (renamed("model.layers", "layers"), "match nothing in the base"),
-        (renamed("layers.1", "layers.7"), "layers.7.*match nothing in the base"),
+        (renamed("model.layers", "model.model.layers"), "which .* lacks"),
+        (renamed("model.layers", "layers"), "which .* lacks"),
+        (renamed("layers.1", "layers.7"), "layers.7.*which .* lacks"),
         (renamed(".lora_", ".factor_"), "no tensor ends in lora_A.weight"),
         (lambda t: {k: v for k, v in t.items() if LAYER not in k}, f"nothing for {LAYER}"),
-        (lambda t: t | {key(LAYER, "A"): np.zeros((8, 63), "f4")}, r"is \[64, 63\] in the adapter"),
+        (
+            lambda t: t | {key(LAYER, "A"): np.zeros((8, 63), "f4")},
+            r"is \(64, 63\), but \(64, 64\)",
+        ),
         (lambda t: t | {key(LAYER, "A"): np.zeros((8, 64), "i4")}, "not floating-point"),
         (lambda t: t | {"base_model.model.model.norm.weight": np.ones(64)}, "does not explain"),
     ],
@@ -198,7 +201,7 @@ def test_tensors_that_peft_would_pass_over_or_misplace_are_refused(folder, chang
 @pytest.mark.parametrize("name", ["lora-fp32", "ia3"])
 def test_a_wrong_base_is_refused(name, tmp_path):
     path = form(name).path
-    with pytest.raises(InputError, match="match nothing in the base"):
+    with pytest.raises(InputError, match=r"which .* lacks"):
         read_adapter(path, str(form("fan-in-fan-out").base))
     with pytest.raises(InputError, match="does not exist"):
         read_adapter(path, str(tmp_path / "missing"))

@@ -11,8 +11,8 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
+from epaup.base.fingerprint import FINGERPRINT_FILE
 from epaup.errors import InputError
-from epaup.formats.fingerprint import FINGERPRINT_FILE
 from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import CONFIG, PREFIX, WEIGHTS
 from epaup.system.progress import silent

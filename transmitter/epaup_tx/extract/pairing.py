@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from epaup.errors import InputError
 from epaup.formats.base_model import SavedModel, StoredTensor
+from epaup.formats.model_names import HEADS, is_vocabulary
 from epaup.lora import PREFIX
-from epaup_tx.read.base_model import HEADS, is_vocabulary
 
 Role = Literal["linear", "transposed", "embedding", "whole", "bias", "none"]
 """How an adapter can hold a change: as LoRA factors, as a whole layer, as a bias, or not at all."""

@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from epaup.base.fingerprint import FINGERPRINT_FILE, BaseIdentity, identify_saved
 from epaup.codec.buffers import MOST_CODERS, Buffers
 from epaup.errors import CorruptError
 from epaup.formats.file_digests import file_matches, signed_digest
-from epaup.formats.fingerprint import FINGERPRINT_FILE, BaseIdentity, identify_saved
 from epaup.formats.release import FORMAT, Release, blob_size, source_of
 from epaup.limits import LIMITS, check_limit
 from epaup.names import digest_of

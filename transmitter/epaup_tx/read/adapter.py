@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from epaup.errors import InputError
 
 if TYPE_CHECKING:
+    from epaup.base.fingerprint import BaseIdentity
     from epaup.codec.expand import Expansion
     from epaup.codec.grid import Grid
-    from epaup.formats.fingerprint import BaseIdentity
     from epaup.system.disk import Stamp
 
 FileData = Path | bytes | memoryview

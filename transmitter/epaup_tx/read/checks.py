@@ -11,11 +11,11 @@ import numpy as np
 from epaup import lora
 from epaup.errors import InputError
 from epaup.formats.dtypes import WIDTHS
+from epaup.formats.model_names import HEADS, OUTPUT, is_vocabulary, layer_of
 from epaup.formats.safetensors import FileData, TensorEntry, read_layout
 from epaup.limits import LIMITS, MIB, check_limit
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, Config, Tensors
 from epaup_tx.read.adapter import Adapter
-from epaup_tx.read.base_model import HEADS, OUTPUT, is_vocabulary, layer_of
 
 NO_EFFECT = "it changes nothing yet: every update is zero, so it answers as the base does"
 

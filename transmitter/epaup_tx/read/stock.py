@@ -7,14 +7,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from epaup import lora
+from epaup.base.fit import Adapted, fit
+from epaup.base.view import describe_visible
 from epaup.formats.safetensors import FileData, Layout, read_layout, read_tensors, write_tensors
 from epaup.lora import CONFIG, WEIGHTS, Config
 from epaup.system.progress import Progress
 from epaup_tx.read import checks
 from epaup_tx.read.adapter import Adapter
-from epaup_tx.read.base_model import check_fit
+from epaup_tx.read.base_model import base_name
 from epaup_tx.read.canonical import canonical_config, canonical_keys
-from epaup_tx.read.completeness import check_complete
 from epaup_tx.read.files import BUDGET_KEY, config_bytes, snapshot
 from epaup_tx.read.foreign import early_peft, mlx, tinker, torchtune, unsloth
 from epaup_tx.read.foreign.conversion import Converted
@@ -60,9 +61,8 @@ def stock_adapter(
         config["modules_to_save"] = [*(config.get("modules_to_save") or ()), *heads]
         adapter = _with_config(adapter, config, f"declared {', '.join(heads)} in modules_to_save")
 
-    base = base or config.get("base_model_name_or_path") or ""
-    check_fit(base, config, modules, layout.tensors)
-    check_complete(base, config, modules, layout.tensors)
+    base = base_name(config, base)
+    fit(describe_visible(base), Adapted(config, layout.tensors, modules))
     adapter = dataclasses.replace(adapter, base=base)
     if lora.is_lora(config) and lora.rewrites_base(config):
         plain = undo_initialisation(config, adapter.files[WEIGHTS], base, progress)

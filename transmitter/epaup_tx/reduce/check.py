@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from epaup import lora
 from epaup.errors import InputError, require_extra
 from epaup.formats.base_model import download_base
+from epaup.formats.model_names import HEADS, VOCABULARY
 from epaup.formats.pretrained import load_pretrained
 from epaup.formats.safetensors import read_layout
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system.progress import Progress, silent
 from epaup_tx.read.adapter import Adapter
-from epaup_tx.read.base_model import HEADS, VOCABULARY
 from epaup_tx.read.files import write_folder
 from epaup_tx.reduce.prompts import Prompt, read_prompts
 

@@ -15,8 +15,10 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from epaup import lora
+from epaup.base.fingerprint import TrainedOn
+from epaup.base.fit import check_same_base, fit
+from epaup.base.view import EMBEDDING, HEAD, BaseView
 from epaup.errors import InputError, RefusedError
-from epaup.formats.base_check import BaseCheck
 from epaup.formats.base_model import Matrix, within_rounding
 from epaup.formats.dtypes import first_non_finite
 from epaup.formats.safetensors import read_layout, read_tensors
@@ -24,7 +26,6 @@ from epaup.limits import LIMITS, check_limit
 from epaup.lora import CONFIG, WEIGHTS, Module
 from epaup.lora.compatibility import BASE_COPY
 from epaup_proto.v1.release_pb2 import Base
-from epaup_rx.engines.checks.describe import EMBEDDING, HEAD, ServedBase
 from epaup_rx.engines.checks.structure import (
     Contents,
     EngineNeeds,
@@ -74,17 +75,17 @@ class Vetted:
 class Vetter:
     """Checks releases for one engine and one base. Any thread may call it."""
 
-    def __init__(self, engine: EngineNeeds, base: ServedBase, allow_base_mismatch: bool) -> None:
+    def __init__(self, engine: EngineNeeds, base: BaseView, allow_base_mismatch: bool) -> None:
         self._engine = engine.kind
         self._base = base
-        self._base_check = None if allow_base_mismatch else BaseCheck(base.names, base.weights)
+        self._checks_base = not allow_base_mismatch
         self._contents = lru_cache(_REMEMBERED)(read_contents)
         self._structure = lru_cache(_REMEMBERED)(partial(check_structure, engine, base))
         self._true_copies: set[tuple[str, bytes]] = set()
 
     def check_base(self, base: Base) -> None:
-        if self._base_check:
-            self._base_check.check(base)
+        if self._checks_base:
+            fit(self._base, None, TrainedOn.of(base))
 
     def vet(self, release: StoredRelease) -> Vetted:
         """Raises RefusedError for a release that is for another model, or cannot run exactly."""
@@ -94,8 +95,6 @@ class Vetter:
             raise RefusedError(error.message, error.hint) from None
 
     def _vet(self, release: StoredRelease) -> Vetted:
-        if self._base_check:
-            self._base_check.check(release.base, release.path)
         config, weights = release.path / CONFIG, release.path / WEIGHTS
         if not (config.is_file() and weights.is_file()):
             raise self._cannot_run(release, [f"it has no {CONFIG} with an {WEIGHTS}"])
@@ -103,6 +102,8 @@ class Vetter:
             raise self._cannot_run(release, ["it has sentence-transformers modules of its own"])
         check_limit(f"bytes in {CONFIG}", config.stat().st_size, LIMITS.config_bytes)
         contents = self._contents(config.read_bytes(), read_layout(weights))
+        if self._checks_base:
+            check_same_base(self._base, contents.adapted, TrainedOn.of(release.base, release.path))
         tensors = {}
         if contents.in_towers or contents.base_copies:
             tensors = read_tensors(weights)
@@ -112,7 +113,7 @@ class Vetter:
         values = summarise(weights, structure.spans)
         if not math.isfinite(values.peak):
             raise _not_finite(release)
-        if self._base_check:
+        if self._checks_base:
             for key in contents.base_copies:
                 self._check_copy(key, tensors[key])
         return Vetted(release, structure, values)
@@ -144,7 +145,7 @@ class Vetter:
 def _untrained_towers(contents: Contents, tensors: dict[str, NDArray[Any]]) -> frozenset[str]:
     """Targets such as q_proj also match a vision tower, which training on text leaves at zero."""
     untrained = [each for each in contents.in_towers if not _is_trained(each, tensors)]
-    if len(untrained) == len(contents.modules):
+    if len(untrained) == len(contents.adapted.modules):
         return frozenset()  # An engine cannot load an adapter with no modules.
     return frozenset(module.name for module in untrained)
 

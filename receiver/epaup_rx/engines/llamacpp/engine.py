@@ -19,13 +19,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from epaup.base.view import EMBEDDING, HEAD
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError, UnavailableError
 from epaup.transport.inference.client import Response
 from epaup.transport.inference.request import ModelRequest
 from epaup.transport.inference.routes import OPENAI_ROUTES
 from epaup_proto.v1.release_pb2 import Base
-from epaup_rx.engines.checks.describe import EMBEDDING, HEAD
 from epaup_rx.engines.checks.probe import Prober, Subject, make_trial
 from epaup_rx.engines.checks.questions import Ask, Question
 from epaup_rx.engines.checks.structure import EngineNeeds

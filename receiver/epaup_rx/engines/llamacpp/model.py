@@ -11,9 +11,9 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from epaup.base.view import EMBEDDING, HEAD, BaseView
 from epaup.errors import InputError
 from epaup.formats.base_model import UNQUANTISED, Matrix
-from epaup_rx.engines.checks.describe import EMBEDDING, HEAD, ServedBase
 
 # llama.cpp's converter reorders the rows of q and k for the first group and leaves the second
 # alone. Others are changed in ways of their own, so an adapter for them would be silently wrong.
@@ -135,7 +135,7 @@ class GgufModel:
                 "serve it with vLLM, SGLang or --model",
             )
 
-    def _describe(self, stored: dict[str, gguf.ReaderTensor]) -> ServedBase:
+    def _describe(self, stored: dict[str, gguf.ReaderTensor]) -> BaseView:
         shapes = {HEAD: _shape(self._embedding)}
         weights: dict[str, Matrix] = {}
         for module, tensor in stored.items():
@@ -148,7 +148,7 @@ class GgufModel:
         names = [_QUANTISATION.sub("", self.path.stem)]
         if self._field("general.name"):
             names.append(str(self._field("general.name")).replace(" ", "-"))
-        return ServedBase(tuple(names), shapes, True, weights)
+        return BaseView(tuple(names), {}, weights, shapes, complete=True)
 
     def _norms(self) -> dict[str, Matrix]:
         if self.architecture.startswith("gemma"):

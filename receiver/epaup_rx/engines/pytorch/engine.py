@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from epaup import lora
+from epaup.base.fingerprint import TrainedOn
+from epaup.base.fit import fit, read_adapted
+from epaup.base.loaded import describe_loaded
 from epaup.codec.expand import Embedding
 from epaup.errors import EpaupError, InputError, RefusedError, UnavailableError, explain
-from epaup.formats.base_check import BaseCheck
-from epaup.formats.base_model import LoadedMatrix, SavedModel
-from epaup.formats.base_weights import live_weights
+from epaup.formats.base_model import LoadedMatrix
 from epaup.formats.pretrained import is_out_of_memory
-from epaup.formats.saved_names import under_every_name
+from epaup.formats.safetensors import read_layout
 from epaup.lora.compatibility import check_method
 from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines.protocol import Answer, Endpoint, EngineFacts, StoredRelease
@@ -69,7 +70,8 @@ class PyTorchEngine:
         module = self._base.module
         by_name = not isinstance(model, nn.Module)
         self._name = str(getattr(module, "name_or_path", ""))
-        self._base_check = None if allow_base_mismatch else _base_check(module, self._name)
+        self._view = describe_loaded(module, self._name)
+        self._checks_base = not allow_base_mismatch
         self._devices = list(dict.fromkeys(weight.device for weight in module.parameters()))
         self._trees = Trees(ModelClasses(self._base, self._name if by_name else ""))
         self._vocabularies = Vocabularies(self._name, eager=by_name)
@@ -86,13 +88,11 @@ class PyTorchEngine:
         return EngineFacts(self._name, self._name, context_length(self._base.module))
 
     def check_base(self, base: Base) -> None:
-        if self._base_check:
-            self._base_check.check(base)
+        if self._checks_base:
+            fit(self._view, None, TrainedOn.of(base))
 
     def load(self, release: StoredRelease) -> LoadedModel:
         with _refusing(f"PEFT cannot load {release.label} on this model"):
-            if self._base_check:
-                self._base_check.check(release.base, release.path)
             if not all((release.path / name).is_file() for name in (lora.CONFIG, lora.WEIGHTS)):
                 raise RefusedError(
                     f"{release.label} lacks {lora.CONFIG} or {lora.WEIGHTS}",
@@ -100,6 +100,10 @@ class PyTorchEngine:
                 )
             config = lora.read_config(release.path / lora.CONFIG)
             check_method(config)
+            layout = read_layout(release.path / lora.WEIGHTS)
+            adapted = read_adapted((release.path / lora.CONFIG).read_bytes(), layout)
+            trained_on = TrainedOn.of(release.base, release.path)
+            fit(self._view, adapted, trained_on if self._checks_base else None)
             vocabulary = self._vocabularies.find(release.path)
             device = self._devices[0]
             mapped = map_tensors(release.path / lora.WEIGHTS, device)
@@ -141,14 +145,6 @@ class PyTorchEngine:
         self._worker.shutdown()
         self._vocabularies.close()
         self._trees.clear()
-
-
-def _base_check(module: nn.Module, name: str) -> BaseCheck:
-    try:
-        saved = SavedModel.visible(name)
-    except (InputError, OSError):  # The weights in memory are what counts.
-        saved = None
-    return BaseCheck([name], under_every_name(module, live_weights(module, saved)))
 
 
 def _embedding(module: nn.Module) -> Embedding | None:

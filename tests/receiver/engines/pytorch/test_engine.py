@@ -10,10 +10,10 @@ import pytest
 import torch
 import transformers
 
+from epaup.base.fingerprint import identify_saved
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError
 from epaup.formats.base_model import SavedModel
-from epaup.formats.fingerprint import identify_saved
 from epaup.lora.compatibility import METHODS
 from epaup_rx.engines.pytorch.engine import PyTorchEngine
 from tests.forms import FORMS, QV, lora
@@ -325,7 +325,7 @@ def with_tensor(key, tensor):
 @pytest.mark.parametrize(
     ("name", "changes", "reason"),
     [
-        ("lora-fp32", {"tensors": without("0.self_attn.q_proj.lora_B.weight")}, f"lack {Q}.lora_B"),
+        ("lora-fp32", {"tensors": without("0.self_attn.q_proj.lora_B.weight")}, f"no {Q}.lora_B"),
         ("lora-fp32", {"target_modules": [*QV, "k_proj"]}, "lack .*k_proj.lora_A"),
         ("lora-fp32", {"target_modules": ["q_proj"]}, "no place for the tensor .*v_proj"),
         ("lora-fp32", {"target_modules": ["c_attn"]}, "not found in the base model"),
@@ -340,9 +340,9 @@ def with_tensor(key, tensor):
         (
             "lora-fp32",
             {"tensors": with_tensor(f"{Q}.lora_A.weight", torch.ones(8, 32))},
-            r"has the shape \[8, 32\], but this model needs \[8, 64\]",
+            r"is \(64, 32\), but \(64, 64\)",
         ),
-        ("lora-fp32", {"r": 1 << 24}, "has the shape"),
+        ("lora-fp32", {"r": 1 << 24}, "its factors have shapes"),
         ("lora-fp32", {"r": "8"}, "r must be a positive whole number"),
         (
             "lora-fp32",
@@ -362,7 +362,7 @@ def with_tensor(key, tensor):
         (
             "lora-fp32",
             {"tensors": with_tensor("base_model.model.lm_head.weight", torch.ones(130, 64))},
-            "lack .*embed_tokens",
+            "embedding's new rows are in neither",
         ),
     ],
 )

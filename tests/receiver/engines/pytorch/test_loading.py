@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers as tf
 
+from epaup.base.fingerprint import FINGERPRINT_FILE, identify_saved
 from epaup.errors import BaseMismatchError, UnavailableError
-from epaup.formats.fingerprint import FINGERPRINT_FILE, identify_saved
 from epaup_rx.engines.pytorch import probe
 from epaup_rx.engines.pytorch.binding import trees
 from epaup_rx.engines.pytorch.engine import PyTorchEngine

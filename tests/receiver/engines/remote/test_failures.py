@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 
 import pytest
 
+from epaup.base.fingerprint import identify_saved
 from epaup.errors import BaseMismatchError, RefusedError, UnavailableError
-from epaup.formats.fingerprint import identify_saved
 from epaup_rx.engines import remote, vllm_traffic
 from epaup_rx.engines.protocol import EngineFacts
 from epaup_rx.engines.upstream import Upstream

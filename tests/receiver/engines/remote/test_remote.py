@@ -139,10 +139,10 @@ def test_what_vllm_would_accept_and_misread_never_reaches_it(engine, server, mak
 
 def test_shapes_are_checked_against_a_config_with_no_weights(engine, server, base, make, tmp_path):
     (tmp_path / "tiny").mkdir()
-    config = json.loads((base / "config.json").read_text()) | {"num_key_value_heads": 4}
+    config = json.loads((base / "config.json").read_text()) | {"intermediate_size": 4}
     (tmp_path / "tiny" / "config.json").write_text(json.dumps(config))
     server.base = str(tmp_path / "tiny")
-    with pytest.raises(RefusedError, match=r"k_proj is \(64, 128\), but \(128, 128\)"):
+    with pytest.raises(RefusedError, match=r"down_proj is \(128, \d+\), but \(128, 4\)"):
         engine.load(make())
 
 

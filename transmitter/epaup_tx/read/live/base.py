@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from epaup import lora
+from epaup.base.view import describe_visible
 from epaup.formats.base_model import Matrix, SavedModel
-from epaup.formats.base_weights import IN_A_LAYER, plain_name
-from epaup.formats.model_names import WeightNames
+from epaup.formats.model_names import IN_A_LAYER, WeightNames, plain_name
 from epaup_tx.read.live.sharding import Weights, has_counted
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -103,10 +103,9 @@ class LiveBase:
         return [name for name in self.tensors if name.startswith(prefix)]
 
     def _is_resized(self) -> bool:
-        saved = SavedModel.visible(self.name)
-        if not saved or not hasattr(getattr(self.model, "config", None), "get_text_config"):
+        if not hasattr(getattr(self.model, "config", None), "get_text_config"):
             return False
-        size = saved.text_config.get("vocab_size")
+        size = describe_visible(self.name).text_config.get("vocab_size")
         now = getattr(self.model.config.get_text_config(), "vocab_size", size)
         return size is not None and size != now
 

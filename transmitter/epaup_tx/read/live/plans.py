@@ -13,10 +13,11 @@ from typing import Any
 from torch import Tensor
 
 from epaup import lora
+from epaup.base.fingerprint import BaseIdentity
+from epaup.base.loaded import identify_live
 from epaup.errors import InputError
 from epaup.formats.base_model import UNQUANTISED, Matrix
 from epaup.formats.dtypes import CODES
-from epaup.formats.fingerprint import BaseIdentity, identify_live
 from epaup.formats.safetensors import FileData, TensorEntry, read_floats
 from epaup.lora import CONFIG, PREFIX, WEIGHTS
 from epaup.system.progress import Progress

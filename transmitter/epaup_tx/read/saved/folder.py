@@ -9,15 +9,15 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from epaup.formats.fingerprint import FINGERPRINT_FILE
+from epaup.base.fingerprint import FINGERPRINT_FILE
 from epaup.formats.release import SIGNATURE_FILE
 from epaup.formats.safetensors import read_layout
 from epaup.lora import CONFIG, WEIGHTS, read_config
 from epaup.system.disk import Stamp, stamp
 from epaup.system.progress import Progress
 from epaup_tx.read.adapter import Adapter
+from epaup_tx.read.base_model import check_tokenizer
 from epaup_tx.read.checks import note_no_effect
-from epaup_tx.read.completeness import check_tokenizer
 from epaup_tx.read.e_paup.folder import FACTORS, is_epaup
 from epaup_tx.read.files import check_one_save, config_bytes, refuse_pointer, snapshot
 from epaup_tx.read.foreign import torchtune

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
+from epaup.base.fingerprint import FINGERPRINT_FILE
 from epaup.errors import InputError
-from epaup.formats.fingerprint import FINGERPRINT_FILE
 from epaup.limits import LIMITS, check_limit
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system.progress import Progress

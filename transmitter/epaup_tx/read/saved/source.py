@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from epaup.errors import InputError
+from epaup.formats.model_names import HUB_ID
 from epaup.secrecy import hide_secrets
 from epaup.system.progress import Progress
 from epaup_tx.read.adapter import Adapter
-from epaup_tx.read.base_model import HUB_ID
 from epaup_tx.read.files import snapshot
 from epaup_tx.read.saved.companions import check_globs
 from epaup_tx.read.saved.folder import read_folder

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from epaup import lora
 from epaup.errors import RefusedError
-from epaup.formats.base_weights import plain_name
+from epaup.formats.model_names import plain_name
 from epaup_rx.engines.pytorch.base import BaseModel, vocabulary_layers
 from epaup_rx.engines.pytorch.binding.config import peft_config
 from epaup_rx.engines.pytorch.binding.empty import EmptyParameters

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from epaup import lora
 from epaup.errors import RefusedError
-from epaup.formats.base_weights import plain_name
+from epaup.formats.model_names import plain_name
 from epaup_rx.engines.pytorch.base import vocabulary_layers
 
 _SIZE_ATTRIBUTES = ("num_embeddings", "out_features")

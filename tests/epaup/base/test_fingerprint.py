@@ -10,17 +10,12 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
+from epaup.base.fingerprint import FINGERPRINT_FILE, TrainedOn, identify_saved, read_fingerprint
+from epaup.base.fit import fit
+from epaup.base.loaded import describe_loaded, identify_live
+from epaup.base.view import BaseView, describe_visible
 from epaup.errors import BaseMismatchError
-from epaup.formats.base_check import BaseCheck
 from epaup.formats.base_model import LoadedMatrix, SavedModel
-from epaup.formats.base_weights import live_weights, saved_weights
-from epaup.formats.fingerprint import (
-    FINGERPRINT_FILE,
-    identify_live,
-    identify_saved,
-    read_fingerprint,
-)
-from epaup.formats.saved_names import under_every_name
 from epaup_proto.v1.release_pb2 import Base, WeightSample
 from tests.architectures import ARCHITECTURES, MOE, TEXT, saved_base
 
@@ -49,26 +44,30 @@ def load(folder, dtype=torch.float32):
 
 
 def of_files(folder):
-    return BaseCheck([str(folder)], saved_weights(SavedModel.at(folder)))
+    return describe_visible(str(folder))
 
 
 def of_model(model):
-    return BaseCheck([model.name_or_path], under_every_name(model, live_weights(model)))
+    return describe_loaded(model, model.name_or_path)
+
+
+def check_manifest(served, base, folder=None):
+    fit(served, None, TrainedOn.of(base, folder))
 
 
 @pytest.fixture
 def check(tmp_path):
     def check(served, identity):
         """Both checks that a receiver makes."""
-        served.check(identity.base)
+        check_manifest(served, identity.base)
         (tmp_path / FINGERPRINT_FILE).write_bytes(identity.files[FINGERPRINT_FILE])
-        served.check(identity.base, tmp_path)
+        check_manifest(served, identity.base, tmp_path)
 
     return check
 
 
 def sampled(identity):
-    return {sample.tensor for sample in read_fingerprint(identity.files[FINGERPRINT_FILE])}
+    return {sample.tensor for sample in read_fingerprint(identity.files[FINGERPRINT_FILE]).samples}
 
 
 def copy_of(folder, target, tensors, **config):
@@ -81,7 +80,7 @@ def copy_of(folder, target, tensors, **config):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_small_change_to_any_one_weight_in_any_layer_is_refused(deep, dtype, tmp_path):
-    samples = read_fingerprint(identify_saved(str(deep)).files[FINGERPRINT_FILE])
+    samples = read_fingerprint(identify_saved(str(deep)).files[FINGERPRINT_FILE]).samples
     weights = dict(load(deep, dtype).named_parameters())
     assert [sample.tensor for sample in samples] == sorted(weights) and len(weights) == 419
 
@@ -92,10 +91,12 @@ def test_a_small_change_to_any_one_weight_in_any_layer_is_refused(deep, dtype, t
         size = 0.05 if "norm" in sample.tensor else 0.01
         noise = size * weight.float().pow(2).mean().sqrt() * torch.randn(weight.shape)
         base = Base(samples=[sample])
-        BaseCheck([], {sample.tensor: LoadedMatrix(weight)}).check(base)
+        check_manifest(BaseView(("",), weights={sample.tensor: LoadedMatrix(weight)}), base)
         for changed in (weight + noise.to(dtype), weight * 1.02):
             with pytest.raises(BaseMismatchError, match=sample.tensor):
-                BaseCheck([], {sample.tensor: LoadedMatrix(changed)}).check(base)
+                check_manifest(
+                    BaseView(("",), weights={sample.tensor: LoadedMatrix(changed)}), base
+                )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -295,10 +296,10 @@ def test_a_base_that_passed_is_not_read_again(deep, check, monkeypatch):
 def test_the_samples_of_format_1_are_still_compared(deep):
     values = load_file(deep / FILE)["lm_head.weight"][5, :16].tolist()
     sample = {"tensor": "lm_head.weight", "row": 5, "columns": 128, "values": values}
-    of_files(deep).check(Base(name="other", samples=[WeightSample(**sample)]), deep)
+    check_manifest(of_files(deep), Base(name="other", samples=[WeightSample(**sample)]), deep)
     for wrong in ({"row": 6}, {"row": 1 << 60}, {"columns": 64}, {"positions": [999] * 16}):
         with pytest.raises(BaseMismatchError):
-            of_files(deep).check(Base(samples=[WeightSample(**sample | wrong)]), deep)
+            check_manifest(of_files(deep), Base(samples=[WeightSample(**sample | wrong)]), deep)
 
 
 @pytest.mark.parametrize(
@@ -320,21 +321,30 @@ def test_the_samples_of_format_1_are_still_compared(deep):
 )
 def test_without_weights_a_copy_is_known_by_its_name(name):
     base = identify_saved(name).base
-    BaseCheck(["meta-llama/Llama-3.1-8B-Instruct"], {}).check(base)
-    BaseCheck(["an-alias", name], {}).check(Base(name="meta-llama/Llama-3.1-8B-Instruct"))
+    check_manifest(BaseView(("meta-llama/Llama-3.1-8B-Instruct",)), base)
+    check_manifest(
+        BaseView(
+            (
+                "an-alias",
+                name,
+            )
+        ),
+        Base(name="meta-llama/Llama-3.1-8B-Instruct"),
+    )
     for other in ("Llama-3.1-8B", "Llama-3.1-70B-Instruct", "Llama-3-8B-Instruct-AWQ"):
         with pytest.raises(BaseMismatchError, match="--allow-base-mismatch"):
-            BaseCheck([f"meta-llama/{other}"], {}).check(base)
+            check_manifest(BaseView((f"meta-llama/{other}",)), base)
 
 
 def test_a_path_that_could_be_any_models_says_nothing():
-    BaseCheck(["Qwen/Qwen3-8B"], {}).check(identify_saved("/opt/ml/base_model").base)
+    check_manifest(BaseView(("Qwen/Qwen3-8B",)), identify_saved("/opt/ml/base_model").base)
 
 
 SHARDED = """
 import sys, torch, transformers
 from torch.distributed.fsdp import fully_shard
-from epaup.formats.fingerprint import FINGERPRINT_FILE, identify_live
+from epaup.base.fingerprint import FINGERPRINT_FILE
+from epaup.base.loaded import identify_live
 folder, out, rank = sys.argv[1:]
 torch.distributed.init_process_group("gloo", f"file://{out}/meet", rank=int(rank), world_size=2)
 model = fully_shard(transformers.AutoModelForCausalLM.from_pretrained(folder))
@@ -355,6 +365,6 @@ def test_rank_0_alone_samples_every_weight_of_a_sharded_model(tmp_path):
         for rank in ranks:
             rank.kill()
 
-    samples = read_fingerprint((tmp_path / FINGERPRINT_FILE).read_bytes())
+    samples = read_fingerprint((tmp_path / FINGERPRINT_FILE).read_bytes()).samples
     assert {sample.tensor for sample in samples} == SavedModel.at(folder).tensors.keys()
-    of_files(folder).check(Base(), tmp_path)
+    check_manifest(of_files(folder), Base(), tmp_path)

@@ -3,23 +3,19 @@
 A weight that neither holds is drawn at random as the model loads, anew on each receiver.
 """
 
-import json
 import re
-from collections.abc import Iterator
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from epaup import lora
+from epaup.base.view import BaseView
 from epaup.errors import InputError
 from epaup.formats.base_model import SavedModel
-from epaup.formats.pretrained import build_empty, load_pretrained
-from epaup.formats.safetensors import FileData, read_layout
-from epaup.lora import PREFIX, WEIGHTS, Config, Tensors
-from epaup_tx.read.adapter import Adapter
-from epaup_tx.read.base_model import EMBEDDING, OUTPUT, is_vocabulary, layer_of
+from epaup.formats.model_names import INPUT, OUTPUT, is_vocabulary, layer_of
+from epaup.formats.pretrained import build_skeleton
+from epaup.lora import PREFIX, Config, Tensors
 
-_SAVE_EMBEDDINGS = "save the adapter with save_pretrained(save_embedding_layers=True)"
+SAVE_EMBEDDINGS = "save the adapter with save_pretrained(save_embedding_layers=True)"
 _GENERATING_TASKS = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
 _CLASS_OF_TASK = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -30,82 +26,53 @@ _CLASS_OF_TASK = {
 }
 _CANNOT_GENERATE = re.compile(r"\w+(Classification|(?<!LMHead)Model)")
 _HAS_A_HEAD = re.compile(r"[A-Z]\w+For[A-Z]\w+")
-# tokenizer.json lists its added tokens before its vocabulary, which can take 30 MB.
-_ADDED_TOKENS = re.compile(r'"added_tokens"\s*:\s*')
-_OPENING_BYTES = 4 << 20
 
 
-def check_complete(name: str, config: Config, modules: list[lora.Module], tensors: Tensors) -> None:
-    """Refuse an adapter that lacks weights which its base lacks too, if that is on this machine."""
-    base = SavedModel.visible(name)
-    if not base or not base.tensors:
-        return
-    _check_vocabulary(base, config, modules, tensors)
-    missing = _missing_task_weights(base, config, tensors)
+def check_task_layers(base: BaseView, config: Config, tensors: Tensors) -> None:
+    files = base.files
+    missing = _missing_task_weights(files, config, tensors) if files and files.tensors else []
     if missing:
         layer = missing[0].rpartition(".")[0]
         raise InputError(
-            f"{missing[0]} is in neither the adapter nor the base {name}, so each receiver would "
-            "draw its own at random",
+            f"{missing[0]} is in neither the adapter nor the base {base.names[0]}, so each "
+            "receiver would draw its own at random",
             f"train with modules_to_save=[{layer!r}], or save the model that it was trained on "
             "and give that with --base",
         )
 
 
-def check_tokenizer(adapter: Adapter) -> None:
-    """Refuse a tokenizer with new tokens for which no embedding has a row."""
-    tokenizer = adapter.files.get("tokenizer.json")
-    base = SavedModel.visible(adapter.base) if tokenizer else None
-    if not tokenizer or not base or not _base_rows(base):
-        return
-    whole = _whole_matrices(read_layout(adapter.files[WEIGHTS]).tensors)
-    rows = max([_base_rows(base), *whole.values()])
-    beyond = {token: number for token, number in _added_tokens(tokenizer) if number >= rows}
-    # Some bases have such tokens of their own, and padding is often added but never looked up.
-    if beyond and (base.folder / "tokenizer.json").is_file():
-        own = dict(_added_tokens(base.folder / "tokenizer.json"))
-        beyond = {token: number for token, number in beyond.items() if token not in own}
-    for token, number in beyond.items():
-        if "pad" not in token.lower():
-            raise InputError(
-                f"the tokenizer gives {token!r} the id {number:,}, but the embedding has only "
-                f"{rows:,} rows: the grown vocabulary was not saved",
-                _SAVE_EMBEDDINGS,
-            )
-
-
-def _check_vocabulary(
-    base: SavedModel, config: Config, modules: list[lora.Module], tensors: Tensors
+def check_vocabulary(
+    base: BaseView, config: Config, modules: Sequence[lora.Module], tensors: Tensors
 ) -> None:
-    whole = _whole_matrices(tensors)
+    whole = whole_matrices(tensors)
     rows = max([0, *whole.values(), *_rows_adapted(config, modules)])
-    if not rows or not 0 < _base_rows(base) < rows:
+    if not rows or not 0 < base_rows(base) < rows:
         return
     grown = [layer for layer, count in whole.items() if count == rows]
     is_tied = base.text_config.get("tie_word_embeddings", base.config.get("tie_word_embeddings"))
-    is_tied = is_tied or not any(OUTPUT.fullmatch(_leaf(layer)) for layer in base.layers)
+    is_tied = is_tied or not any(OUTPUT.fullmatch(_leaf(layer_of(key))) for key in base.weights)
     if is_tied and grown:
         return
-    needed = {"embedding": EMBEDDING}
+    needed = {"embedding": INPUT}
     if config.get("task_type") in _GENERATING_TASKS:
         needed["head"] = OUTPUT
     for part, names in needed.items():
         if not any(map(names.fullmatch, grown)):
             raise InputError(
-                f"the vocabulary was grown past the base's {_base_rows(base):,} tokens, but the "
+                f"the vocabulary was grown past the base's {base_rows(base):,} tokens, but the "
                 f"{part}'s new rows are in neither the base nor the adapter",
                 "train with the embedding and the head in modules_to_save, or else "
-                + _SAVE_EMBEDDINGS,
+                + SAVE_EMBEDDINGS,
             )
 
 
-def _base_rows(base: SavedModel) -> int:
+def base_rows(base: BaseView) -> int:
     """The tokens that the base has rows for, or 0 if it has no embedding that we know."""
-    weights = [base.tensors[f"{layer}.weight"] for layer in base.layers if is_vocabulary(layer)]
-    return max((weight.shape[0] for weight in weights if len(weight.shape) == 2), default=0)
+    shapes = [shape for layer, shape in base.shapes.items() if shape and is_vocabulary(layer)]
+    return max((shape[0] for shape in shapes), default=0)
 
 
-def _whole_matrices(tensors: Tensors) -> dict[str, int]:
+def whole_matrices(tensors: Tensors) -> dict[str, int]:
     """The rows of each embedding and head that the adapter holds whole, by the layer's last name."""
     layers = {
         _leaf(layer_of(key)): tensor.shape[0]
@@ -115,7 +82,7 @@ def _whole_matrices(tensors: Tensors) -> dict[str, int]:
     return {layer: rows for layer, rows in layers.items() if is_vocabulary(layer)}
 
 
-def _rows_adapted(config: Config, modules: list[lora.Module]) -> Iterator[int]:
+def _rows_adapted(config: Config, modules: Sequence[lora.Module]) -> Iterator[int]:
     for module in modules:
         if module.kind == "embedding" and is_vocabulary(module.name):
             yield module.inputs
@@ -131,27 +98,11 @@ def _leaf(layer: str) -> str:
     return layer.rpartition(".")[2]
 
 
-def _added_tokens(file: FileData) -> list[tuple[str, int]]:
-    """Each added token and its id. A file that says otherwise is its own loader's to judge."""
-    if isinstance(file, Path):
-        with file.open("rb") as opened:
-            file = opened.read(_OPENING_BYTES)
-    text = bytes(file[:_OPENING_BYTES]).decode(errors="replace")
-    start = _ADDED_TOKENS.search(text)
-    if not start:
-        return []
-    try:
-        tokens, _ = json.JSONDecoder().raw_decode(text, start.end())
-        return [(str(token["content"]), int(token["id"])) for token in tokens]
-    except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
-        return []
-
-
 def _missing_task_weights(base: SavedModel, config: Config, tensors: Tensors) -> list[str]:
     """The weights that the adapter's task adds to the base's own class, and that no file holds."""
     class_name = _class_that_adds_layers(base, config, tensors)
-    model = _build(base, class_name) if class_name else None
-    if model is None:
+    model = build_skeleton(base.folder, class_name) if class_name else None
+    if model is None or base.skeleton is None:
         return []
     held = {_without_wrappers(key) for key in tensors}
     # The base's own class stands for the weights that transformers renames or fuses as it loads.
@@ -178,19 +129,6 @@ def _class_that_adds_layers(base: SavedModel, config: Config, tensors: Tensors) 
         return None
     is_the_same = architecture.partition("For")[2] == trained.partition("For")[2]
     return None if is_the_same else trained
-
-
-def _build(base: SavedModel, class_name: str) -> Any:
-    """The base under another class, with no weights. None if that cannot be built here."""
-    if not (find_spec("torch") and find_spec("transformers")) or base.skeleton is None:
-        return None
-    import transformers
-
-    try:
-        config = load_pretrained(transformers.AutoConfig, str(base.folder), "")
-        return build_empty(getattr(transformers, class_name), config)
-    except Exception:  # A class that does not suit the config fails in ways of its own.
-        return None
 
 
 def _without_wrappers(key: str) -> str:

@@ -1,0 +1,219 @@
+"""A base that is in memory, under the names that its weights have in files."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epaup import lora
+from epaup.base.fingerprint import BaseIdentity, identify
+from epaup.base.view import (
+    BaseView,
+    describe_visible,
+    is_quantised,
+    modules_with_scales,
+    quantised_modules,
+)
+from epaup.errors import InputError
+from epaup.formats.base_model import LoadedMatrix, Matrix, SavedModel, matrix_shape, revisions_of
+from epaup.formats.model_names import WeightNames, plain_name
+from epaup.formats.saved_names import as_saved, under_every_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
+
+def describe_loaded(model: Any, name: str) -> BaseView:
+    """A plain model, as an engine holds it."""
+    try:
+        saved = SavedModel.visible(name)
+    except (InputError, OSError):  # The weights in memory are what counts.
+        saved = None
+    weights = _unquantised(model, saved, matrices_of(model))
+    shapes = {}
+    for layer, module in model.named_modules(remove_duplicate=False):
+        if f"{layer}.weight" in weights and module.weight.ndim == 2:
+            shape = tuple(module.weight.shape)
+            shapes[layer] = shape[::-1] if type(module).__name__ == "Conv1D" else shape
+    revisions = revisions_of(saved.folder) if saved else ()
+    weights = under_every_name(model, weights)
+    return BaseView((name,), config_of(model), weights, shapes, revisions=revisions)
+
+
+def identify_live(
+    model: Any,
+    name: str,
+    adapter_keys: Iterable[str] = (),
+    gathered: Mapping[str, Matrix] | None = None,
+) -> BaseIdentity:
+    """The base inside a trainer's model. With sharded weights, call it on rank 0.
+
+    `adapter_keys` are the tensors that ship: a weight among them is the adapter's, not the base's.
+    `gathered` are those that FSDP1 or ZeRO-3 has spread over the ranks, by their plain names.
+    What else cannot be read, such as a 4-bit weight, is taken from the files of `name`.
+    """
+    if hasattr(model, "get_base_model"):
+        model = model.get_base_model()
+    matrices = matrices_of(model) | dict(gathered or {})
+    shipped = [plain_name(key).removeprefix(lora.PREFIX) for key in adapter_keys]
+    return identify(*describe_trained(model, name, matrices, shipped), {})
+
+
+def describe_trained(
+    model: Module, name: str, matrices: Mapping[str, Matrix], shipped: Iterable[str]
+) -> tuple[BaseView, dict[str, Matrix]]:
+    """The base inside a trainer's model, and the weights that only its files can give.
+
+    Tensors go by their plain names. Those that are `shipped` are the adapter's, not the base's.
+    No value is read.
+    """
+    on_disk = describe_visible(name)
+    weights = _unquantised(model, on_disk.files, matrices)
+    shipped = set(shipped)
+    for first, *others in _names_of_each_weight(model):
+        # Files hold a tied weight once, and an adapter that brings it replaces all of its uses.
+        if shipped.intersection(others):
+            shipped.add(first)
+        for other in others:
+            weights.pop(other, None)
+    shipped.update(as_saved(model, {own: weights[own] for own in shipped & weights.keys()}))
+    live = _as_in_files(as_saved(model, weights), on_disk.files)
+    rest = {key: matrix for key, matrix in on_disk.weights.items() if key not in live}
+    names = WeightNames(live | rest)
+    for own in filter(None, map(names.find, shipped)):
+        live.pop(own, None)
+        rest.pop(own, None)
+    return BaseView((name,), config_of(model), live), rest
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    config: Any = getattr(model, "config", None)
+    return config.to_dict() if hasattr(config, "to_dict") else {}
+
+
+def _own_tensors(model: Module) -> dict[str, Tensor]:
+    """The parameters and saved buffers that are the base's own, and still hold its values.
+
+    `state_dict` would run hooks that gather or repack them.
+    """
+    configs = getattr(model, "peft_config", {}).values()
+    is_residual = any(lora.rewrites_base(vars(config)) for config in configs)
+    left_out: set[Module] = set()
+    tensors = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        # Each of PEFT's layers lists the parts that it adds.
+        parts = list(getattr(module, "adapter_layer_names", ()))
+        parts += getattr(module, "other_param_names", ())
+        if hasattr(module, "merged_adapters") and (is_residual or module.merged_adapters):
+            parts.append("base_layer")
+        for part in parts:
+            child = module._modules.get(part)
+            if child is not None:
+                left_out.update(child.modules())
+        if module in left_out:
+            continue
+        for leaf, tensor in {**module._parameters, **module._buffers}.items():
+            if tensor is not None and leaf not in module._non_persistent_buffers_set:
+                tensors[plain_name(f"{path}.{leaf}" if path else leaf)] = tensor
+    return tensors
+
+
+def matrices_of(model: Module) -> dict[str, Matrix]:
+    """The base's weights whose plain values are at hand."""
+    matrices = {name: _as_matrix(tensor) for name, tensor in _own_tensors(model).items()}
+    return {name: matrix for name, matrix in matrices.items() if matrix}
+
+
+def _as_matrix(weight: Tensor) -> Matrix | None:
+    """None if this process does not hold the weight's plain values."""
+    import torch
+
+    floats = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+    if weight.dtype not in floats or weight.is_meta or not weight.numel():
+        return None
+    if hasattr(weight, "device_mesh"):
+        return _first_shard(weight)
+    # FSDP1 leaves each rank a flat piece, which looks like a vector.
+    is_flat_piece = weight.ndim == 1 and (
+        hasattr(weight, "_fsdp_flattened") or hasattr(weight, "_is_flat_param")
+    )
+    if is_flat_piece or type(weight) not in (torch.nn.Parameter, torch.Tensor):
+        return None
+    if weight.ndim > 2 and not weight.is_contiguous():
+        return None
+    return LoadedMatrix(weight.detach().view(matrix_shape(tuple(weight.shape))))
+
+
+@dataclass(frozen=True)
+class _Corner:
+    """The first rows and columns of a matrix whose other shards are on other ranks."""
+
+    local: LoadedMatrix
+    columns: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.local.shape[0], self.columns
+
+    def rows(self, start: int, stop: int) -> NDArray[np.float32]:
+        return self.local.rows(start, stop)
+
+
+def _first_shard(weight: Any) -> Matrix | None:
+    """Rank 0 holds the start of every DTensor. That is enough, so no rank waits for another."""
+    local = weight.to_local().detach()
+    is_first = not any(weight.device_mesh.get_coordinate() or [1])
+    if not is_first or not local.numel():
+        return None
+    columns = matrix_shape(tuple(weight.shape))[1]
+    if weight.ndim <= 2:
+        return _Corner(LoadedMatrix(local.reshape(-1, local.shape[-1])), columns)
+    if local.shape[1:] != weight.shape[1:] or local.numel() % columns:
+        return None
+    return LoadedMatrix(local.reshape(-1, columns))
+
+
+def _unquantised(
+    model: Any, saved: SavedModel | None, matrices: Mapping[str, Matrix]
+) -> dict[str, Matrix]:
+    """transformers widens some quantised weights as it loads them, which does not restore them."""
+    packed = quantised_modules(saved)
+    if getattr(getattr(model, "config", None), "quantization_config", None):
+        packed |= modules_with_scales(_own_tensors(model))
+    for path, module in model.named_modules():
+        if "quant_storage" in vars(module):  # For FSDP, bitsandbytes packs its codes into floats.
+            packed.add(plain_name(f"{path}.").removesuffix("."))
+    weights = {}
+    for name, matrix in matrices.items():
+        stored = saved.tensor(name) if saved else None
+        spellings = [name, stored.entry.name] if stored else [name]
+        if not any(is_quantised(each, packed) for each in spellings):
+            weights[name] = matrix
+    return weights
+
+
+def _names_of_each_weight(model: Module) -> Iterable[list[str]]:
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if plain_name(name) not in names[id(weight)]:
+            names[id(weight)].append(plain_name(name))
+    return names.values()
+
+
+def _as_in_files(weights: dict[str, Matrix], saved: SavedModel | None) -> dict[str, Matrix]:
+    if not saved:
+        return weights
+    renamed = {}
+    for name, matrix in weights.items():
+        stored = saved.tensor(name)
+        if stored:
+            renamed[stored.entry.name] = matrix
+        elif "pooler" not in name.split("."):  # One that the files lack was made at random.
+            renamed[name] = matrix
+    return renamed
