@@ -1,19 +1,24 @@
 """Copying a model's tensors, in one call, into a reused buffer that is laid out as their file."""
 
 import math
+import mmap
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from epaup.errors import InputError
 from epaup.formats.dtypes import CODES, NAMES, WIDTHS
 from epaup.formats.safetensors import read_layout, write_header
 from epaup.limits import LIMITS, check_limit
+
+_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
 
 @dataclass(frozen=True)
@@ -58,8 +63,9 @@ class Copier:
         on_gpu = [tensor.device for tensor in like.values() if tensor.is_cuda]
         if on_gpu:
             with torch.inference_mode(False):
-                self._free.append(_Buffer(self._new_file(pinned=True), []))
-                self._staging = _Staging(self._free[0].file, self._keys, on_gpu[0])
+                stream = torch.cuda.Stream(on_gpu[0])
+                self._free.append(_Buffer(self._as_file(_pinned(self._size, stream)), []))
+                self._staging = _Staging(self._free[0].file, self._keys, stream)
 
     def copy(self, tensors: Sequence[Tensor]) -> Copy:
         """The tensors come in the order of `like`. They may be changed once this returns."""
@@ -85,40 +91,64 @@ class Copier:
     def _new_buffer(self) -> _Buffer:
         with torch.inference_mode(False):  # Or else it could be written only in that mode.
             if self._staging:
-                return _Buffer(self._new_file(pinned=True), [])
-            file = self._new_file(pinned=False)
+                return _Buffer(self._as_file(_pinned(self._size, self._staging.stream)), [])
+            file = self._as_file(np.empty(self._size, np.uint8))  # numpy asks for huge pages.
             return _Buffer(file, _views(file, file, self._keys))
 
-    def _new_file(self, *, pinned: bool) -> Tensor:
-        if pinned:
-            file = torch.empty(self._size, dtype=torch.uint8, device="cpu", pin_memory=True)
-        else:
-            file = torch.from_numpy(np.empty(self._size, np.uint8))  # numpy asks for huge pages.
-        file.numpy()[: len(self._header)] = np.frombuffer(self._header, np.uint8)
-        return file
+    def _as_file(self, memory: NDArray[np.uint8]) -> Tensor:
+        memory[: len(self._header)] = np.frombuffer(self._header, np.uint8)
+        return torch.from_numpy(memory)
 
 
 class _Staging:
     """The file's twin on a GPU. The trainer's stream fills it, and a side stream sends it on."""
 
-    def __init__(self, file: Tensor, keys: Sequence[str], device: torch.device) -> None:
-        self.device = torch.cuda.device(device)
-        self._stream = torch.cuda.Stream(device)
-        self._twin = file.to(device)  # With the header, so that one DMA sends the whole file.
-        self._twin.record_stream(self._stream)  # Its memory is not reused while it is being sent.
+    def __init__(self, file: Tensor, keys: Sequence[str], stream: torch.cuda.Stream) -> None:
+        self.device = torch.cuda.device(stream.device)
+        self.stream = stream
+        self._twin = file.to(stream.device)  # With the header, so that one DMA sends it all.
+        self._twin.record_stream(stream)  # Its memory is not reused while it is being sent.
         self.views = _views(self._twin, file, keys)
 
     def wait_until_sent(self) -> None:
         """Only the GPU waits, and only if the last step's DMA is still running."""
-        torch.cuda.current_stream().wait_stream(self._stream)
+        torch.cuda.current_stream().wait_stream(self.stream)
 
     def send(self, file: Tensor) -> torch.cuda.Event:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
             file.copy_(self._twin, non_blocking=True)
         arrival = torch.cuda.Event(blocking=True)  # Waiting for it then leaves the core free.
-        arrival.record(self._stream)
+        arrival.record(self.stream)
         return arrival
+
+
+def _pinned(size: int, stream: torch.cuda.Stream) -> NDArray[np.uint8]:
+    """Locked pages for `stream` to fill, which go back to the system with the array.
+
+    torch's own pinned memory is rounded up to a power of two, and kept for good.
+    """
+    pages = mmap.mmap(-1, size)
+    memory = np.frombuffer(pages, np.uint8)
+    # A refusal stays behind as its thread's last error, and would fail the trainer's next kernel.
+    with ThreadPoolExecutor(1) as thread:
+        is_locked = thread.submit(_lock, memory.ctypes.data, size, stream).result()
+    if not is_locked:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+    weakref.finalize(memory, _unlock, pages, memory.ctypes.data, stream).atexit = False
+    return memory
+
+
+def _lock(address: int, size: int, stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.device(stream.device):  # Or else this thread would make a context on GPU 0.
+        return int(torch.cuda.cudart().cudaHostRegister(address, size, _FOR_EVERY_GPU)) == 0
+
+
+def _unlock(_pages: mmap.mmap, address: int, stream: torch.cuda.Stream) -> None:
+    """The pages are held until it is done."""
+    with torch.cuda.device(stream.device):
+        stream.synchronize()  # A step that gave way to a newer one may still be arriving.
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def _code(key: str, tensor: Tensor) -> str:
