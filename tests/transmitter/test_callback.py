@@ -3,11 +3,13 @@ import threading
 
 import peft
 import pytest
+import torch
 import transformers as tf
 from torch.testing import assert_close
 
-from epaup.errors import InputError, UnavailableError
+from epaup.errors import EpaupError, InputError, UnavailableError
 from epaup_tx import PublishCallback, Publisher
+from epaup_tx.read.live.copier import Copier
 from tests.fleet import BIN, eventually
 from tests.forms import FORMS
 from tests.transmitter.method import tiny
@@ -143,6 +145,28 @@ def test_a_last_step_that_cannot_be_published_is_saved(tmp_path):
     assert_close(
         tiny.stock_logits(tmp_path / "unpublished-4"), tiny.logits(model), atol=2e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize("lasts", [False, True], ids=["for a while", "to the end"])
+def test_a_lack_of_memory_neither_stops_training_nor_loses_it(lasts, tmp_path, monkeypatch, caplog):
+    def copy(*given, real=Copier.copy):
+        if lasts or trainer.state.global_step < 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(*given)
+
+    monkeypatch.setattr(Copier, "copy", copy)
+    model = peft.get_peft_model(tiny.base(), FORMS["lora-fp32"].config)
+    trainer = tiny.trainer(model, tmp_path, callbacks=[PublishCallback("live", every=1)])
+    if lasts:
+        with pytest.raises(EpaupError, match=r"out of memory\n.*saved in .*unpublished-4"):
+            trainer.train()
+        found = tiny.stock_logits(tmp_path / "unpublished-4")
+    else:
+        trainer.train()
+        found = released_logits("live")
+    assert trainer.state.global_step == 4
+    assert "step 2 was not published: OutOfMemoryError" in caplog.text
+    assert_close(found, tiny.logits(model))
 
 
 def test_mistakes_are_refused_before_the_first_step(tmp_path):

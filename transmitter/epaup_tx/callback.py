@@ -19,7 +19,6 @@ from epaup_tx.read.e_paup.settings import check_count
 from epaup_tx.read.files import snapshot
 from epaup_tx.read.live.sharding import open_weights
 from epaup_tx.read.live.snapshot import Snapshot
-from epaup_tx.read.reader import Reader
 from epaup_tx.read.tokenizer import is_tokenizer
 
 log = logging.getLogger("epaup.callback")
@@ -68,11 +67,16 @@ class PublishCallback(TrainerCallback):
             self._tokenizer = kwargs["processing_class"]
         # Gathering shards takes every process.
         self._takes_part = state.is_world_process_zero or open_weights(model).is_sharded
-        if self._takes_part:
-            # A model that cannot be published fails before the first step.
-            taken = self._snapshot(model)
+        if not self._takes_part:
+            return
+        self._publisher = self._given_publisher or Publisher()
+        try:
+            taken = self._snapshot(model, self._request.plain_cast)
             taken.run_once(functools.partial(_check, taken))
-            self._publisher = self._given_publisher or Publisher()
+        except InputError:  # No later step would do better, so it fails before the first.
+            raise
+        except Exception as error:
+            log.warning("the model could not be checked: %s", explain(error).line)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -83,8 +87,8 @@ class PublishCallback(TrainerCallback):
         options = self._options_at(step) | {"quick_signature": False, "tokenizer": self._tokenizer}
         try:
             future = self._publisher.submit(kwargs["model"], self.name, **options)
-        except EpaupError as error:  # No failure here is worth the training run.
-            log.warning("step %d was not published: %s", step, error.line)
+        except Exception as error:  # No failure here is worth the training run.
+            log.warning("step %d was not published: %s", step, explain(error).line)
         else:
             future.add_done_callback(functools.partial(self._note_submission, step))
 
@@ -99,19 +103,18 @@ class PublishCallback(TrainerCallback):
             # Even if this step was published: the Trainer may have loaded its best model since.
             taken = self._snapshot(model)
             taken.run_once(functools.partial(self._publish_last, taken, step))
-        except (EpaupError, OSError) as failure:
-            folder = Path(args.output_dir or ".", f"unpublished-{step}")
-            _rescue(model, taken, folder)
+        except Exception as failure:
+            outcome = _rescue(model, taken, Path(args.output_dir or ".", f"unpublished-{step}"))
             error = explain(failure)
-            hint = f"{error.hint}; the adapter is saved in {folder}".removeprefix("; ")
+            hint = f"{error.hint}; {outcome}".removeprefix("; ")
             raise type(error)(error.message, hint) from failure
         finally:
             if not self._given_publisher:
                 self._publisher.close()
 
-    def _snapshot(self, model: Any) -> Snapshot:
-        reader = Reader()
-        taken = reader.snapshot(model, self._request.base, silent, self._request.include)
+    def _snapshot(self, model: Any, dtype: str | None = None) -> Snapshot:
+        reader = self._publisher._reader  # It knows the model from the steps in between.
+        taken = reader.snapshot(model, self._request.base, silent, self._request.include, dtype)
         return reader.with_tokenizer(taken, self._tokenizer)
 
     def _options_at(self, step: int) -> dict[str, Any]:
@@ -145,13 +148,17 @@ def _warn_of_delay(error: EpaupError) -> None:
     log.warning("the last step is not published yet: %s", error.message)
 
 
-def _rescue(model: Any, taken: Snapshot | None, folder: Path) -> None:
-    """The snapshot has what `save_pretrained` would leave out, or leave in shards."""
+def _rescue(model: Any, taken: Snapshot | None, folder: Path) -> str:
+    """Save the adapter, and say where. The snapshot has what `save_pretrained` would leave out."""
     if taken and not hasattr(model, "epaup_state"):
-        with contextlib.suppress(InputError):
+        with contextlib.suppress(Exception):
             taken.run_once(functools.partial(_save, taken, folder))
-            return
-    model.save_pretrained(str(folder))
+            return f"the adapter is saved in {folder}"
+    if not open_weights(model).is_sharded:
+        with contextlib.suppress(Exception):
+            model.save_pretrained(str(folder))
+            return f"the adapter is saved in {folder}"
+    return "the adapter could not be saved either, so catch this and call trainer.save_model()"
 
 
 def _save(taken: Snapshot, folder: Path) -> None:

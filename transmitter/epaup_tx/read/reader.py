@@ -92,7 +92,12 @@ class Reader:
             return taken
         saved = self._tokenizer
         if saved is None or not saved.is_copy_of(tokenizer):
-            saved = self._tokenizer = SavedTokenizer(tokenizer)
+            try:
+                saved = self._tokenizer = SavedTokenizer(tokenizer)
+            except Exception as error:
+                if not taken.is_gathered:
+                    raise
+                return Snapshot.failed(error)
 
         def finish(progress: Progress) -> Adapter:
             return saved.add_to(taken.finish(progress))

@@ -67,8 +67,13 @@ class PeftPlan:
         tensors = self._tensors(model, weights)
         if weights.is_sharded and not is_first_rank():
             return ON_ANOTHER_RANK
-        sample = self._cast.sample(tensors) if self._cast else None
-        copy = self._copier.copy(list(tensors.values()))
+        try:
+            sample = self._cast.sample(tensors) if self._cast else None
+            copy = self._copier.copy(list(tensors.values()))
+        except Exception as error:
+            if not weights.is_sharded:
+                raise
+            return Snapshot.failed(error)
         finish = functools.partial(self._finish, copy, sample)
         return Snapshot(finish, is_cast=sample is not None, is_gathered=weights.is_sharded)
 

@@ -24,6 +24,15 @@ class Snapshot:
     def of(adapter: Adapter) -> "Snapshot":
         return Snapshot(lambda _: adapter)
 
+    @staticmethod
+    def failed(error: Exception) -> "Snapshot":
+        """For rank 0, once the others have gone on to wait for its result."""
+
+        def finish(_: Progress) -> Adapter:
+            raise error
+
+        return Snapshot(finish, is_gathered=True)
+
     def run_once(self, call: Callable[[], T]) -> T:
         """Call where the snapshot is held. Every rank that helped to gather it gets the result."""
         if not self.is_gathered:
@@ -33,8 +42,6 @@ class Snapshot:
         return on_first_rank(call)
 
 
-def _held_by_first_rank(_: Progress) -> Adapter:
-    raise InputError("only rank 0 holds an adapter that was gathered", "read it there")
-
-
-ON_ANOTHER_RANK = Snapshot(_held_by_first_rank, is_gathered=True)
+ON_ANOTHER_RANK = Snapshot.failed(
+    InputError("only rank 0 holds an adapter that was gathered", "read it there")
+)
