@@ -4,13 +4,19 @@ PROTOC := PATH="$(CURDIR)/.venv-protoc/bin:$$PATH" .venv-protoc/bin/python -m gr
 generate = $(PROTOC) -I proto --python_out=$(1) --grpc_python_out=$(1) \
 	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) proto/epaup_proto/v1/*.proto
 
-.PHONY: demo test lint proto proto-check bench pictures
+.PHONY: demo test test-quantised lint proto proto-check bench pictures
 
 demo: .venv/.peft
 	$(BIN)/python examples/demo.py
 
 test: lint proto-check
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# In a folder of their own, since transformers and PEFT would import them in every other test.
+test-quantised: .venv/.test
+	$(BIN)/pip install --quiet --upgrade --no-deps --target .venv/quantisers \
+		bitsandbytes==0.51.0 torchao==0.18.0
+	PYTHONPATH=.venv/quantisers $(BIN)/pytest tests/receiver/engines/pytorch/test_given_base.py
 
 lint: .venv/.test
 	$(BIN)/ruff check .

@@ -54,7 +54,8 @@ def trained(base, config, folder):
     model = peft.get_peft_model(base, config).eval()
     with torch.no_grad():
         for weight in model.parameters():
-            weight += 0.05 * torch.randn_like(weight) * weight.requires_grad
+            if weight.requires_grad:
+                weight += 0.05 * torch.randn_like(weight)
     model.save_pretrained(folder)
     return model
 

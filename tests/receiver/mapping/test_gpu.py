@@ -110,6 +110,40 @@ def test_each_version_has_stock_pefts_logits(form, device, tmp_path):
         engine.unload(loaded)
 
 
+def test_unloading_leaves_another_threads_graph_capture_alone(device, tmp_path):
+    entry = make_form("lora-fp32", tmp_path)
+    engine = PyTorchEngine(entry.load_base(), device)
+    loaded = go_live(engine, entry.path)
+    graph, ones = torch.cuda.CUDAGraph(), torch.ones(4, device=device)
+    with torch.cuda.device(device), ThreadPoolExecutor(1) as thread:
+        stream = torch.cuda.Stream()
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            doubled = ones * 2
+            thread.submit(engine.unload, loaded).result()
+        graph.replay()
+    assert doubled.tolist() == [2, 2, 2, 2]
+
+
+def test_an_unloaded_versions_memory_outlasts_the_kernels_on_a_callers_stream(device, tmp_path):
+    entry = make_form("lora-bf16", tmp_path)
+    inputs = {key: value.to(device) for key, value in entry.inputs.items()}
+    engine = PyTorchEngine(entry.load_base(), device)
+    loaded, stream = go_live(engine, entry.path), torch.cuda.Stream(device)
+    with torch.cuda.stream(stream), torch.no_grad():
+        loaded.model(**inputs)
+        layer = loaded.model.get_base_model().model.layers[0].self_attn.q_proj
+        x = torch.ones(1, 64, device=device)
+        expected = layer(x)
+        torch.cuda._sleep(2_000_000_000)
+        found = layer(x)
+    engine.unload(loaded)
+    del loaded
+    # These would take over whatever memory was free too soon.
+    filled = [torch.full((8, 64), torch.nan, device=device) for _ in range(1000)]
+    stream.synchronize()
+    assert filled and torch.equal(found, expected)
+
+
 def test_a_seeded_answer_repeats(device, tmp_path):
     entry = make_form("added-tokens", tmp_path)
     engine = PyTorchEngine(str(entry.base), device)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-import types
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ class BaseModel:
     """Never run, so that it can be copied while the caller runs their own."""
     untrained: frozenset[str] = frozenset()
     """Weights that the model's files lack, and that transformers has made at random."""
+    callers: weakref.ref[nn.Module] | None = None
+    """The module that it is a copy of."""
 
     @functools.cached_property
     def runnable(self) -> Any:
@@ -40,15 +42,14 @@ def open_base(model: str | nn.Module, device: str | torch.device | None) -> Base
         device = "cuda"
     target = None if device is None else find_device(device)
     if isinstance(model, nn.Module):
-        # What torch.compile returns would run the caller's layers in place of ours.
-        given = BaseModel(getattr(model, "_orig_mod", model))
+        given = BaseModel(model)
     else:
         given = load_base(_saved_class(str(model)), str(model))
     _check_plain(given.module)
     module = copy_tree(given.module).eval()
     if target is not None and any(weight.device != target for weight in module.parameters()):
         module.to(target)
-    return BaseModel(module, given.untrained)
+    return BaseModel(module, given.untrained, weakref.ref(given.module))
 
 
 def load_base(model_class: Any, name: str, **options: Any) -> BaseModel:
@@ -102,15 +103,9 @@ def _check_plain(model: nn.Module) -> None:
             "some of the model's weights are offloaded or not loaded",
             "load it whole, on the CPU or on GPUs",
         )
-    for name, module in model.named_modules():
+    for module in model.modules():
         if isinstance(module, BaseTunerLayer) or "_peft_config" in vars(module):
             raise InputError(
                 "the model already holds a PEFT adapter",
                 "pass the plain base model, loaded anew or from the adapter's `unload()`",
-            )
-        # A closure cannot be copied: it would go on calling the layers that have no adapter.
-        if isinstance(vars(module).get("forward"), types.FunctionType):
-            raise InputError(
-                f"the forward method of {name or 'the model'} has been replaced by a function",
-                "pass the model before compiling or patching it",
             )

@@ -72,7 +72,7 @@ class PyTorchEngine:
         self._name = str(getattr(module, "name_or_path", ""))
         self._view = describe_loaded(module, self._name)
         self._checks_base = not allow_base_mismatch
-        self._devices = list(dict.fromkeys(weight.device for weight in module.parameters()))
+        self._device = next(module.parameters()).device
         self._trees = Trees(ModelClasses(self._base, self._name if by_name else ""))
         self._vocabularies = Vocabularies(self._name, eager=by_name)
         self._embedding = _embedding(module)
@@ -105,23 +105,18 @@ class PyTorchEngine:
             trained_on = TrainedOn.of(release.base, release.path)
             fit(self._view, adapted, trained_on if self._checks_base else None)
             vocabulary = self._vocabularies.find(release.path)
-            device = self._devices[0]
-            mapped = map_tensors(release.path / lora.WEIGHTS, device)
+            mapped = map_tensors(release.path / lora.WEIGHTS, self._device)
             tree = self._trees.take(config, mapped.tensors)
             model = tree.bind(mapped.tensors)
-            return LoadedModel(release.label, model, device, mapped, tree, vocabulary)
+            return LoadedModel(release.label, model, self._device, mapped, tree, vocabulary)
 
     def probe(self, loaded: LoadedModel) -> None:
         # OpenMP keeps a team for each thread that has used it, and slows down once they outnumber
         # the cores. A thread that ends takes its team with it, so the model keeps its speed.
         with _refusing(f"{loaded.label} fails when it runs"), ThreadPoolExecutor(1) as thread:
-            thread.submit(probe, loaded.model, loaded.mapped, loaded.tree.blueprint).result()
+            thread.submit(probe, loaded.model, loaded.mapped, loaded.tree).result()
 
     def unload(self, loaded: LoadedModel) -> None:
-        for device in self._devices:
-            if device.type == "cuda":
-                # A lease can end while its kernels are still queued, on any stream.
-                torch.cuda.synchronize(device)
         with torch.inference_mode(False):
             self._trees.give_back(loaded.tree)
 

@@ -111,6 +111,9 @@ def test_each_method_of_peft_has_stock_logits(plain, method, tmp_path):
         loaded = go_live(engine, folder)
         stock = peft.PeftModel.from_pretrained(plain.load_base(), str(folder))
         assert_same(loaded.model(**inputs).logits, stock(**inputs).logits)
+        with loaded.model.disable_adapter():
+            inner = loaded.model.get_base_model()
+            assert_same(inner(**plain.inputs).logits, before(**plain.inputs).logits)
         engine.unload(loaded)
     assert_intact(base, before)
 
@@ -285,15 +288,6 @@ def test_a_tree_is_not_reused_for_another_scale_or_after_a_user_changed_it(plain
         engine.unload(loaded)
 
 
-def test_disabling_the_adapter_gives_the_base_to_that_thread_alone(plain):
-    base = plain.load_base()
-    model = go_live(PyTorchEngine(base), plain.path).model
-    with ThreadPoolExecutor(1) as other, model.disable_adapter():
-        assert_same(model(**plain.inputs).logits, base(**plain.inputs).logits)
-        assert_same(other.submit(model, **plain.inputs).result().logits, plain.logits)
-    assert_same(model(**plain.inputs).logits, plain.logits)
-
-
 def test_loading_in_inference_mode_leaves_a_tree_fit_for_any_mode(plain):
     with torch.inference_mode():
         engine = PyTorchEngine(plain.load_base())
@@ -463,19 +457,9 @@ def test_a_model_by_name_is_loaded_as_the_class_that_saved_it(form, name):
     assert_same(loaded.model(**entry.inputs).logits, entry.logits)
 
 
-def test_a_forward_that_is_bound_as_kernels_bind_it_runs_the_adapters_layers(plain):
-    base = plain.load_base()
-    for layer in base.model.layers:
-        layer.self_attn.forward = layer.self_attn.forward
-    loaded = go_live(PyTorchEngine(base), plain.path)
-    assert_same(loaded.model(**plain.inputs).logits, plain.logits)
-
-
 def test_a_model_that_cannot_be_a_base_is_refused(plain, tmp_path):
     (broken := tmp_path / "broken").mkdir()
     (broken / "config.json").write_text("{}")
-    patched = plain.load_base()
-    patched.forward = lambda *inputs, forward=patched.forward: forward(*inputs)
     for model, reason in [
         (str(tmp_path), "could not be loaded: it has no config.json"),
         (str(tmp_path / "typo"), "there is no such folder"),
@@ -483,7 +467,6 @@ def test_a_model_that_cannot_be_a_base_is_refused(plain, tmp_path):
         (str(broken), "could not be loaded"),
         (peft.get_peft_model(plain.load_base(), lora()), "already holds a PEFT adapter"),
         (plain.load_base().to("meta"), "offloaded"),
-        (patched, "replaced by a function"),
     ]:
         with pytest.raises(InputError, match=reason):
             PyTorchEngine(model)

@@ -1,17 +1,22 @@
 """PEFT's wrapper for one structure of adapter, and the place in it of each tensor of the file."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import peft
+import torch
+from peft.tuners.adaption_prompt.layer import AdaptedAttention
 from peft.tuners.lora.layer import Linear as LoraLinear
-from peft.tuners.lora.layer import LoraLayer, ParamWrapper
+from peft.tuners.lora.layer import LoraLayer, MultiheadAttention, ParamWrapper
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from epaup import lora
-from epaup.errors import RefusedError
+from epaup.errors import InputError, RefusedError
 from epaup.formats.model_names import plain_name
 from epaup_rx.engines.pytorch.base import BaseModel, vocabulary_layers
 from epaup_rx.engines.pytorch.binding.config import peft_config
@@ -25,7 +30,7 @@ from epaup_rx.engines.pytorch.binding.places import (
 )
 from epaup_rx.engines.pytorch.binding.renaming import renamed_key, renamed_layers
 from epaup_rx.engines.pytorch.binding.resize import check_trainable_tokens, resize_vocabulary
-from epaup_rx.engines.pytorch.copies import Copier, copy_tree
+from epaup_rx.engines.pytorch.copies import Copier, copied_soundly, copy_tree
 
 # These read their first values while they are set up, or derive lasting ones from a seed.
 _NEED_FIRST_VALUES = ("ADALORA", "BOFT", "PVERA", "RANDLORA", "VERA")
@@ -42,6 +47,10 @@ class Blueprint:
     shared: list[nn.Parameter]
     """The parameters that no file fills, such as the base's."""
     lora_layers: list[LoraLayer]
+    switches: list[nn.Module]
+    """The layers that PEFT's `disable_adapter` turns off."""
+    gpus: set[torch.device]
+    quantised: bool
     converted: dict[str, Tensor]
     """Tensors that PEFT derived from this one file, by their places' keys."""
     general: bool
@@ -68,7 +77,7 @@ def draw_blueprint(base: BaseModel, given: lora.Config, file: Mapping[str, Tenso
     frozen = inherited.keys() - _replaceable(tree, given)
     wrappers: Mapping[Any, Any] = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING
     needs_values = config.is_prompt_learning or config.peft_type in _NEED_FIRST_VALUES
-    with nullcontext() if needs_values else EmptyParameters():
+    with nullcontext() if needs_values else EmptyParameters(), copied_soundly(tree):
         model = wrappers.get(config.task_type, peft.PeftModel)(tree, config)
     placed = _place(model, tensors)
     _check_trained(base, placed, config.is_prompt_learning)
@@ -83,16 +92,56 @@ def draw_blueprint(base: BaseModel, given: lora.Config, file: Mapping[str, Tenso
     own = {id(place.holder) for place in places}
     modules = filler.modules.values()
     weights = (weight for module in modules for weight in module._parameters.values())
+    shared = [weight for weight in weights if weight is not None and id(weight) not in own]
+    _forbid_merging(model)
     return Blueprint(
         base=base,
         copier=Copier(model.eval()),
         places=places,
-        shared=[weight for weight in weights if weight is not None and id(weight) not in own],
+        shared=shared,
         lora_layers=[module for module in modules if isinstance(module, LoraLayer)],
+        switches=list(_switches(modules)),
+        gpus={weight.device for weight in shared if weight.is_cuda},
+        quantised=any(type(weight) is not nn.Parameter for weight in shared),
         converted=filler.converted,
         general=not filler.converted and not filler.unplaced,
         stateful=_is_stateful(model, filler.modules),
     )
+
+
+def refuse_change(method: str, *arguments: Any, **options: Any) -> None:
+    raise InputError(
+        f"{method}() would change weights that other requests and versions share",
+        "load a model of your own from `adapter.path` for that",
+    )
+
+
+def _forbid_merging(module: nn.Module) -> None:
+    """Every way of merging ends at a layer's `merge`, which writes to the base's storage."""
+    if isinstance(module, MultiheadAttention):  # It has its own storage, and merges as it runs.
+        return
+    if isinstance(module, BaseTunerLayer):
+        vars(module)["merge"] = functools.partial(refuse_change, "merge")
+    for child in module.children():
+        _forbid_merging(child)
+
+
+def _switches(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    for module in modules:
+        if type(module) is AdaptedAttention:
+            module.__class__ = _SwitchedAttention
+        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper | _SwitchedAttention):
+            yield module
+
+
+class _SwitchedAttention(AdaptedAttention):
+    """PEFT disables an adaption prompt by taking its layers out, for every thread."""
+
+    _disable_adapters = False
+
+    def forward(self, **inputs: Any) -> Any:
+        run: Any = self.model if self._disable_adapters else super().forward
+        return run(**inputs)
 
 
 def _check_peft_version(config: Any) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from epaup import lora
@@ -63,4 +64,5 @@ def _size_in_file(tree: nn.Module, layers: list[Any], tensors: Mapping[str, Tens
 
 
 def _blank(weight: Tensor, rows: int) -> nn.Parameter:
-    return nn.Parameter(weight.new_zeros(()).expand(rows, *weight.shape[1:]), requires_grad=False)
+    zero = torch.zeros((), dtype=weight.dtype, device=weight.device)
+    return nn.Parameter(zero.expand(rows, *weight.shape[1:]), requires_grad=False)

@@ -1,6 +1,7 @@
 """A module tree for each loaded version, and the drained ones that wait for the next."""
 
 import functools
+import itertools
 import json
 import threading
 from collections import OrderedDict
@@ -10,11 +11,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from epaup import lora
 from epaup.errors import InputError
-from epaup_rx.engines.pytorch.binding.blueprint import Blueprint, draw_blueprint
+from epaup_rx.engines.pytorch.binding.blueprint import Blueprint, draw_blueprint, refuse_change
 from epaup_rx.engines.pytorch.binding.classes import ModelClasses
 
 _MOST_STRUCTURES = 8
@@ -22,6 +24,7 @@ _MOST_SPARES = 8
 _REWIRING = ("merge_and_unload", "merge_adapter", "unload", "add_adapter", "delete_adapter")
 # One for the process, since torch's cache of parametrised weights is.
 _TURNS = threading.RLock()
+_never_compiled: Callable[[Callable[..., Any]], Callable[..., Any]] = torch.compiler.disable
 _disabled_trees: ContextVar[frozenset["Tree"]] = ContextVar("disabled", default=frozenset())
 
 
@@ -39,6 +42,12 @@ class Tree:
         self._layers = [twins[id(layer)] for layer in blueprint.lora_layers]
         self._as_made = self._settings()
         self._handle: Any = None
+        self._streams: set[torch.cuda.Stream] = set()
+        self._switches = [twins[id(layer)] for layer in blueprint.switches]
+        self._disablers = 0
+        self._lock = threading.Lock()
+        self.is_settled = not blueprint.quantised
+        """Quantised layers rearrange themselves at their first call, which must run alone."""
         self.copies = 0
 
     def bind(self, tensors: Mapping[str, Tensor]) -> Any:
@@ -58,7 +67,7 @@ class Tree:
         for name in ("forward", "generate"):
             if hasattr(handle, name):
                 vars(handle)[name] = self._guarded(handle, name)
-        vars(handle).update({name: functools.partial(_refuse, name) for name in _REWIRING})
+        vars(handle).update({name: functools.partial(refuse_change, name) for name in _REWIRING})
         vars(handle)["disable_adapter"] = self._disabled
         self._handle = handle
         return handle
@@ -66,6 +75,7 @@ class Tree:
     def unbind(self) -> None:
         """Let go of the version's tensors, and so of its file."""
         self._handle = None
+        self._streams = set()
         for _, holder, empty in self._places:
             holder.data = empty
 
@@ -86,14 +96,44 @@ class Tree:
     def _disabled(self) -> Iterator[None]:
         """For the caller alone. PEFT's own would give the base's answers to other requests too."""
         before = _disabled_trees.set(_disabled_trees.get() | {self})
+        self._count_disablers(+1)
         try:
             yield
         finally:
+            self._count_disablers(-1)
             _disabled_trees.reset(before)
+
+    def _count_disablers(self, change: int) -> None:
+        """With none, each layer's switch is a plain False again, which torch.compile can trace."""
+        with self._lock:
+            self._disablers += change
+            switch = _DisabledHere(self) if self._disablers else False
+            for layer in self._switches:
+                vars(layer)["_disable_adapters"] = switch
+
+    @_never_compiled
+    def _note_streams(self) -> None:
+        """A lease can end while its kernels are still queued, on a stream of the caller's.
+
+        Told of that stream, torch holds freed memory until an event on it has passed. Waiting for
+        the whole device would break any CUDA graph that another thread is capturing.
+        """
+        for device in self.blueprint.gpus:
+            stream = torch.cuda.current_stream(device)
+            if stream == torch.cuda.default_stream(device) or stream in self._streams:
+                continue
+            for tensor in itertools.chain(self._model.parameters(), self._model.buffers()):
+                if tensor.device == device and type(tensor) in (Tensor, nn.Parameter):
+                    tensor.record_stream(stream)
+            self._streams.add(stream)
+
+    @_never_compiled
+    def _run_base(self, name: str, arguments: Any, options: Any) -> Any:
+        with _turns(self.blueprint.quantised):
+            return getattr(self.blueprint.base.runnable, name)(*arguments, **options)
 
     def _guarded(self, handle: nn.Module, name: str) -> Callable[..., Any]:
         method = getattr(handle, name)
-        turn: AbstractContextManager[Any] = _TURNS if self.blueprint.stateful else nullcontext()
 
         @functools.wraps(method)
         def guarded(*arguments: Any, **options: Any) -> Any:
@@ -102,12 +142,24 @@ class Tree:
                     "this version of the adapter has been unloaded",
                     "use `adapter.model` only inside its `with receiver.use(...)` block",
                 )
-            if self in _disabled_trees.get():
-                return getattr(self.blueprint.base.runnable, name)(*arguments, **options)
-            with turn:
+            if self.blueprint.gpus:
+                self._note_streams()
+            if self._disablers and self in _disabled_trees.get():
+                return self._run_base(name, arguments, options)
+            with _turns(self.blueprint.stateful):
                 return method(*arguments, **options)
 
         return guarded
+
+
+@dataclass(frozen=True)
+class _DisabledHere:
+    """True in the threads and tasks that have disabled the tree's adapter, and in no others."""
+
+    tree: Tree
+
+    def __bool__(self) -> bool:
+        return self.tree in _disabled_trees.get()
 
 
 @dataclass
@@ -175,8 +227,5 @@ def _structure(config: lora.Config, tensors: Mapping[str, Tensor]) -> Hashable:
     return json.dumps(settled), shapes
 
 
-def _refuse(method: str, *arguments: Any, **options: Any) -> None:
-    raise InputError(
-        f"{method}() would change weights that other requests and versions share",
-        "load a model of your own from `adapter.path` for that",
-    )
+def _turns(are_needed: bool) -> AbstractContextManager[Any]:
+    return _TURNS if are_needed else nullcontext()
