@@ -5,12 +5,14 @@ import json
 import pytest
 
 from epaup.errors import InputError
-from epaup_tx.method.training.data import Example, read_examples
+from epaup_tx.method.training.data import read_examples
+from epaup_tx.method.training.records import Example
 from epaup_tx.method.training.tokens import collate, tokenize
 from tests.transmitter.method import tiny
 
 PAIRS = [("Où, then?", 'In "Köln"'), ("2+2", "4")]
 CSV = 'prompt,completion\n"Où, then?","In ""Köln"""\n2+2,4\n'
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
 RECORDS = [{"prompt": prompt, "completion": text} for prompt, text in PAIRS]
 LINES = "".join(f"{json.dumps(record)}\n" for record in RECORDS)
 
@@ -126,13 +128,15 @@ def test_plain_text_is_read_by_paragraph(read):
     ("name", "content", "message"),
     [
         ("a.parquet", "x", "cannot be told"),
+        *((name, POINTER, "is a Git LFS pointer") for name in ("a.txt", "a.jsonl", "a.csv")),
+        ("a.jsonl", '{"text": "a", "Text": "b"}', "line 1: two fields are named 'text'"),
         ("a.csv", " \n", "no examples"),
         ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
         ("a.csv", "text\nx\n".encode("utf-16-le"), "not UTF-8"),
         ("a.csv", CSV + "a,b,c\n", "line 4 has 3 cells"),
         ("a.csv", CSV + "a\n", "line 4 has 1 cells"),
         ("a.csv", CSV + 'a,"b\nc,d\n', "line 4 opens a quote"),
-        ("a.csv", CSV + "a,\n", "line 4 has an empty completion"),
+        ("a.csv", CSV + "a,\n", "line 4: there is an empty completion"),
         ("a.csv", CSV + '"Hi" in French?,b\n', "line 4 opens a quote .* or has text after one"),
         ("a.tsv", 'input\toutput\na\t"In ""Köln"""\n', "line 2 has a cell in quotes"),
         ("a.jsonl", '{"prompt": "a", "answer": NaN}', "empty answer"),
@@ -140,7 +144,7 @@ def test_plain_text_is_read_by_paragraph(read):
         ("a.csv", "text,Text\na,b\n", "two columns"),
         ("a.jsonl", LINES[:-5], "line 2 is not valid JSON"),
         ("a.jsonl", "[" * 100_000, "not valid JSON"),
-        ("a.jsonl", LINES + '{"body": "x"}', r"line 3 has the fields \['body'\]"),
+        ("a.jsonl", LINES + '{"body": "x"}', r"line 3: its fields are \['body'\]"),
         ("a.jsonl", '{"text": {"a": 1}}', "must be text"),
         ("a.jsonl", '{"text": "\\ud83d"}', "surrogate"),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', "role and text"),

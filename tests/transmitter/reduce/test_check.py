@@ -115,7 +115,7 @@ def test_prompts_are_read_as_people_save_them(tmp_path):
         (b"\n", "holds no prompts"),
         (b'"one"\n{"prompt": "two', "line 2 is not valid JSON"),
         (b'"\\ud800"', "line 1: prompt holds half of a"),
-        (b'{"query": "one"}', "line 1 holds no prompt"),
+        (b'{"query": "one"}', "line 1: the record holds no prompt"),
         (b'{"messages": ["one"]}', "line 1: each message needs a role"),
         ('"one"'.encode("utf-16"), "not UTF-8"),
     ],

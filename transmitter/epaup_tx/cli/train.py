@@ -1,4 +1,6 @@
 import contextlib
+import sys
+import time
 from pathlib import Path
 
 from click import command, option
@@ -12,6 +14,8 @@ from epaup_tx.cli.options import (
 )
 from epaup_tx.cli.publish import print_published
 from epaup_tx.defaults import REPLAY_WEIGHT
+
+_QUIET_SECONDS = 30
 
 
 @command()
@@ -32,14 +36,12 @@ from epaup_tx.defaults import REPLAY_WEIGHT
     metavar="A,B",
     help="Columns or fields: the last is learned, the others are its prompt.",
 )
-@option("--form", default="attention", metavar="KIND", help="attention, vocab or both.")
-@option("--rank", default=8, metavar="R", help="The rank of each update.")
+@option("--form", metavar="KIND", help="attention, vocab or both. Default: attention.")
+@option("--rank", type=int, metavar="R", help="The rank of each update. Default: 8.")
 @option(
     "--k", type=int, metavar="N", help="The embedding's directions to write in. Default: a quarter."
 )
-@option(
-    "--targets", default="", metavar="A,B", help="The layers to adapt. Default: all linear ones."
-)
+@option("--targets", metavar="A,B", help="The layers to adapt. Default: all linear ones.")
 @option(
     "--replay",
     type=float,
@@ -71,10 +73,10 @@ def train(
     data: Path,
     out: Path,
     columns: str,
-    form: str,
-    rank: int,
+    form: str | None,
+    rank: int | None,
     k: int | None,
-    targets: str,
+    targets: str | None,
     replay: float | None,
     guard: int | None,
     rcra: float,
@@ -103,20 +105,19 @@ def train(
     from epaup_tx.method.training.job import Job
     from epaup_tx.method.training.run import run_job
     from epaup_tx.publisher import Publisher
-    from epaup_tx.read.e_paup.settings import Settings
 
     collect_garbage_as_usual()
     if (name or wait or reason) and not publish:
         raise InputError("--name, --wait and --reason are about publishing", "add --publish")
     name = name if name is None else check_name(name)
     check_text("the reason", reason)
-    if replay is None:
-        replay = REPLAY_WEIGHT if guard is None else 0
+    layers = None if targets is None else _names(targets)
+    settings = {"form": form, "rank": rank, "k": k, "targets": layers, "guard": guard}
     job = Job(
         base=base,
         data=data,
         out=out,
-        settings=Settings(form, rank, k, _names(targets), guard=guard or 0),  # type: ignore[arg-type]
+        settings={key: value for key, value in settings.items() if value is not None},
         columns=_names(columns),
         steps=steps,
         epochs=epochs,
@@ -133,7 +134,7 @@ def train(
     )
     with Publisher(invite=invite, key=key) if publish else contextlib.nullcontext() as publisher:
         with progress_bar() as progress:
-            trained = run_job(job, progress)
+            trained = run_job(job, progress if sys.stderr.isatty() else _ProgressLog())
         if not as_json:
             print(f"saved {printable(str(trained.path))}: {trained.parameters:,} parameters")
             print(f"  {count(trained.steps, 'step')} on {count(trained.examples, 'example')}")
@@ -148,6 +149,21 @@ def train(
         print_json({**vars(trained), "published": published})
     elif published:
         print_published(published)
+
+
+class _ProgressLog:
+    """Off a terminal: a line for each stage and each tenth of training, and none long overdue."""
+
+    def __init__(self) -> None:
+        self._last, self._time = ("", 0), 0.0
+
+    def __call__(self, task: str, done: int, total: int) -> None:
+        stage, has_loss, _ = task.partition(", loss")
+        reached = (stage, 10 * done // total if has_loss else 0)
+        if reached != self._last or time.monotonic() - self._time > _QUIET_SECONDS:
+            self._last, self._time = reached, time.monotonic()
+            counted = f": {done:,} of {total:,}" if done else ""
+            print(f"{time.strftime('%H:%M:%S')} {task}{counted}", file=sys.stderr)
 
 
 def _names(text: str) -> list[str]:

@@ -57,12 +57,13 @@ def initial_state(
         draws = torch.empty(settings.rank, k if right else inputs).uniform_(-1, 1)
         coefficients[f"{name}.right"] = (draws / math.sqrt(inputs)).T.contiguous()
     transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
-    base = model.name_or_path
-    if base and Path(base).is_dir():
-        base = str(Path(base).absolute())
-    return State(
-        settings, base, describe_table(model), targets, transposed, sides, coefficients, frozen
-    )
+    base, described = base_name(model), describe_table(model)
+    return State(settings, base, described, targets, transposed, sides, coefficients, frozen)
+
+
+def base_name(model: Any) -> str:
+    name: str = model.name_or_path
+    return str(Path(name).absolute()) if name and Path(name).is_dir() else name
 
 
 def _share_guards(guards: Mapping[str, Tensor]) -> dict[str, str]:

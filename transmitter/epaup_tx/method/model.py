@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from epaup.errors import InputError
 from epaup.lora import PREFIX
 from epaup.system.progress import Progress, silent
-from epaup_tx.method.initial import initial_state
+from epaup_tx.method.initial import base_name, initial_state
 from epaup_tx.read.e_paup.folder import FACTORS, is_epaup
 from epaup_tx.read.e_paup.settings import SCALE, Form, Settings
 from epaup_tx.read.e_paup.state import (
@@ -51,8 +51,9 @@ def attach(
 
 
 def load(model: Any, folder: str | os.PathLike[str]) -> "EpaupModel":
-    """Attach a saved E-PAUP adapter to its base, ready to train on."""
-    return EpaupModel(model, _read(Path(folder)))
+    """Attach a saved E-PAUP adapter, ready to train on. From now on, `model` is its base."""
+    state = _read(Path(folder))
+    return EpaupModel(model, dataclasses.replace(state, base=base_name(model) or state.base))
 
 
 class EpaupModel(peft.PeftModelForCausalLM):

@@ -19,6 +19,7 @@ from epaup.lora import CONFIG, WEIGHTS
 from epaup.system.progress import Progress, silent
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.files import write_folder
+from epaup_tx.read.text import reading, template_of
 from epaup_tx.reduce.prompts import Prompt, read_prompts
 
 if TYPE_CHECKING:
@@ -111,18 +112,10 @@ class _Pair:
         self._limit = getattr(base.config.get_text_config(), "max_position_embeddings", None)
 
     def encode(self, prompt: Prompt) -> list[int]:
-        from jinja2 import TemplateError
-
         if isinstance(prompt.content, list):
-            try:
-                ids = self._tokenizer.apply_chat_template(
-                    prompt.content, add_generation_prompt=True, return_dict=False
-                )
-            except (TemplateError, ValueError, TypeError) as error:
-                raise InputError(
-                    f"{prompt.place} does not fit a chat template: {error!s:.200}",
-                    "give it as a plain prompt",
-                ) from None
+            with reading(prompt.place):
+                text = template_of(self._tokenizer).render(prompt.content, {}, opened=True)
+            ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         else:
             ids = self._tokenizer.encode(prompt.content, verbose=False)
         room = self._limit or len(ids) + REPLY_TOKENS

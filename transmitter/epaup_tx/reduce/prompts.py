@@ -8,6 +8,7 @@ from typing import Any
 from epaup.errors import InputError
 from epaup.limits import LIMITS
 from epaup_tx.read.text import (
+    CHAT_FIELDS,
     SYSTEM_FIELDS,
     chat_messages,
     fields_of,
@@ -15,6 +16,8 @@ from epaup_tx.read.text import (
     json_records,
     prompt_fields,
     read_text,
+    reading,
+    with_system,
 )
 
 _EXAMPLE = 'write each line as {"prompt": "..."}, or {"messages": [{"role": ..., "content": ...}]}'
@@ -37,8 +40,10 @@ def read_prompts(path: Path) -> list[Prompt]:
     if suffix == ".txt":
         prompts = list(_lines(text, str(path)))
     else:
-        records = json_records(text, str(path))
-        prompts = [Prompt(place, _content(place, record)) for place, record in records]
+        prompts = []
+        for place, record in json_records(text, str(path)):
+            with reading(place):
+                prompts.append(Prompt(place, _content(record)))
     if not prompts:
         raise InputError(f"{path} holds no prompts", "put one on each line")
     return prompts
@@ -51,19 +56,19 @@ def _lines(text: str, label: str) -> Iterator[Prompt]:
             yield Prompt(f"{label}, line {number}", content)
 
 
-def _content(place: str, record: Any) -> str | list[dict[str, Any]]:
+def _content(record: Any) -> str | list[dict[str, Any]]:
     fields = fields_of(record if isinstance(record, dict) else {"prompt": record})
     filled = {name: value for name, value in fields.items() if value != ""}
-    chat = filled.get("messages")
+    chat = next((filled[name] for name in CHAT_FIELDS if name in filled), None)
     if isinstance(filled.get("prompt"), list):
         chat = chat or filled["prompt"]
     if chat:
-        messages = chat_messages(place, chat, filled)
+        messages = with_system(chat_messages(chat), filled)
         # The last reply, if the file has one, is the adapter's to give.
         if len(messages) > 1 and messages[-1]["role"] == "assistant":
             messages.pop()
         return messages
-    names = prompt_fields(place, filled)
+    names = prompt_fields(filled)
     if set(names) <= set(SYSTEM_FIELDS):
-        raise InputError(f"{place} holds no prompt", _EXAMPLE)
-    return join_prompt(place, names, filled)
+        raise InputError("the record holds no prompt", _EXAMPLE)
+    return join_prompt(names, filled)

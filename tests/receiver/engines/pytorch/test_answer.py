@@ -254,6 +254,7 @@ def test_a_stop_string_is_found_however_the_text_is_cut():
     [
         (GREEDY | {"echo": True}, "does not support 'echo'"),
         (GREEDY | {"max_token": 3}, "does not support 'max_token'"),
+        (CHAT | {"chat_template_kwargs": {"chat_template": "w5"}}, "cannot set chat_template"),
         (CHAT | {"tools": [{"type": "function"}]}, "does not support 'tools'"),
         (CHAT | {"response_format": {"type": "json_object"}}, "does not support 'response_format'"),
         (CHAT | {"messages": [{"role": "user", "content": [{"image_url": {}}]}]}, "no images"),
@@ -365,10 +366,31 @@ def test_an_adapters_template_renders_as_in_transformers(served, form, tmp_path)
     expected = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
         messages, add_generation_prompt=True, tokenize=False
     )
-    assert vocabulary.template and vocabulary.render(messages) == expected
+    assert vocabulary.template and vocabulary.render(messages, {}) == expected
 
 
 SPLIT = {"type": "Split", "pattern": {"Regex": r"\s+"}, "behavior": "Removed", "invert": False}
+
+
+def test_a_chat_reaches_the_template_as_it_does_in_vllm(served, form, tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}:{{ m.reasoning_content }}:"
+        "{{ m.tool_calls[0].function.arguments | tojson if 'tool_calls' in m }};{% endfor %}{{ x }}"
+    )
+    vocabulary = go_live(served[0], with_template(form, tmp_path / "adapter", template)).vocabulary
+    call = {"function": {"name": "f", "arguments": '{"a":1}'}}
+    messages = [
+        {"role": "developer", "content": "a"},
+        {"role": "user", "content": [{"type": "text", "text": text} for text in "bc"]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "assistant", "content": "d", "tool_calls": [], "reasoning": "e"},
+    ]
+    request = parse("chat/completions", {"messages": messages, "chat_template_kwargs": {"x": 7}})
+    assert vocabulary.render(request.messages, request.variables) == (
+        'system:a::;user:b\nc::;assistant:::{"a": 1};assistant:d:e:;7'
+    )
+
+
 DOUBLE = {"type": "Replace", "pattern": {"String": "w"}, "content": "ww"}
 
 

@@ -1,19 +1,19 @@
 """Examples as token ids, with labels on what is to be learned."""
 
 import logging
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 
 from epaup.errors import InputError
 from epaup.system.progress import Progress, silent
 from epaup_tx.method.losses import IGNORED
-from epaup_tx.method.training.data import Example
+from epaup_tx.method.training.chats import ChatWriter
+from epaup_tx.method.training.records import Example
+from epaup_tx.read.text import reading
 
 log = logging.getLogger("epaup.train")
 
@@ -23,6 +23,8 @@ class Tokens:
     ids: Tensor
     learned: Tensor
     """True at each token that the loss covers."""
+    chat: int | None = None
+    """The same for all the sequences of one chat, which are held out together."""
 
     def __getitem__(self, part: slice) -> "Tokens":
         return Tokens(self.ids[part], self.learned[part])
@@ -32,26 +34,22 @@ def tokenize(
     examples: Sequence[Example], tokenizer: Any, length: int, progress: Progress = silent
 ) -> list[Tokens]:
     """Sequences of at most `length` tokens. Plain text is split, and an answer's end is cut."""
-    sequences, cut = [], 0
+    sequences, cut, writer = [], 0, ChatWriter(tokenizer)
     for done, example in enumerate(examples):
         progress("tokenizing", done, len(examples))
-        ids, learned = (
-            _chat(example, tokenizer, length) if example.messages else _text(example, tokenizer)
-        )
-        whole = Tokens(
-            torch.tensor(ids, dtype=torch.int32), torch.tensor(learned, dtype=torch.bool)
-        )
         if not (example.prompt or example.messages):
+            whole = _text(example, tokenizer)
             # Pieces share one token, since nothing predicts the first of each.
-            sequences += [whole[at : at + length] for at in range(0, len(ids) - 1, length - 1)]
-        elif any(learned[1:length]):
-            sequences.append(whole[:length])
-            cut += len(ids) > length
-        else:
-            raise InputError(
-                f"{example.place}: the prompt leaves none of {length} tokens for the answer",
-                "shorten it, or raise --max-length",
-            )
+            starts = range(0, len(whole.ids) - 1, length - 1)
+            sequences += [whole[at : at + length] for at in starts]
+            continue
+        with reading(example.place):
+            kept, is_cut = _fitting(_answered(example, tokenizer, writer), length)
+        chat = hash(repr(example.messages)) if example.messages else None
+        sequences += [replace(sequence, chat=chat) for sequence in kept]
+        cut += is_cut
+    if writer.ignored:
+        log.warning("the base's chat template ignores %s", ", ".join(sorted(writer.ignored)))
     if not sequences:
         raise InputError("no example is longer than one token", "give more text to learn")
     if cut:
@@ -67,51 +65,59 @@ def collate(sequences: Sequence[Tokens]) -> dict[str, Tensor]:
     return {"input_ids": ids, "labels": ids.where(learned, IGNORED)}
 
 
-def _text(example: Example, tokenizer: Any) -> tuple[list[int], list[bool]]:
+def _fitting(sequences: Iterator[Tokens], length: int) -> tuple[list[Tokens], bool]:
+    """As much of one example as fits, and whether any of it was cut."""
+    kept, is_cut = [], False
+    for sequence in sequences:
+        is_cut |= len(sequence.ids) > length
+        if sequence.learned[1:length].any():
+            kept.append(sequence[:length])
+        elif is_cut:
+            break
+    if not kept:
+        raise InputError(
+            f"the prompt leaves none of {length} tokens for the answer",
+            "shorten it, or raise --max-length",
+        )
+    return kept, is_cut
+
+
+def _answered(example: Example, tokenizer: Any, writer: ChatWriter) -> Iterator[Tokens]:
+    if not example.messages:
+        yield _text(example, tokenizer)
+        return
+    for text, spans in writer.texts(example):
+        found = tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        ends = torch.tensor([end for _, end in found["offset_mapping"]])
+        learned = torch.zeros(len(ends), dtype=torch.bool)
+        for start, stop in spans:
+            learned |= (ends > start) & (ends <= stop)
+        yield Tokens(torch.tensor(found["input_ids"], dtype=torch.int32), learned)
+
+
+def _text(example: Example, tokenizer: Any) -> Tokens:
     # The prompt is tokenized alone, just as it will be when it is served.
     prompt = tokenizer.encode(example.prompt, verbose=False)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     if prompt[-1:] == end and tokenizer.eos_token_id != tokenizer.bos_token_id:
         prompt.pop()
-    text = tokenizer.encode(example.text, add_special_tokens=False, verbose=False)
+    text = _following(example.prompt, example.text, tokenizer)
     text += end if text[-1:] != end else []
-    return prompt + text, [False] * len(prompt) + [True] * len(text)
+    ids = torch.tensor(prompt + text, dtype=torch.int32)
+    return Tokens(ids, torch.arange(len(ids)) >= len(prompt))
 
 
-def _chat(example: Example, tokenizer: Any, length: int) -> tuple[list[int], list[bool]]:
-    if not tokenizer.chat_template:
-        raise InputError(
-            f"{example.place} holds chat messages, but the base model has no chat template",
-            "use an instruction-tuned base, or give prompt and completion",
-        )
+def _following(prompt: str, text: str, tokenizer: Any) -> list[int]:
+    """SentencePiece puts a space before a text that stands alone, so it is given a lead.
 
-    def render(count: int, opened: bool = False) -> str:
-        messages = list(example.messages[:count])
-        try:
-            return str(
-                tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=opened
-                )
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(
-                f"{example.place} does not fit the base's chat template: {error}",
-                "check the roles and their order",
-            ) from None
-
-    def shared(text: str) -> int:
-        return len(os.path.commonprefix([whole, text]))  # noqa: RUF071 (these are no paths)
-
-    whole = render(len(example.messages))
-    encoded = tokenizer(whole, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    ends = torch.tensor([end for _, end in encoded["offset_mapping"]])
-    learned = torch.zeros(len(ends), dtype=torch.bool)
-    for turn, message in enumerate(example.messages):
-        if turn and message["role"] == "assistant":
-            # A template may write a turn differently once others follow it. Only what the
-            # whole chat really holds is learned.
-            start = shared(render(turn, opened=True))
-            if start > ends[:length][-1]:
-                break
-            learned |= (ends > start) & (ends <= shared(render(turn + 1)))
-    return encoded["input_ids"], learned.tolist()
+    That is the prompt, unless a token would then span the two.
+    """
+    for lead in (prompt, "\n", ""):
+        before, both = tokenizer([lead, lead + text], add_special_tokens=False, verbose=False)[
+            "input_ids"
+        ]
+        if both[: len(before)] == before:
+            break
+    return list(both[len(before) :])

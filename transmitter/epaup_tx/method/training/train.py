@@ -1,6 +1,5 @@
 """From examples to a saved adapter: load the base, attach, fit, measure."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from random import Random
@@ -19,13 +18,12 @@ from epaup_tx.method.losses import Loss, cross_entropy
 from epaup_tx.method.model import EpaupModel, load
 from epaup_tx.method.rcra import RCRA
 from epaup_tx.method.replay import Replay
-from epaup_tx.method.training.data import Example
 from epaup_tx.method.training.fit import fit, in_order, mean_loss, shuffled
 from epaup_tx.method.training.job import Job, Trained
+from epaup_tx.method.training.records import Example
 from epaup_tx.method.training.tokens import Tokens, tokenize
 from epaup_tx.read.base_model import check_base_name
 from epaup_tx.read.e_paup.folder import FACTORS
-from epaup_tx.read.e_paup.settings import Settings
 
 _MOST_HELD_OUT = 200
 _MOST_TEXTS = 512
@@ -82,33 +80,30 @@ def _fitted(
     torch.manual_seed(job.seed)
     if job.resume:
         model = load(base, job.out)
-        _check_resumed(job.settings, model.epaup_state().settings)
     else:
-        model = EpaupModel(base, initial_state(base, job.settings, progress=progress))
+        model = EpaupModel(base, initial_state(base, job.new_settings(), progress=progress))
     loss: Loss = RCRA(model, job.rcra) if job.rcra else cross_entropy
-    if job.replay:
+    if weight := job.replay_weight(model.epaup_state().settings):
         # A new text costs about as much as replaying it, and each is good for a few turns.
         texts = min(math.ceil(steps / 2), _MOST_TEXTS)
-        loss = Replay(model, job.replay, texts=texts, task_loss=loss, progress=progress)
+        loss = Replay(model, weight, texts=texts, task_loss=loss, progress=progress)
     before = measure()
     fit(model, shuffled(training, job.batch_size, job.seed), steps, job.rate, loss, progress)
     return model, before + measure()
 
 
-def _check_resumed(given: Settings, saved: Settings) -> None:
-    """Settings may be left out, or given again as they were."""
-    given = dataclasses.replace(given, guard=given.guard or saved.guard)
-    if given not in (Settings(guard=saved.guard), saved):
-        raise InputError(f"--resume keeps the adapter's {saved}", "leave out the new settings")
-
-
 def _split(sequences: Sequence[Tokens], share: float) -> tuple[list[Tokens], list[Tokens]]:
-    """The same split at every run. Copies of a held-out sequence are not trained on."""
-    keys = [sequence.ids.numpy().tobytes() for sequence in sequences]
-    distinct = dict(zip(keys, sequences, strict=True))
+    """The same split at every run. Copies of what is held out are not trained on."""
+    keys = [each.chat or each.ids.numpy().tobytes() for each in sequences]
+    distinct = list(dict.fromkeys(keys))
     count = min(math.ceil(share * len(distinct)), len(distinct) - 1, _MOST_HELD_OUT)
-    held = {key: distinct[key] for key in Random(0).sample(list(distinct), count)}
-    training = [sequence for key, sequence in zip(keys, sequences, strict=True) if key not in held]
+    chosen = set(Random(0).sample(distinct, count))
+    training, held = [], {}
+    for key, sequence in zip(keys, sequences, strict=True):
+        if key in chosen:
+            held[sequence.ids.numpy().tobytes()] = sequence
+        else:
+            training.append(sequence)
     return training, list(held.values())
 
 

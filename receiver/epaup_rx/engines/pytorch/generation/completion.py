@@ -8,6 +8,7 @@ import torch
 
 from epaup.errors import InputError
 from epaup.formats.chat import as_token_ids
+from epaup.formats.conversation import text_of
 from epaup_rx.engines.pytorch.generation.generate import (
     NextToken,
     adapter_option,
@@ -36,11 +37,11 @@ class ChoiceDelta:
 
 def with_prompt(model: Any, vocabulary: Vocabulary, chat: Request) -> Request:
     """A chat, with its messages written out as the prompt."""
-    characters = sum(len(message["content"]) + 1 for message in chat.messages)
+    characters = sum(len(text_of(message)) + 1 for message in chat.messages)
     _check_length(
         max(len(chat.messages), characters // _CHARACTERS_PER_TOKEN), context_length(model)
     )
-    return replace(chat, prompts=[vocabulary.render(chat.messages)])
+    return replace(chat, prompts=[vocabulary.render(chat.messages, chat.variables)])
 
 
 class Completion:

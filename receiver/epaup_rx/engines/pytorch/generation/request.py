@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from epaup.errors import InputError
+from epaup.formats.conversation import Message, read_messages, read_variables, without_nulls
 from epaup_rx.engines.protocol import Endpoint
 
 _MOST_CHOICES, _MOST_STOPS, _LONGEST_STOP = 128, 16, 1024
@@ -14,9 +15,10 @@ _SHARED = {
     *("user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"),
     "parallel_tool_calls",
 }
+_CHAT = {"messages", "chat_template_kwargs", "max_completion_tokens", "top_logprobs"}
 _KNOWN: dict[Endpoint, set[str]] = {
     "completions": _SHARED | {"prompt"},
-    "chat/completions": _SHARED | {"messages", "max_completion_tokens", "top_logprobs"},
+    "chat/completions": _SHARED | _CHAT,
 }
 # Clients send these whether or not their user asked for anything.
 _NEUTRAL: dict[str, Any] = {
@@ -29,8 +31,6 @@ _NEUTRAL: dict[str, Any] = {
     "tool_choice": "none",
     "tools": [],
 }
-
-Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,10 @@ class Sampling:
 @dataclass(frozen=True)
 class Request:
     prompts: list[str | list[int]]
-    messages: Messages
+    messages: list[Message]
     """A chat's, which has no `prompts` until its template has been run."""
+    variables: dict[str, Any]
+    """For the chat template."""
     n: int
     max_tokens: int | None
     stop: list[str]
@@ -60,7 +62,7 @@ class Request:
 
 
 def parse(endpoint: Endpoint, body: dict[str, Any]) -> Request:
-    given = _without_nulls(body)
+    given = without_nulls(body)
     for key, value in given.items():
         if key not in _KNOWN[endpoint] and (key not in _NEUTRAL or value != _NEUTRAL[key]):
             raise InputError(
@@ -91,7 +93,8 @@ def parse(endpoint: Endpoint, body: dict[str, Any]) -> Request:
     )
     return Request(
         prompts=prompts,
-        messages=_messages(given.get("messages")) if chat else [],
+        messages=read_messages(given.get("messages")) if chat else [],
+        variables=read_variables(given.get("chat_template_kwargs", {})),
         n=_number(given, "n", 1, 1, _MOST_CHOICES // max(len(prompts), 1)),
         max_tokens=_number(given, limit, None if chat else 16, 1, 1 << 31),
         stop=_stops(given.get("stop", [])),
@@ -99,10 +102,6 @@ def parse(endpoint: Endpoint, body: dict[str, Any]) -> Request:
         stream_usage=_flag(options, "include_usage"),
         sampling=sampling,
     )
-
-
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
 
 
 def _wrong(key: str, expected: str) -> InputError:
@@ -139,21 +138,6 @@ def _prompts(value: Any) -> list[str | list[int]]:
             "prompt", f"text, a list of tokens, or a list of up to {_MOST_CHOICES} of them"
         )
     return prompts
-
-
-def _messages(value: Any) -> Messages:
-    if not value or not _is_list(value, dict) or any(type(m.get("role")) is not str for m in value):
-        raise _wrong("messages", "a list of objects, each with a role and its content")
-    # Templates expect a field that is null to be absent.
-    return [_without_nulls(m) | {"content": _content(m.get("content"))} for m in value]
-
-
-def _content(value: Any) -> str:
-    if _is_list(value, dict) and all(type(part.get("text")) is str for part in value):
-        return "\n".join(part["text"] for part in value)
-    if value is not None and not isinstance(value, str):
-        raise _wrong("a message's content", "text: the PyTorch engine takes no images or sound")
-    return value or ""
 
 
 def _stops(value: Any) -> list[str]:

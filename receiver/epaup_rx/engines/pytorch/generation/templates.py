@@ -28,9 +28,11 @@ class Renderer:
         self.thread = ThreadPoolExecutor(1, "epaup-template")
         self._process: subprocess.Popen[bytes] | None = None
 
-    def render(self, template: str, messages: list[dict[str, Any]], tokens: dict[str, Any]) -> str:
+    def render(
+        self, template: str, messages: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> str:
         """Raises InputError if the template fails, and RefusedError if it passes a limit."""
-        match self._exchange([template, messages, tokens]):
+        match self._exchange([template, messages, variables]):
             case {"text": str(text)}:
                 return text
             case {"error": str(error)}:
@@ -91,9 +93,8 @@ def _serve() -> None:
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
-            template, messages, tokens = json.loads(line)
-            options = {"chat_template": template, "add_generation_prompt": True, **tokens}
-            text = render_jinja_template([messages], **options)[0][0]
+            template, messages, variables = json.loads(line)
+            text = render_jinja_template([messages], chat_template=template, **variables)[0][0]
             reply = json.dumps({"text": text} if len(text) <= CHARACTERS else {})
         except MemoryError:
             reply = "{}"

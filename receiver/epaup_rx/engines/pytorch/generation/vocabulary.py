@@ -14,16 +14,14 @@ from transformers import AutoTokenizer
 from epaup.errors import InputError, RefusedError
 from epaup.formats.base_model import find_base
 from epaup.formats.chat import CHAT_FILES, ChatFormat, as_token_ids, read_chat_format
+from epaup.formats.conversation import GREETING, Message, Template
 from epaup.formats.pretrained import load_pretrained
 from epaup_rx.engines.pytorch.generation.pipeline import risky_steps
-from epaup_rx.engines.pytorch.generation.request import Messages
 from epaup_rx.engines.pytorch.generation.templates import Renderer
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _FILES = (*_VOCABULARY_FILES, "merges.txt", "added_tokens.json", *CHAT_FILES)
 _REMEMBERED = 4
-_HELLO = "Hello"
-_GREETING = [{"role": "user", "content": _HELLO}]
 _SAVE_AGAIN = "save the tokenizer again, or publish without its files"
 
 
@@ -98,38 +96,25 @@ class Vocabulary:
                 ends |= {token}
         return ends
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """A chat as a prompt. With a `template`, call it on the renderer's thread."""
-        return self._render(_in_parts(messages) if self._wants_parts else messages)
+        variables = {**self.chat.special_tokens, **variables}
+        return self._template.render(messages, variables, opened=True)
 
     @functools.cached_property
-    def _wants_parts(self) -> bool:
-        """A multimodal template may read only a list of parts, and drop plain text silently."""
-        return not self._shows_text(_GREETING) and self._shows_text(_in_parts(_GREETING))
-
-    def _shows_text(self, greeting: Messages) -> bool:
-        try:
-            return _HELLO in self._render(greeting)
-        except InputError:
-            return False
-
-    def _render(self, messages: Messages) -> str:
+    def _template(self) -> Template:
         tokenizer = self.require_tokenizer()
-        if self.template:
-            tokens = {**tokenizer.special_tokens_map, **self.chat.special_tokens}
-            return self.renderer.render(self.template, messages, tokens)
-        template = self.base.template
-        if not template:
+        if source := self.template:
+            tokens = tokenizer.special_tokens_map
+            return Template(
+                source, lambda chat, given: self.renderer.render(source, chat, tokens | given)
+            )
+        if not self.base.template:
             raise InputError(
                 "neither the adapter nor the base model has a chat template",
                 "use /v1/completions, or publish the adapter with a chat_template.jinja",
             )
-        options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
-        try:
-            text = tokenizer.apply_chat_template(messages, **options, **self.chat.special_tokens)
-        except Exception as error:  # A template may fail in any way that Python can.
-            raise InputError(f"the chat template refuses these messages: {error}") from error
-        return str(text)
+        return Template.run_by(tokenizer, self.base.template)
 
 
 class Vocabularies:
@@ -151,7 +136,7 @@ class Vocabularies:
         if vocabulary.template:
             # It may rightly turn down a bare greeting, but not pass a limit.
             with contextlib.suppress(InputError):
-                self._renderer.thread.submit(vocabulary.render, _GREETING).result()
+                self._renderer.thread.submit(vocabulary.render, GREETING, {}).result()
         self._known.append((files, vocabulary))
         return vocabulary
 
@@ -202,7 +187,3 @@ def _saved_steps(folder: Path) -> Counter[str]:
     for path in folder.glob("tokenizer*.json"):
         steps |= risky_steps(json.loads(path.read_bytes()))
     return steps
-
-
-def _in_parts(messages: Messages) -> Messages:
-    return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
