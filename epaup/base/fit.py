@@ -17,6 +17,7 @@ from epaup.base.view import BaseView
 from epaup.errors import BaseMismatchError, InputError
 from epaup.formats.model_names import HEADS, IN_A_LAYER, WeightNames, is_vocabulary, model_identity
 from epaup.formats.safetensors import Layout
+from epaup.formats.saved_names import as_loaded
 from epaup.lora import PREFIX, Config, Module, Tensors
 from epaup.lora.experts import GATE_UP, is_fused_experts, name_parameters
 from epaup.names import digest_of
@@ -166,7 +167,12 @@ def _check_layers(base: BaseView, adapter: Adapted) -> None:
     if problem is not None and base.files and base.files.skeleton is not None:
         built = dict(base.files.skeleton.named_modules())
         weighted = [layer for layer, module in built.items() if hasattr(module, "weight")]
-        problem = _layer_problem(base, adapter, WeightNames(built), weighted, True)
+        renamed = as_loaded(base.files.skeleton, (module.name for module in adapter.modules))
+        modules = [
+            each._replace(name=renamed.get(each.name, each.name)) for each in adapter.modules
+        ]
+        today = Adapted(adapter.config, adapter.tensors, modules)
+        problem = _layer_problem(base, today, WeightNames(built), weighted, True)
     if problem:
         raise InputError(problem, _RIGHT_BASE)
 

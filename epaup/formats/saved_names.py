@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epaup.formats.base_model import Matrix, SavedModel, StoredTensor
-from epaup.formats.model_names import plain_name
+from epaup.formats.model_names import WeightNames, plain_name
 
 _STACKS_EXPERTS = ([("SplitModulelist", 0)], [("Chunk", 1), ("SplitModulelist", 0)])
 
@@ -40,10 +40,22 @@ def find_stored(saved: SavedModel, name: str) -> StoredTensor | None:
     return saved.tensor(_Reverter(saved.skeleton, _usual_conversions(saved.skeleton)).renamed(name))
 
 
-def as_loaded(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """What today's transformers calls the weights that an earlier one called by these names."""
+def as_loaded(model: Any, layers: Iterable[str]) -> dict[str, str]:
+    """The model's names for those of these layers that it has under another name."""
+    present = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    missing = set(layers) - present
+    if not missing:
+        return {}
     renamings = [each for each in _all_conversions(model) if not hasattr(each, "operations")]
-    return {name: _apply(renamings, name) for name in names}
+    nested = WeightNames(f"{name}.weight" for name in present)
+    renamed = {}
+    for old in missing:
+        new = _apply(renamings, f"{old}.weight")
+        found = nested.find(new) or ""
+        # A multimodal model's text half is the same model, whether it stands alone or not.
+        if found and (found == new or "language_model." in found + new):
+            renamed[old] = found.removesuffix(".weight")
+    return renamed
 
 
 def _apply(renamings: list[Any], name: str) -> str:

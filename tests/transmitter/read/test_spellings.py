@@ -12,6 +12,7 @@ from epaup.errors import InputError
 from epaup.lora import CONFIG, PREFIX, WEIGHTS
 from epaup_rx.engines.pytorch.engine import PyTorchEngine
 from epaup_tx.read.reader import read_adapter
+from tests.architectures import ARCHITECTURES, inputs_for, saved_base
 from tests.forms import QV, form, imitate_training, lora
 from tests.loras import save
 from tests.receiver.in_process import edited, go_live
@@ -94,6 +95,57 @@ def test_keys_that_would_become_one_are_refused(plain, first, second, reason, tm
 
     with pytest.raises(InputError, match=reason):
         read_adapter(edited(plain.path, tmp_path / "a", twice))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.IA3Config(target_modules=QV, feedforward_modules=[]),
+        peft.LoHaConfig(target_modules=QV),
+    ],
+)
+def test_another_methods_keys_may_hold_the_adapters_name(plain, config, tmp_path):
+    model = trained(plain.load_base(), config)
+    state = {key: weight for key, weight in model.named_parameters() if weight.requires_grad}
+    folder = save(read_adapter((state, config), str(plain.base)), tmp_path)
+    served = go_live(PyTorchEngine(plain.load_base()), folder).model
+    torch.testing.assert_close(served(**plain.inputs).logits, model(**plain.inputs).logits)
+
+
+TOWER = {"vision_tower.": "vision_tower.vision_model."}
+TEXT_FIRST = {"model.model.language_model.": "model.language_model.model.", ".model.vis": ".vis"}
+VIT = {".layers.": ".encoder.layer.", "q_proj": "attention.query", "v_proj": "attention.value"}
+
+
+@pytest.mark.parametrize("files_are_older", [False, True])
+@pytest.mark.parametrize(
+    ("name", "renames", "targets"),
+    [
+        ("gemma3", TOWER, QV),
+        ("gemma3", TOWER | TEXT_FIRST, QV),
+        ("llava", TOWER, r".*(language_model|vision_model).*[qv]_proj"),
+        ("vit", VIT, ["query", "value"]),
+    ],
+)
+def test_older_names_of_layers_are_published_and_served(
+    name, renames, targets, files_are_older, tmp_path
+):
+    base, architecture = saved_base(name, files_are_older), ARCHITECTURES[name]
+    model = trained(architecture.load(base), lora(task_type=architecture.task))
+    model.save_pretrained(tmp_path / "new")
+
+    def as_before(tensors):
+        for new, old in renames.items():
+            assert any(new in key for key in tensors)
+            tensors = {key.replace(new, old): tensor for key, tensor in tensors.items()}
+        return tensors
+
+    adapter = read_adapter(
+        edited(tmp_path / "new", tmp_path / "old", as_before, target_modules=targets)
+    )
+    served = go_live(PyTorchEngine(architecture.load(base)), save(adapter, tmp_path / "out")).model
+    inputs = inputs_for(model.get_base_model())
+    torch.testing.assert_close(served(**inputs).logits, model(**inputs).logits)
 
 
 def test_a_config_with_only_what_vllm_needs_is_completed(plain, tmp_path):

@@ -10,7 +10,6 @@ from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 from torch import nn
 
 from epaup import lora
-from epaup.formats.model_names import WeightNames
 from epaup.formats.saved_names import as_loaded
 
 _OWN_PARTS = ("base_layer", "token_adapter", *sorted(set(PEFT_TYPE_TO_PREFIX_MAPPING.values())))
@@ -38,18 +37,8 @@ def has_separate_experts(layers: Iterable[str]) -> bool:
 
 def renamed_layers(base: nn.Module, keys: Iterable[str]) -> dict[str, str]:
     """The file's layers that the base has under another name, and that name."""
-    present = {name for name, _ in base.named_modules(remove_duplicate=False)}
-    missing = layers_of(keys) - present
-    if not missing or has_separate_experts(missing):
-        return {}
-    nested = WeightNames(f"{name}.weight" for name in present)
-    renamed = {}
-    for old, new in as_loaded(base, (f"{layer}.weight" for layer in missing)).items():
-        found = nested.find(new) or ""
-        # A multimodal model's text half is the same model, whether it stands alone or not.
-        if found and (found == new or "language_model." in found + new):
-            renamed[old.removesuffix(".weight")] = found.removesuffix(".weight")
-    return renamed
+    missing = layers_of(keys) - {name for name, _ in base.named_modules(remove_duplicate=False)}
+    return {} if has_separate_experts(missing) else as_loaded(base, missing)
 
 
 def renamed_key(key: str, renamed: Mapping[str, str]) -> str:
