@@ -11,6 +11,9 @@ from typing import Any
 
 Settings = dict[str, Any]
 
+PADDING = "classifier_padding"
+"""A classifier scores the last token that is not this one. A receiver takes the trainer's."""
+
 _HARMLESS = re.compile(
     # Training
     r"drop|init|_std$|loss|_coef$|jitter|noise|^mask_|augment|seed|train|freeze|^tune_|_lr$"
@@ -41,7 +44,7 @@ _SYNONYMS = {
 _LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
 _LLAMA_DEFAULTS = {"rope_theta": 10_000, "is_causal": True}
 _YARN_DEFAULTS = {"attention_factor": None, "beta_fast": 32, "beta_slow": 1}
-_ROPE_TABLES = ("rope_scaling", "rope_parameters")
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
@@ -61,21 +64,25 @@ def effective_config(config: Mapping[str, Any]) -> Settings:
 
 def differences(trained: Settings, served: Settings) -> list[str]:
     """The keys that both state, with other values."""
-    shared = [key for key in trained if key in served]
+    shared = [key for key in trained if key in served and key != PADDING]
     return sorted(key for key in shared if not _is_same(trained[key], served[key]))
 
 
 def overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """With a server's overrides. A part's config is updated, and any other table replaced."""
-    merged = dict(config)
-    if not overrides.keys().isdisjoint(_ROPE_TABLES):
-        stated = merged.pop("rope_parameters", None) or {}
-        merged["rope_theta"] = stated.get("rope_theta", merged.get("rope_theta"))
-        merged.pop("rope_scaling", None)
+    """As vLLM applies --hf-overrides: a part's config is updated, and any other table replaced."""
+    replaced = _ROPE_KEYS if overrides.keys() & {"rope_scaling", "rope_parameters"} else ()
+    merged = {key: value for key, value in config.items() if key not in replaced}
     for key, value in overrides.items():
-        is_part = key.endswith("_config") and isinstance(value, Mapping)
-        merged[key] = overridden(config.get(key) or {}, value) if is_part else value
+        is_part = key.endswith("_config") and not _NO_PART_OF_THE_MODEL.search(key)
+        merged[key] = _updated(merged.get(key), value) if is_part else value
     return merged
+
+
+def _updated(old: Any, new: Any) -> Any:
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        return new
+    old = {key.replace("rope_scaling", "rope_parameters"): value for key, value in old.items()}
+    return old | {key: _updated(old.get(key), value) for key, value in new.items()}
 
 
 def _respelled(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,7 +128,7 @@ def _one_rope(config: Mapping[str, Any], stated: Mapping[str, Any]) -> Settings:
         rope[_ORIGINAL_LENGTH] = original
     if kind == "yarn":
         rope = _YARN_DEFAULTS | rope
-    if kind == "dynamic" or (kind in ("yarn", "longrope") and "factor" not in rope):
+    if longest and (kind == "dynamic" or (kind in ("yarn", "longrope") and "factor" not in rope)):
         rope["max_position_embeddings"] = longest
     return rope | {"rope_type": kind}
 

@@ -29,8 +29,6 @@ from epaup_proto.v1.release_pb2 import Base, Fingerprint, WeightSample
 FINGERPRINT_FILE = "base_model.fingerprint"
 WINDOW = 256
 """The first columns of a row, among which values are chosen."""
-PAD_TOKEN = "pad_token_id"
-"""A classifier scores the last token that is not this one. Its trainer chooses it."""
 
 _SMALLEST, _LARGEST = 6, 2
 _MOST_EXPERTS, _MOST_SAMPLES = 8, 8192
@@ -92,8 +90,9 @@ def identify(base: BaseView, rest: Mapping[str, Matrix], chosen: Settings) -> Ba
     """`rest` are weights from files for those that `base` lacks, and `chosen` further settings."""
     name = base.names[0]
     samples = _sample_all(base.weights)
-    # A trainer does not say which revision it loaded, and the files may be another's.
-    if rest and all(compare(describe_visible(name), samples).values()):
+    as_in_files = {} if base.files else compare(describe_visible(name), samples)
+    changed = next((weight for weight, is_same in as_in_files.items() if not is_same), "")
+    if not changed:  # Or else the files are of another model, or of another revision.
         samples = sorted([*samples, *_sample_all(rest)], key=lambda sample: sample.tensor)
     settings = effective_config(base.config) | chosen
     fingerprint = Fingerprint(
@@ -101,6 +100,7 @@ def identify(base: BaseView, rest: Mapping[str, Matrix], chosen: Settings) -> Ba
         config=msgspec.json.encode(settings, order="sorted").decode() if settings else "",
         revision=split_revision(name)[1] or "",
         rescaled_by=base.rescaled_by,
+        changed=changed,
     )
     return _identity(name, fingerprint)
 

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from epaup import lora
 from epaup.base.completeness import check_task_layers, check_vocabulary, whole_matrices
@@ -15,13 +16,20 @@ from epaup.base.config import differences, effective_config
 from epaup.base.fingerprint import TrainedOn, compare, read_fingerprint
 from epaup.base.view import BaseView
 from epaup.errors import BaseMismatchError, InputError
-from epaup.formats.model_names import HEADS, IN_A_LAYER, WeightNames, is_vocabulary, model_identity
+from epaup.formats.model_names import (
+    HEADS,
+    IN_A_LAYER,
+    WeightNames,
+    at_revision,
+    is_vocabulary,
+    model_identity,
+)
 from epaup.formats.safetensors import Layout
 from epaup.formats.saved_names import as_loaded
 from epaup.lora import PREFIX, Config, Module, Tensors
 from epaup.lora.experts import GATE_UP, is_fused_experts, name_parameters
 from epaup.names import digest_of
-from epaup_proto.v1.release_pb2 import Base
+from epaup_proto.v1.release_pb2 import Base, Fingerprint
 
 HEADLESS_TASKS = (None, "FEATURE_EXTRACTION")
 
@@ -75,27 +83,28 @@ def check_same_base(base: BaseView, adapter: Adapted | None, trained_on: Trained
     if key in base.accepted:
         return
     named, fingerprint = Base.FromString(trained_on.manifest_base), read_fingerprint(content)
-    other = f"the adapter was trained on {named.name!r}, but this model is {base.names[0]!r}"
     agrees = compare(base, fingerprint.samples or named.samples)
     differing = [name for name, is_same in agrees.items() if not is_same]
+    # A rescaled copy answers as the original does, but the layers inside it get other inputs.
     rescaled_by = base.rescaled_by or fingerprint.rescaled_by
     if differing and not (rescaled_by and all(map(IN_A_LAYER.search, differing))):
         more = f", as do {len(differing) - 1} more" if len(differing) > 1 else ""
-        message = f"{other}, whose {differing[0]} differs{more}"
-        raise BaseMismatchError(message, f"serve the right base, {_OR_ACCEPT}")
-    # A rescaled copy answers as the original does, but the layers inside it get other inputs.
+        raise _other_base(base, named, fingerprint, f", whose {differing[0]} differs{more}")
     # Releases from before the config was recorded have always been served on one.
     is_at_risk = bool(differing and fingerprint.config)
     if is_at_risk and adapter and any(map(IN_A_LAYER.search, adapter.tensors)):
-        raise BaseMismatchError(
-            f"{other}, whose {differing[0]} differs: {rescaled_by} rescales the inputs of the "
-            "layers that the adapter adapts",
+        raise _other_base(
+            base,
+            named,
+            fingerprint,
+            f", whose {differing[0]} differs: {rescaled_by} rescales the adapted layers' inputs",
             "train and serve on the same copy, or on copies that are only rounded, as by GPTQ, "
-            f"FP8 or bitsandbytes, {_OR_ACCEPT}",
+            "FP8 or bitsandbytes",
         )
     # The manifest's few samples may all be quantised here, and the fingerprint's not.
     if not agrees and (is_fetched or not (named.samples and base.weights)):
-        _check_name(base, named.name, fingerprint.revision, other)
+        _check_name(base, named, fingerprint)
+    _check_unchanged(base, named, fingerprint)
     _check_config(base, trained_on)
     if len(base.accepted) >= _REMEMBERED:
         base.accepted.clear()
@@ -103,16 +112,38 @@ def check_same_base(base: BaseView, adapter: Adapted | None, trained_on: Trained
         base.accepted.add(key)
 
 
-def _check_name(base: BaseView, name: str, revision: str, other: str) -> None:
+def _check_name(base: BaseView, named: Base, fingerprint: Fingerprint) -> None:
     served = {model_identity(each) for each in base.names} - {""}
-    if model_identity(name) and served and model_identity(name) not in served:
-        raise BaseMismatchError(other, f"serve the right base, {_OR_ACCEPT}")
+    if model_identity(named.name) and served and model_identity(named.name) not in served:
+        raise _other_base(base, named, fingerprint)
+    revision = fingerprint.revision
     if revision and base.revisions and not any(r.startswith(revision) for r in base.revisions):
+        detail = f" at {base.revisions[0]!r}, and their weights are not both at hand to compare"
+        raise _other_base(base, named, fingerprint, detail, "serve that revision")
+
+
+def _check_unchanged(base: BaseView, named: Base, fingerprint: Fingerprint) -> None:
+    """Where a weight cannot be compared, a copy of the original lacks the trainer's change to it."""
+    changed, identity = fingerprint.changed, model_identity(named.name)
+    is_original = identity and identity == model_identity(base.names[0])
+    if changed and is_original and not base.weight_names.find(changed):
         raise BaseMismatchError(
-            f"the adapter was trained on revision {revision!r} of {name!r}, but this model is at "
-            f"{base.revisions[0]!r}, and their weights are not both at hand to compare",
-            f"serve that revision, {_OR_ACCEPT}",
+            f"the trainer's {changed} was not that of {named.name!r}, as happens after a merge, "
+            f"but this model is {base.names[0]!r}",
+            f"save the trainer's base, serve that, and publish with it as --base, {_OR_ACCEPT}",
         )
+
+
+def _other_base(
+    base: BaseView,
+    named: Base,
+    fingerprint: Fingerprint,
+    detail: str = "",
+    hint: str = "serve the right base",
+) -> BaseMismatchError:
+    trained = at_revision(named.name, fingerprint.revision)
+    message = f"the adapter was trained on {trained!r}, but this model is {base.names[0]!r}{detail}"
+    return BaseMismatchError(message, f"{hint}, {_OR_ACCEPT}")
 
 
 def _check_config(base: BaseView, trained_on: TrainedOn) -> None:
@@ -185,12 +216,12 @@ def _layer_problem(
     is_headless = adapter.config.get("task_type") in HEADLESS_TASKS
     is_from_config = base.complete and layers is base.shapes
     found, unknown = set(), []
-    for name in _adapted_layers(adapter):
+    for name in filterfalse(_is_head, _adapted_layers(adapter)):
         layer = names.find(name)
         if layer and (has_towers or _loads_as(name, layer, is_headless)):
             found.add(layer)
         # Whether experts are stored one by one or fused depends on the version that saved them.
-        elif is_from_config or not (_ONE_EXPERT.search(name) or _may_be_absent(name)):
+        elif is_from_config or not (_ONE_EXPERT.search(name) or is_vocabulary(name)):
             unknown.append(name)
     absent = [name for name in unknown if is_all or _is_past_last_layer(base, name)]
     if absent:
@@ -227,7 +258,7 @@ def _left_out(
         # An adapter of the text model names q_proj, and so do a vision tower and a draft head.
         if by_stack and _INSIDE_A_STACK.sub("", layer) not in stacks:
             continue
-        is_excused = _may_be_absent(layer) or any(name in layer for name in saved)
+        is_excused = _is_head(layer) or is_vocabulary(layer) or any(n in layer for n in saved)
         if not is_excused and not _is_past_last_layer(base, layer) and rules.targets(layer):
             return layer
     return None
@@ -237,10 +268,6 @@ def _is_past_last_layer(base: BaseView, layer: str) -> bool:
     match = _TEXT_LAYER.match(layer)
     count = base.text_config.get("num_hidden_layers")
     return bool(match and isinstance(count, int) and int(match[1]) >= count)
-
-
-def _may_be_absent(layer: str) -> bool:
-    return is_vocabulary(layer) or _is_head(layer)
 
 
 def _is_head(layer: str) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epaup import lora
+from epaup.base.config import PADDING
 from epaup.base.fingerprint import BaseIdentity, identify
 from epaup.base.view import (
     BaseView,
@@ -20,8 +21,8 @@ from epaup.base.view import (
     quantised_modules,
 )
 from epaup.errors import InputError
-from epaup.formats.base_model import LoadedMatrix, Matrix, SavedModel, matrix_shape, revisions_of
-from epaup.formats.model_names import WeightNames, plain_name
+from epaup.formats.base_model import LoadedMatrix, Matrix, SavedModel, matrix_shape
+from epaup.formats.model_names import IN_A_LAYER, WeightNames, plain_name
 from epaup.formats.saved_names import as_saved, under_every_name
 
 if TYPE_CHECKING:
@@ -41,9 +42,8 @@ def describe_loaded(model: Any, name: str) -> BaseView:
         if f"{layer}.weight" in weights and module.weight.ndim == 2:
             shape = tuple(module.weight.shape)
             shapes[layer] = shape[::-1] if type(module).__name__ == "Conv1D" else shape
-    revisions = revisions_of(saved.folder) if saved else ()
     weights = under_every_name(model, weights)
-    return BaseView((name,), config_of(model), weights, shapes, revisions=revisions)
+    return BaseView((name,), config_of(model), weights, shapes)
 
 
 def identify_live(
@@ -75,6 +75,8 @@ def describe_trained(
     """
     on_disk = describe_visible(name)
     weights = _unquantised(model, on_disk.files, matrices)
+    if _repeats_layers(model):  # They have other numbers now, so only the files can tell.
+        weights = {key: matrix for key, matrix in weights.items() if not IN_A_LAYER.search(key)}
     shipped = set(shipped)
     for first, *others in _names_of_each_weight(model):
         # Files hold a tied weight once, and an adapter that brings it replaces all of its uses.
@@ -94,7 +96,23 @@ def describe_trained(
 
 def config_of(model: Any) -> dict[str, Any]:
     config: Any = getattr(model, "config", None)
-    return config.to_dict() if hasattr(config, "to_dict") else {}
+    if not hasattr(config, "to_dict"):
+        return {}
+    values: dict[str, Any] = config.to_dict()
+    if is_classifier(model):
+        values[PADDING] = getattr(config.get_text_config(), "pad_token_id", None)
+    if _repeats_layers(model):
+        values.pop("num_hidden_layers", None)
+    return values
+
+
+def _repeats_layers(model: Any) -> bool:
+    configs = getattr(model, "peft_config", {}).values()
+    return any(getattr(config, "layer_replication", None) for config in configs)
+
+
+def is_classifier(model: Any) -> bool:
+    return type(model).__name__.endswith("ForSequenceClassification")
 
 
 def _own_tensors(model: Module) -> dict[str, Tensor]:

@@ -34,6 +34,8 @@ class Pulled:
     digest: str
     path: Path
     fetched_bytes: int
+    base: str
+    """The name of the model that it was trained on, as the publisher signed it."""
 
 
 class ClaimedPath(PosixPath):
@@ -70,7 +72,8 @@ def pull(
     store.set_live(head, pointer)
     store.point(name, release.digest)
     store.collect(name)
-    return Pulled(name, release.version, release.digest, folder, fetched_bytes)
+    base = release.manifest.base.name
+    return Pulled(name, release.version, release.digest, folder, fetched_bytes, base)
 
 
 @contextlib.contextmanager

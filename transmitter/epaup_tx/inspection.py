@@ -12,6 +12,7 @@ import numpy as np
 
 from epaup import lora
 from epaup.codec.buffers import MOST_CODERS, Buffers
+from epaup.formats.model_names import portable_name
 from epaup.formats.safetensors import read_layout, read_tensors
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.lora.compatibility import Verdict, verdicts
@@ -24,7 +25,9 @@ from epaup_tx.pack.coding import check_finite, read_piece, total_size
 from epaup_tx.pack.packer import as_shipped, coded_size, full_size
 from epaup_tx.pack.pieces import Piece, cut, read_structures
 from epaup_tx.read.adapter import Adapter
+from epaup_tx.read.base_model import base_name
 from epaup_tx.read.reader import Source, read_adapter
+from epaup_tx.read.saved.source import read_saved
 from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.estimate import Sample, is_large, kind_of
 from epaup_tx.reduce.reducer import reduce_adapter
@@ -167,8 +170,18 @@ def _read(source: Source, base: str | None, invite: Path | None, progress: Progr
     from epaup_tx.fleet.locator import HomeLocator
 
     with Client(_locator=HomeLocator(None, given_invite(invite))) as client:
-        adapter = read_adapter(client.fetch(source), base, progress)
+        pulled = client.pull(source)
+    if base:
+        adapter = read_adapter(pulled.path, base, progress)
+    else:
+        adapter = read_saved(pulled.path, _signed_base(pulled.path, pulled.base), progress, ())
     return replace(adapter, label=source, left_behind=())  # All that a release holds was shipped.
+
+
+def _signed_base(folder: Path, signed: str) -> str:
+    """Of a folder only the last part is signed. If the config means that one, it has the rest."""
+    own = base_name(lora.read_config(folder / CONFIG), None) if (folder / CONFIG).exists() else ""
+    return own if portable_name(own) == signed else signed
 
 
 def _as_it_is(adapter: Adapter) -> Option:

@@ -143,12 +143,15 @@ class Fingerprint(google.protobuf.message.Message):
     CONFIG_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     RESCALED_BY_FIELD_NUMBER: builtins.int
+    CHANGED_FIELD_NUMBER: builtins.int
     config: builtins.str
     """A flat JSON object of the base's settings that change what it computes."""
     revision: builtins.str
     """The Hub revision, if the adapter names one."""
     rescaled_by: builtins.str
     """The method that quantised the base, if it may have rescaled layers."""
+    changed: builtins.str
+    """A weight that the trainer held otherwise than the files of that name do."""
     @property
     def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WeightSample]:
         """Of every kind of weight in every layer, sorted by tensor."""
@@ -160,8 +163,9 @@ class Fingerprint(google.protobuf.message.Message):
         config: builtins.str = ...,
         revision: builtins.str = ...,
         rescaled_by: builtins.str = ...,
+        changed: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["config", b"config", "rescaled_by", b"rescaled_by", "revision", b"revision", "samples", b"samples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changed", b"changed", "config", b"config", "rescaled_by", b"rescaled_by", "revision", b"revision", "samples", b"samples"]) -> None: ...
 
 global___Fingerprint = Fingerprint
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from epaup.errors import InputError
+from epaup.formats.model_names import split_revision
 from epaup.formats.safetensors import LFS_POINTER, FileData
 from epaup.limits import LIMITS, check_limit
 from epaup.names import digest_of
@@ -49,6 +50,9 @@ def location_digest(adapter: Adapter) -> str:
 
 def config_bytes(config: Mapping[str, Any]) -> bytes:
     """Bytes that depend only on the content. A pattern's keys keep their order: the first wins."""
+    base, revision = split_revision(str(config.get("base_model_name_or_path") or ""))
+    if revision:  # PEFT has a key for each.
+        config = {**config, "base_model_name_or_path": base, "revision": revision}
     return json.dumps(dict(sorted(config.items())), indent=2, default=_as_json).encode() + b"\n"
 
 

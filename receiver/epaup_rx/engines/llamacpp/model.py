@@ -37,6 +37,20 @@ _NORMS = {
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
 }
+_SETTINGS = {
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "expert_used_count": "num_experts_per_tok",
+}
+_ROPE = {
+    "rope.freq_base": "rope_theta",
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+}
+_ROPE_IN_A_TENSOR = {"rope_freqs.weight": "llama3", "rope_factors_long.weight": "longrope"}
 _INPUT, _OUTPUT = "token_embd.weight", "output.weight"
 _IN_A_BLOCK = re.compile(r"blk\.(\d+)\.(\w+)\.weight")
 _QUANTISATION = re.compile(r"[-._](ud-)?(i?q\d\w*|b?f(p?16|32))(-\d+-of-\d+)?$", re.I)
@@ -148,7 +162,22 @@ class GgufModel:
         names = [_QUANTISATION.sub("", self.path.stem)]
         if self._field("general.name"):
             names.append(str(self._field("general.name")).replace(" ", "-"))
-        return BaseView(tuple(names), {}, weights, shapes, complete=True)
+        return BaseView(tuple(names), self._config(), weights, shapes, complete=True)
+
+    def _config(self) -> dict[str, Any]:
+        """The settings that the file states, under transformers' names."""
+
+        def stated(names: dict[str, str]) -> dict[str, Any]:
+            values = {
+                name: self._field(f"{self.architecture}.{key}") for key, name in names.items()
+            }
+            return {name: value for name, value in values.items() if value not in (None, "none")}
+
+        rope = stated(_ROPE)
+        for tensor in self._all:
+            if tensor.name in _ROPE_IN_A_TENSOR:
+                rope["rope_type"] = _ROPE_IN_A_TENSOR[tensor.name]
+        return stated(_SETTINGS) | {"rope_parameters": rope}
 
     def _norms(self) -> dict[str, Matrix]:
         if self.architecture.startswith("gemma"):

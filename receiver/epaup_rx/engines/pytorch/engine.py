@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from epaup import lora
+from epaup.base.config import PADDING
 from epaup.base.fingerprint import TrainedOn
 from epaup.base.fit import fit, read_adapted
-from epaup.base.loaded import describe_loaded
+from epaup.base.loaded import describe_loaded, is_classifier
 from epaup.codec.expand import Embedding
 from epaup.errors import EpaupError, InputError, RefusedError, UnavailableError, explain
 from epaup.formats.base_model import LoadedMatrix
@@ -70,11 +71,12 @@ class PyTorchEngine:
         module = self._base.module
         by_name = not isinstance(model, nn.Module)
         self._name = str(getattr(module, "name_or_path", ""))
-        self._view = describe_loaded(module, self._name)
+        source = str(model) if by_name else self._name  # With its revision, if it has one.
+        self._view = describe_loaded(module, source)
         self._checks_base = not allow_base_mismatch
         self._device = next(module.parameters()).device
-        self._trees = Trees(ModelClasses(self._base, self._name if by_name else ""))
-        self._vocabularies = Vocabularies(self._name, eager=by_name)
+        self._trees = Trees(ModelClasses(self._base, source if by_name else ""))
+        self._vocabularies = Vocabularies(source, eager=by_name)
         self._embedding = _embedding(module)
         # One thread runs all answers, a token of each in turn: more would only fight for the GIL.
         self._worker = ThreadPoolExecutor(1, "epaup-generate")
@@ -108,6 +110,7 @@ class PyTorchEngine:
             mapped = map_tensors(release.path / lora.WEIGHTS, self._device)
             tree = self._trees.take(config, mapped.tensors)
             model = tree.bind(mapped.tensors)
+            _pad_as_trained(model.get_base_model(), tree.blueprint.base.module, trained_on)
             return LoadedModel(release.label, model, self._device, mapped, tree, vocabulary)
 
     def probe(self, loaded: LoadedModel) -> None:
@@ -140,6 +143,13 @@ class PyTorchEngine:
         self._worker.shutdown()
         self._vocabularies.close()
         self._trees.clear()
+
+
+def _pad_as_trained(model: Any, base: Any, trained_on: TrainedOn) -> None:
+    """`model` has a config of its own, in which an earlier version may have set this."""
+    if is_classifier(model):
+        own = getattr(base.config.get_text_config(), "pad_token_id", None)
+        model.config.get_text_config().pad_token_id = trained_on.settings.get(PADDING, own)
 
 
 def _embedding(module: nn.Module) -> Embedding | None:
