@@ -266,6 +266,7 @@ def test_a_drained_tree_is_reused_and_lets_go_of_its_file(plain, tmp_path):
         new = go_live(engine, edited(plain.path, tmp_path / f"again-{step}", target_modules=order))
         assert new.tree is tree
         assert_same(new.model(**plain.inputs).logits, plain.logits)
+        new.model.generate(plain.inputs["input_ids"], max_new_tokens=1)
         with pytest.raises(InputError, match="has been unloaded"):
             kept.generate(plain.inputs["input_ids"])
         engine.unload(new)
@@ -277,6 +278,9 @@ def test_a_drained_tree_is_reused_and_lets_go_of_its_file(plain, tmp_path):
         lambda model: model.half(),
         lambda model: model.disable_adapter_layers(),
         lambda model: model.get_submodule(Q).scale_layer(3),
+        lambda model: model.lm_head.register_forward_hook(lambda _, inputs, output: -output),
+        lambda model: setattr(model.config, "num_hidden_layers", 1),
+        lambda model: setattr(model.generation_config, "min_new_tokens", 9),
     ],
 )
 def test_a_tree_is_not_reused_for_another_scale_or_after_a_user_changed_it(plain, meddle, tmp_path):
@@ -284,6 +288,7 @@ def test_a_tree_is_not_reused_for_another_scale_or_after_a_user_changed_it(plain
     for folder in [plain.path, edited(plain.path, tmp_path / "scaled", lora_alpha=3), plain.path]:
         loaded = go_live(engine, folder)
         assert_same(loaded.model(**plain.inputs).logits, plain.stock_logits(folder))
+        assert not loaded.model.generation_config.min_new_tokens
         meddle(loaded.model)
         engine.unload(loaded)
 

@@ -40,6 +40,11 @@ class Tree:
         ]
         self._shared = [twins[id(weight)] for weight in blueprint.shared]
         self._layers = [twins[id(layer)] for layer in blueprint.lora_layers]
+        self._hook_tables = [
+            table
+            for module in self._model.modules()
+            for table in (module._forward_pre_hooks, module._forward_hooks)
+        ]
         self._as_made = self._settings()
         self._handle: Any = None
         self._streams: set[torch.cuda.Stream] = set()
@@ -81,13 +86,17 @@ class Tree:
 
     @property
     def is_reusable(self) -> bool:
-        """Other methods may cache what they derive, and a user may have cast or rescaled it."""
+        """Other methods may cache what they derive, and a user may have left changes in it."""
         is_lora = self._model.peft_type == "LORA" and not self.blueprint.stateful
         return is_lora and self._settings() == self._as_made
 
     def _settings(self) -> tuple[object, ...]:
+        base = self._model.get_base_model()
+        configs = [getattr(base, name, None) for name in ("config", "generation_config")]
         return (
             self._model.base_model.training,
+            [getattr(config, "__dict__", {}).copy() for config in configs],
+            [list(table) for table in self._hook_tables if table],
             [weight.data_ptr() for weight in self._shared],
             [(m.disable_adapters, m.merged, *m.scaling.values()) for m in self._layers],
         )
