@@ -160,6 +160,9 @@ def test_a_trainers_state_and_other_saves_stay_and_unknown_tensors_get_a_note(fo
         "pytorch_model.bin": layer.state_dict(),
         "merged/pytorch_model.bin": layer.state_dict(),
         "checkpoint-5/head.pt": layer.state_dict(),
+        "trainables.pt": load_file(folder / WEIGHTS) | layer.state_dict(),
+        "model_head.pkl": {},
+        "random_states_0.pkl": {},
         "scales.pt": {"logit_scale": torch.ones(1)},
     }.items():
         torch.save(content, folder / name)
@@ -167,7 +170,8 @@ def test_a_trainers_state_and_other_saves_stay_and_unknown_tensors_get_a_note(fo
     adapter = read(folder)
 
     assert set(adapter.files) == {CONFIG, WEIGHTS}
-    assert [note.split()[0] for note in adapter.changes] == ["merged/", "scales.pt"]
+    noted = [note.split()[0] for note in adapter.changes]
+    assert noted == ["merged/", "model_head.pkl", "scales.pt", "trainables.pt"]
 
 
 @pytest.mark.parametrize("indexed", [False, True])

@@ -16,10 +16,15 @@ from epaup.lora import CONFIG
 from epaup_tx.read.files import refuse_pointer
 
 TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt")
-TRAINERS_OWN = ("optimizer*", "scheduler*", "rng_state*", "training_args*", "*_states.pt")
+TRAINERS_OWN = (
+    *("optimizer*", "scheduler*", "rng_state*", "random_states*"),
+    *("training_args*", "*_states.pt"),
+)
 ADAPTER_AGAIN = ("adapter_model*", "pytorch_model_fsdp*")
 WHOLE_MODEL = ("model.safetensors", "pytorch_model*", "consolidated*", "*-[0-9]*-of-[0-9]*")
 
+# Their names do not say whether they are a layer's, as a classifier's in model_head.pkl may be.
+_OTHER_ARRAYS = ("*.npy", "*.npz", "*.pkl", "*.joblib", "*.h5", "*.msgpack")
 _LORA = re.compile(r"\.lora_(embedding_)?[ABab]\b")
 _OF_A_LAYER = re.compile(r"(.*\.)?(weight|bias)|_rebuild_parameter")
 _FLOATS = re.compile(r"(Float|Half|BFloat16|Double)Storage")
@@ -30,17 +35,18 @@ def check_beside(folder: Path, used: Collection[Path]) -> list[str]:
     """Refuse to leave a layer's weights behind. Gives a note for each other file of tensors."""
     inner = [path for path in sorted(folder.glob("[!.]*/")) if not os.path.lexists(path / CONFIG)]
     unsent = []
-    for place, glob in itertools.product([folder, *inner], TENSOR_FILES):
+    for place, glob in itertools.product([folder, *inner], TENSOR_FILES + _OTHER_ARRAYS):
         for path in sorted(place.glob(f"[!.]{glob}")):
             if path.absolute() in used or matches(path.name, TRAINERS_OWN + ADAPTER_AGAIN):
                 continue
             if matches(path.name, WHOLE_MODEL) and os.path.lexists(place / "config.json"):
                 # At the top it is the base, or the merged model. Further down it may be a part.
                 unsent += [f"{place.name}/"] if place != folder else []
-            elif _holds_other_values(path, folder):
+            elif glob in _OTHER_ARRAYS or _holds_other_values(path, folder):
                 unsent.append(str(path.relative_to(folder)))
     return [
-        f"{name} holds tensors, and is not sent without --include" for name in sorted({*unsent})
+        f"{name} may hold trained values, and is not sent without --include"
+        for name in sorted({*unsent})
     ]
 
 
@@ -70,9 +76,12 @@ def _holds_other_values(path: Path, folder: Path) -> bool:
     """Other than the adapter's and an optimiser's. Refuses those that are named as a layer's."""
     words = words_in(path)
     has_floats = path.suffix == ".safetensors" or any(map(_FLOATS.search, words))
-    if not (words and has_floats) or any(map(_LORA.search, words)):
+    if not (words and has_floats):
         return False
-    if any(map(_OF_A_LAYER.fullmatch, words)):
+    layers = [word for word in words if _OF_A_LAYER.fullmatch(word) and not _LORA.search(word)]
+    if any(map(_LORA.search, words)):  # Another save of the model, perhaps with its base.
+        return bool(layers)
+    if layers:
         raise InputError(
             f"{path} holds weights beside the adapter, and no engine would load them",
             "if they were trained, merge them into the model and use `epaup-tx extract`, or add "
