@@ -13,19 +13,20 @@ import hashlib
 import logging
 import re
 import secrets
-import shutil
 import threading
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 from epaup.base.view import BaseView
 from epaup.codec.expand import Embedding
 from epaup.errors import RefusedError, UnavailableError
-from epaup.lora import WEIGHTS, Module
+from epaup.lora import Module
 from epaup.transport.inference.client import Response, complaint
 from epaup.transport.inference.request import ModelRequest
 from epaup.transport.inference.routes import OPENAI_ROUTES
@@ -33,11 +34,12 @@ from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines.checks.describe import describe_base
 from epaup_rx.engines.checks.probe import Prober, Subject, make_trial
 from epaup_rx.engines.checks.questions import Ask, Question, ask_server, takes_templates
-from epaup_rx.engines.checks.structure import EngineNeeds
+from epaup_rx.engines.checks.structure import EngineNeeds, Structure
 from epaup_rx.engines.checks.vetting import Vetted, Vetter
 from epaup_rx.engines.convert.low_rank import Updates
-from epaup_rx.engines.convert.peft_folder import link_folder, write_folder
+from epaup_rx.engines.convert.peft_folder import fill_folder
 from epaup_rx.engines.folders import Claim, EngineFolders
+from epaup_rx.engines.forms import Form, peft_form
 from epaup_rx.engines.own_chat import OwnChat, read_own_chat, refuse_clients_template
 from epaup_rx.engines.protocol import Answer, Endpoint, EngineFacts, StoredRelease
 from epaup_rx.engines.upstream import Upstream
@@ -59,9 +61,14 @@ class _Run:
     base: BaseView
     facts: EngineFacts
     vetter: Vetter
-    prober: Prober
+    forms: WeakKeyDictionary[Structure, Form] = field(default_factory=WeakKeyDictionary)
+    probers: dict[str, Prober] = field(default_factory=lambda: defaultdict(Prober))
+    """By route, since what one of a server's loaders applies says nothing of another."""
+    half_unloaded: set[str] = field(default_factory=set)
+    """Names whose unload failed. The server may list them no longer, and still hold them."""
     takes_templates: bool | None = None
-    was_unreachable: bool = False
+    is_in_doubt: bool = False
+    """It was unreachable, or failed a load."""
 
     def goes_on(self, source: str, name: str, loaded: set[Claim], listed: set[str]) -> bool:
         """Whether the server that now has this base, and lists these names, is still this run."""
@@ -69,7 +76,7 @@ class _Run:
             return False
         if loaded:
             return any(claim.name in listed for claim in loaded)
-        return not self.was_unreachable  # With nothing loaded, a restart leaves no other sign.
+        return not self.is_in_doubt  # With nothing loaded, a restart leaves no other sign.
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +85,7 @@ class RemoteAdapter:
     engine_name: str
     detail: str
     vetted: Vetted
+    form: Form
     chat: OwnChat
     run: _Run
 
@@ -96,7 +104,7 @@ class RemoteEngine:
 
     kind: ClassVar[str]
     """As in `--engine KIND=URL` and `epaup.lora.compatibility`."""
-    load_route: ClassVar[str]
+    load_route: str
     unload_route: ClassVar[str]
     set_up: ClassVar[str]
     """How to start the server so that it loads adapters."""
@@ -146,6 +154,11 @@ class RemoteEngine:
         """What a load must say beside the adapter's name and path."""
         return {}
 
+    def choose_form(self, base: BaseView, adapter: Vetted) -> Form:
+        """How the server gets this adapter, and every other of its structure. May refuse."""
+        options = self.load_options(base, adapter.structure.modules)
+        return peft_form(adapter, partial(self.lay_out, base), load_options=options)
+
     def is_fault_of(self, adapter: Vetted, response: Response) -> bool:
         """Whether a failed load shows that this adapter can never be loaded, as the server is."""
         return response.status_code in (400, 422) and not _PASSING.search(response.text)
@@ -174,32 +187,36 @@ class RemoteEngine:
         return self._run.facts if self._run else None
 
     def load(self, release: StoredRelease) -> RemoteAdapter:
-        # Caches go by name, so a name must never mean other weights, nor be another store's.
-        unique = hashlib.sha256(f"{release.digest} {self._folders.seen_as}".encode()).hexdigest()
-        claim = self._folders.claim(f"{release.label}-{unique[:12]}")
+        run, listed = self._look()
+        vetted = run.vetter.vet(release)
+        chat = self._own_chat(run, release)
+        if vetted.structure not in run.forms:
+            run.forms[vetted.structure] = self.choose_form(run.base, vetted)
+        form = run.forms[vetted.structure]
+        # Caches go by name, so a name must never mean other files, nor be another store's.
+        unique = hashlib.sha256(f"{release.digest} {form} {self._folders.seen_as}".encode())
+        claim = self._folders.claim(f"{release.label}-{unique.hexdigest()[:12]}")
         try:
-            run, listed = self._look()
-            vetted = run.vetter.vet(release)
-            chat = self._own_chat(run, release)
-            self._stage(run.base, vetted, self._folders.root / claim.name)
-            if claim.name not in listed:
-                self._add(run.base, vetted, claim.name)
+            fill_folder(self._folders.root / claim.name, form.files(vetted))
+            # An earlier receiver may have loaded it, and until the claim it could be tidied away.
+            if claim.name not in listed or claim.name not in self._list_models()[1]:
+                self._add(vetted, form, claim.name)
         except BaseException:
             self._folders.release(claim)
             raise
         claim.is_loaded = True
         engine_name = self.request_name(run.facts.base_name, claim.name)
-        detail = f"{self.kind}, {vetted.structure.verdict}{chat.remark}"
-        return RemoteAdapter(claim, engine_name, detail, vetted, chat, run)
+        detail = f"{self.kind}, {form}{chat.remark}"
+        return RemoteAdapter(claim, engine_name, detail, vetted, form, chat, run)
 
     def probe(self, loaded: RemoteAdapter) -> None:
         subject = Subject(
             adapter=partial(self._ask, loaded.engine_name),
             base=partial(self._ask, loaded.run.facts.base_name),
-            trial=partial(self._trial, loaded),
+            trial=partial(self._trial, loaded.run.facts.base_name, loaded.vetted, loaded.form),
             how_to_enable=self.how_to_enable,
         )
-        loaded.run.prober.probe(loaded.vetted, subject)
+        loaded.run.probers[loaded.form.route].probe(loaded.vetted, subject)
 
     def unload(self, loaded: RemoteAdapter) -> None:
         self._folders.release(loaded.claim)
@@ -211,7 +228,7 @@ class RemoteEngine:
         for each in gone:
             self._folders.release(each.claim)
         try:
-            self._tidy(listed, run.facts.base_name)
+            self._tidy(run, listed)
         except UnavailableError as error:
             log.debug("old folders stay for now: %s", error.message)
         return gone
@@ -241,13 +258,13 @@ class RemoteEngine:
             card, listed = self._list_models()
         except UnavailableError:
             if self._run:
-                self._run.was_unreachable = True
+                self._run.is_in_doubt = True
             raise
         source = self.base_source(card)
         with self._describing:
             loaded = loaded_before & self._folders.loaded()
             if self._run and self._run.goes_on(source, card["id"], loaded, listed):
-                self._run.was_unreachable = False
+                self._run.is_in_doubt = False
             else:
                 self._run = self._describe(card, source)
                 for claim in loaded:
@@ -273,7 +290,7 @@ class RemoteEngine:
         facts = self.more_facts(EngineFacts(card["id"], source, card.get("max_model_len")))
         needs = EngineNeeds(self.kind, partial(self.module_name, base), self.needs_zeros)
         vetter = Vetter(needs, base, self._allow_base_mismatch)
-        return _Run(base, facts, vetter, Prober())
+        return _Run(base, facts, vetter)
 
     def _own_chat(self, run: _Run, release: StoredRelease) -> OwnChat:
         chat = read_own_chat(release.label, release.path, run.base.chat)
@@ -292,54 +309,43 @@ class RemoteEngine:
 
     # Loading and unloading.
 
-    def _stage(self, base: BaseView, adapter: Vetted, folder: Path) -> None:
-        structure, source = adapter.structure, adapter.release.path
-        saved = adapter.updates()
-        updates = self.lay_out(base, saved)
-        is_unchanged = len(updates) == len(saved) and all(
-            updates.get(name) is update for name, update in saved.items()
-        )
-        if is_unchanged and structure.verdict.outcome == "serves":
-            link_folder(source, folder)
-            return
-        is_as_saved = is_unchanged and structure.fills_file and not structure.zeros
-        write_folder(updates, folder, source / WEIGHTS if is_as_saved else None)
-
-    def _add(self, base: BaseView, adapter: Vetted, name: str) -> None:
-        options = self.load_options(base, adapter.structure.modules)
-        body = {"lora_name": name, "lora_path": str(self._folders.seen_as / name), **options}
+    def _add(self, adapter: Vetted, form: Form, name: str) -> None:
+        path = str(self._folders.seen_as / name)
+        body = {"lora_name": name, "lora_path": path, **form.load_options}
         response = self.server.call(self.load_route, body, timeout=LOAD_SECONDS)
         if response.is_success or re.search(r"already (been )?loaded", response.text):
             return
         said = complaint(response)
         problem = f"{self.server.title} did not load {adapter.release.label}: {said}"
         if _UNSEEN.search(said):
-            raise UnavailableError(
-                problem,
+            hint = (
                 f"let it read {self._folders.root}, and give --engine-path-map STORE=MOUNT "
-                "if it sees the store at another path",
+                "if it sees the store at another path"
             )
-        if response.status_code in (404, 405) or _SET_UP.search(said):
-            raise UnavailableError(problem, self.set_up)
-        if self.is_fault_of(adapter, response):
+        elif response.status_code in (404, 405) or _SET_UP.search(said):
+            hint = self.set_up
+        elif self.is_fault_of(adapter, response):
             raise RefusedError(problem, "change the adapter, or the engine's LoRA settings")
-        raise UnavailableError(problem, "read its log")
+        else:
+            hint = "read its log"
+            self._ask_to_unload(name)  # What is half there can block the next try.
+        if self._run:
+            self._run.is_in_doubt = True
+        raise UnavailableError(problem, hint)
 
     @contextmanager
-    def _trial(self, loaded: RemoteAdapter, kind: str, is_active: bool) -> Iterator[Ask]:
-        base = loaded.run.base
-        claim = self._folders.claim(f"{loaded.name}-trial-{secrets.token_hex(4)}")
-        folder = self._folders.root / claim.name
+    def _trial(
+        self, base_name: str, adapter: Vetted, form: Form, kind: str, is_active: bool
+    ) -> Iterator[Ask]:
+        files = form.convert(make_trial(adapter.updates(), kind, is_active))
+        claim = self._folders.claim(f"{adapter.release.label}-trial-{secrets.token_hex(8)}")
         try:
-            updates = self.lay_out(base, loaded.vetted.updates())
-            write_folder(make_trial(updates, kind, is_active), folder)
-            self._add(base, loaded.vetted, claim.name)
-            yield partial(self._ask, self.request_name(loaded.run.facts.base_name, claim.name))
+            fill_folder(self._folders.root / claim.name, files)
+            self._add(adapter, form, claim.name)
+            yield partial(self._ask, self.request_name(base_name, claim.name))
         finally:
             self._folders.release(claim)
-            is_dropped = self._drop(claim.name)
-        if is_dropped:  # Only we knew its name, and our requests have ended.
-            shutil.rmtree(folder, ignore_errors=True)
+            self._drop(claim.name)
 
     def _ask(self, model: str, question: Question) -> Response:
         return ask_server(self.server, model, question, LOAD_SECONDS)
@@ -347,20 +353,30 @@ class RemoteEngine:
     def _drop(self, name: str) -> bool:
         """Never waits long and never fails: `_tidy` finishes what this leaves."""
         with self._folders.removing(name) as is_free:
-            try:
-                if is_free:
-                    self.server.call(self.unload_route, {"lora_name": name}, timeout=TIDY_SECONDS)
-            except UnavailableError as error:
-                log.debug("%s is to be unloaded later: %s", name, error.message)
-                return False
+            return not is_free or self._ask_to_unload(name)
+
+    def _ask_to_unload(self, name: str) -> bool:
+        """Whether the server answered."""
+        try:
+            response = self.server.call(
+                self.unload_route, {"lora_name": name}, timeout=TIDY_SECONDS
+            )
+        except UnavailableError as error:
+            log.debug("%s is to be unloaded later: %s", name, error.message)
+            return False
+        is_gone = response.status_code in (200, 404) or "not exist" in response.text
+        if self._run and is_gone:
+            self._run.half_unloaded.discard(name)
+        elif self._run:
+            self._run.half_unloaded.add(name)
         return True
 
-    def _tidy(self, listed: set[str], base: str) -> None:
+    def _tidy(self, run: _Run, listed: set[str]) -> None:
         """Unload what we no longer use, an earlier receiver's too, and delete what is safe to."""
-        for name in listed:
+        for name in listed | run.half_unloaded:
             if not self._drop(name):
                 break
         unused = self._folders.unused(listed)
         if unused:
-            for name in self.finished_with(unused, base):
+            for name in self.finished_with(unused, run.facts.base_name):
                 self._folders.delete(name)

@@ -1,31 +1,38 @@
-"""vLLM: its names for modules, its errors, and what it says of itself."""
+"""vLLM: the fastest form in which a server takes an adapter, and what its errors mean.
 
-import logging
+There are two routes. epaup's plugin maps the release's own file. Where the plugin is missing or
+unsure, vLLM's own loader reads a PEFT folder. Both get their modules from `lay_out`.
+"""
+
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
-from epaup.base.view import BaseView
-from epaup.errors import UnavailableError
+import msgspec
+
+from epaup.errors import RefusedError
 from epaup.lora import Module
-from epaup.lora.compatibility import is_in_tower
+from epaup.lora.compatibility import Verdict, is_in_tower
 from epaup.lora.experts import is_fused_experts
 from epaup.transport.inference.client import Response
 from epaup.transport.inference.routes import INFERENCE_ROUTES
 from epaup_rx.engines import vllm_families
+from epaup.base.view import BaseView
+from epaup_rx.engines.checks.structure import kind_of
 from epaup_rx.engines.checks.vetting import Vetted
 from epaup_rx.engines.convert import experts
 from epaup_rx.engines.convert.low_rank import Updates
+from epaup_rx.engines.convert.peft_folder import Files
+from epaup_rx.engines.convert.plan import Unmappable, buffer_of, make_plan
+from epaup_rx.engines.forms import Form, peft_form
 from epaup_rx.engines.protocol import EngineFacts
-from epaup_rx.engines.remote import ASK_SECONDS, RemoteEngine
+from epaup_rx.engines.remote import ASK_SECONDS, LOAD_SECONDS, RemoteEngine
+from epaup_rx.engines.vllm_setup import Setup, has_one_worker, read_setup
 from epaup_rx.engines.vllm_traffic import Traffic
+from epaup_rx.vllm_plugin import protocol as plugin
 
-log = logging.getLogger("epaup.engine")
-
-SETTLE_SECONDS = 5.0
-"""For a request that was accepted just before the unload to reach the scheduler."""
+_MIXED_FLAG = "--enable-mixed-moe-lora-format"
 
 _RANK_LIMIT = re.compile(r"greater than max_lora_rank (\d+)")
 _EXPERT_RANK_LIMIT = re.compile(r"above the MoE expert LoRA slot rank (\d+)")
@@ -43,27 +50,20 @@ class Vllm(RemoteEngine):
     )
     routes = INFERENCE_ROUTES
     takes_stop_tokens = True
-    _version = vllm_families.NEWEST
+    _setup: Setup
+    _base_name: str
 
     def more_facts(self, facts: EngineFacts) -> EngineFacts:
-        """It tells its settings only in its developer mode."""
-        said = self.server.call("/version", timeout=ASK_SECONDS)
-        self._version = vllm_families.read_version(
-            said.json()["version"] if said.is_success else ""
+        self._setup, self._base_name = read_setup(self.server), facts.base_name
+        self.load_route = Vllm.load_route if self._setup.plugin_problem else plugin.LOAD_ROUTE
+        lora = self._setup.settings.lora_config
+        return replace(
+            facts,
+            dtype=lora.lora_dtype and lora.lora_dtype.removeprefix("torch."),
+            max_lora_rank=lora.max_lora_rank,
+            max_loras=lora.max_loras,
+            logprobs_mode=self._setup.settings.model_config.logprobs_mode,
         )
-        try:
-            response = self.server.call("/server_info?config_format=json", timeout=3 * ASK_SECONDS)
-            config = response.json()["vllm_config"]
-            return replace(
-                facts,
-                dtype=config["lora_config"]["lora_dtype"].removeprefix("torch."),
-                max_lora_rank=config["lora_config"]["max_lora_rank"],
-                max_loras=config["lora_config"]["max_loras"],
-                logprobs_mode=config["model_config"].get("logprobs_mode"),
-            )
-        except (UnavailableError, ValueError, LookupError, TypeError) as error:
-            log.debug("%s does not tell its settings: %r", self.server.title, error)
-            return facts
 
     def module_name(self, base: BaseView, name: str) -> str:
         return vllm_families.module_name(base.config, name)
@@ -72,17 +72,17 @@ class Vllm(RemoteEngine):
         return experts.missing_projections([module.name for module in modules])
 
     def lay_out(self, base: BaseView, updates: Updates) -> Updates:
-        updates = experts.complete_fused(vllm_families.correct(base.config, self._version, updates))
-        if vllm_families.reads_fused_experts(base.config, self._version):
-            return updates
-        return experts.split_fused(updates, vllm_families.expert_projections(base.config))
+        corrected = vllm_families.correct(base.config, self._setup.version, updates)
+        return experts.complete_fused(corrected)
 
-    def load_options(self, base: BaseView, modules: Sequence[Module]) -> dict[str, Any]:
-        """It takes our word for the layout."""
-        has_fused = any(is_fused_experts(each.name) for each in modules)
-        if has_fused and vllm_families.reads_fused_experts(base.config, self._version):
-            return {"is_3d_lora_weight": True}
-        return {}
+    def choose_form(self, base: BaseView, adapter: Vetted) -> Form:
+        reason = self._setup.plugin_problem
+        if not reason:
+            try:
+                return self._plugins_form(base, adapter)
+            except Unmappable as doubt:
+                reason = f"the plugin stands down: {doubt}"
+        return self._own_form(base, adapter, reason)
 
     def is_fault_of(self, adapter: Vetted, response: Response) -> bool:
         """Every failure is a 500, and with tensor parallel it can be an earlier load's.
@@ -116,10 +116,60 @@ class Vllm(RemoteEngine):
 
     def finished_with(self, dropped: Mapping[str, float], base: str) -> Collection[str]:
         """It reads an adapter's folder again after evicting it, even once the name is unloaded."""
-        settled = {name: age for name, age in dropped.items() if age >= SETTLE_SECONDS}
-        if not settled:
-            return ()
-        return self._traffic.finished_with(settled, base)
+        if self._setup.plugin_problem:
+            return self._traffic.finished_with(dropped, base)
+        response = self.server.call(plugin.FREE_ROUTE, {"names": [*dropped]}, timeout=ASK_SECONDS)
+        return dropped.keys() & response.json()["names"] if response.is_success else ()
+
+    def _plugins_form(self, base: BaseView, adapter: Vetted) -> Form:
+        projections = None
+        if not self._setup.fuses_gate_and_up:
+            if base.config.get("model_type") == "gpt_oss":
+                raise Unmappable("this model's gate and up take turns, and its slots part them")
+            projections = vllm_families.expert_projections(base.config)
+
+        def convert(updates: Updates) -> Files:
+            buffer = buffer_of(updates)
+            plan = make_plan(self.lay_out(base, updates), buffer, projections)
+            return {plugin.WEIGHTS: buffer.data, plugin.PLAN: msgspec.json.encode(plan)}
+
+        plan = convert(adapter.updates())[plugin.PLAN]
+        assert isinstance(plan, bytes)
+        said = self.server.call(plugin.CHECK_ROUTE, {"plan": plan.decode()}, timeout=LOAD_SECONDS)
+        problem = said.json()["problem"] if said.is_success else f"it answers {said.status_code}"
+        if problem:
+            raise Unmappable(problem)
+        settings = {plugin.PLAN: plan}
+        return Form(Verdict("serves"), convert, settings, plugin.WEIGHTS, route="by the plugin")
+
+    def _own_form(self, base: BaseView, adapter: Vetted, reason: str) -> Form:
+        """vLLM takes our word for the experts' layout, and loads fused ones many times faster."""
+        lay_out, route = partial(self.lay_out, base), f"by its own loader ({reason})"
+        names = [each.name for each in adapter.structure.modules if is_fused_experts(each.name)]
+        if not names:
+            return peft_form(adapter, lay_out, route=route)
+        fused = peft_form(adapter, lay_out, route=route, load_options={"is_3d_lora_weight": True})
+        if vllm_families.reads_fused_experts(base.config, self._setup.version):
+            return fused
+        has_flag = self._setup.settings.lora_config.enable_mixed_moe_lora_format
+        # After a load that fails on several workers, vLLM mixes up their later answers.
+        if has_flag is None and has_one_worker(self.server, self._base_name):
+            has_flag = self._loads(adapter, fused, kind_of(names[0]))
+        if has_flag:
+            return fused
+        advice = _MIXED_FLAG if has_flag is False else f"{_MIXED_FLAG} and VLLM_SERVER_DEV_MODE=1"
+        route = f"by its own loader, expert by expert ({reason}; {advice} would help)"
+        projections = vllm_families.expert_projections(base.config)
+        return peft_form(
+            adapter, lambda updates: experts.split_fused(lay_out(updates), projections), route=route
+        )
+
+    def _loads(self, adapter: Vetted, form: Form, kind: str) -> bool:
+        try:
+            with self._trial(self._base_name, adapter, form, kind, is_active=False):
+                return True
+        except RefusedError:
+            return False
 
     @cached_property
     def _traffic(self) -> Traffic:

@@ -49,7 +49,8 @@ def upload(path: Path, start: int, end: int, device: torch.device) -> tuple[torc
     """The file's bytes from `start` to `end` on the device, and the route that they took."""
     stream = _side_stream(device)
     # Allocated for the side stream, the buffer need not wait for the kernels of running requests.
-    with torch.cuda.stream(stream):
+    # Without the device, leaving the stream would make a context on the thread's own, GPU 0.
+    with torch.cuda.device(device), torch.cuda.stream(stream):
         buffer = torch.empty(end - start, dtype=torch.uint8, device=device)
     route = copy_to_device(path, start, end, buffer.data_ptr(), device.index, stream.cuda_stream)
     # Once freed, it must not be handed out again while a model's kernels still read it.

@@ -60,7 +60,7 @@ def map_tensors(path: Path, device: str | torch.device = "cpu") -> Mapped:
     end = plan[-1].end if plan else layout.data_start
     runs = []
     with _needing_memory(path, target):
-        buffer, route = _load(path, origin, end, target)
+        buffer, route = load_bytes(path, origin, end, target)
         for run in plan:
             raw = buffer[run.start - origin : run.end - origin]
             if (run.start - origin) % run.dtype.itemsize:
@@ -69,6 +69,17 @@ def map_tensors(path: Path, device: str | torch.device = "cpu") -> Mapped:
                 route = route.removesuffix(", realigned") + ", realigned"
             runs.append(raw.view(run.dtype))
     return Mapped(layout, _views(plan, runs), route, runs)
+
+
+def load_bytes(path: Path, start: int, end: int, device: torch.device) -> tuple[Tensor, str]:
+    """A file's bytes from `start` to `end` on a device, and the route that they took."""
+    if device.type == "cuda" and not torch.version.hip and start < end:
+        return cuda.upload(path, start, end, device)
+    # Unlike Python's mmap, this keeps no descriptor open and cannot be closed under a tensor.
+    mapping = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8, device="cpu")
+    if device.type == "cpu":
+        return mapping[start:], "mapped"
+    return mapping[start:].to(device), "copied"
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -99,16 +110,6 @@ def _needing_memory(path: Path, device: torch.device) -> Iterator[None]:
             f"{path} could not be loaded on {device}: {reason}",
             "free some memory there, or load fewer adapters at once",
         ) from error
-
-
-def _load(path: Path, start: int, end: int, device: torch.device) -> tuple[Tensor, str]:
-    if device.type == "cuda" and not torch.version.hip and start < end:
-        return cuda.upload(path, start, end, device)
-    # Unlike Python's mmap, this keeps no descriptor open and cannot be closed under a tensor.
-    mapping = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8, device="cpu")
-    if device.type == "cpu":
-        return mapping, "mapped"
-    return mapping[start:].to(device), "copied"
 
 
 def _views(plan: list[_Run], runs: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -2,11 +2,17 @@
 
 import asyncio
 import json
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import WEIGHTS
 from epaup.transport.inference.request import ModelRequest
+from epaup_rx.engines.registry import open_engine
+from tests.receiver.engines import models
+from tests.receiver.engines.real import KEY
+
+PROMPT = list(range(60, 84))
+TOLERANCE = 2e-3
 
 
 def ask(engine, loaded, endpoint="completions", **request):
@@ -36,6 +42,28 @@ def relay(engine, loaded, path, **request):
     status, body = asyncio.run(run())
     assert status == 200, body
     return body
+
+
+def opened(spec, folder):
+    return closing(open_engine(spec, store=folder / "store", api_key=KEY))
+
+
+def distance(engine, loaded, model, name=None):
+    """The largest gap to PEFT among the top five log-probabilities, after three prompts."""
+    gaps, name = [], {} if loaded else {"model": name or engine.facts().base_name}
+    for length in (8, 16, 24):
+        status, body = ask(
+            engine, loaded, prompt=PROMPT[:length], max_tokens=1, logprobs=5, temperature=0, **name
+        )
+        assert status == 200, body
+        found = body["choices"][0]["logprobs"]
+        if "content" in found:
+            top = [entry["logprob"] for entry in found["content"][0]["top_logprobs"]]
+        else:
+            top = sorted(found["top_logprobs"][0].values(), reverse=True)
+        expected = models.logprobs(model, PROMPT[:length])[-1].topk(5).values.tolist()
+        gaps += [abs(a - b) for a, b in zip(top, expected, strict=True)]
+    return max(gaps)
 
 
 def live(engine, release):

@@ -142,6 +142,11 @@ class VllmStandIn(StandIn):
         super().__init__(*arguments, **options)
         self.running, self.waiting, self.has_metrics, self._series = [], 0, True, {}
         self.ranks, self.server_info, self.pools = 1, None, False
+        self._started = time.time()
+
+    def forget(self):
+        super().forget()
+        self._started = time.time()
         self.version = "0.32.0"
 
     def guard(self, path, key):
@@ -155,9 +160,12 @@ class VllmStandIn(StandIn):
         if path == "/version":
             return 200, {"version": self.version}
         if path.startswith("/metrics"):
-            return 200, self._metrics(path) if self.has_metrics else ""
+            started = f"process_start_time_seconds {self._started}\n"
+            return 200, started + (self._metrics(path) if self.has_metrics else "")
         if path.startswith("/server_info"):
             return (200, self.server_info) if self.server_info else (404, {"detail": "Not Found"})
+        if path.startswith("/v1/epaup/"):
+            return 404, {"detail": "Not Found"}
         if path == "/v1/load_lora_adapter":
             return self._load(body["lora_name"], body["lora_path"])
         if path == "/v1/unload_lora_adapter":
@@ -221,6 +229,7 @@ class SglangStandIn(StandIn):
         self.served_name = "served"
         self.idle, self._lock, self._ever = threading.Event(), threading.Lock(), {}
         self.idle.set()
+        self.fails_next_unload, self.half_unloaded = False, set()
 
     def guard(self, path, key):
         if path.endswith("_lora_adapter") and (not self.key or key != self.key):
@@ -252,11 +261,18 @@ class SglangStandIn(StandIn):
         self._ever.clear()
 
     def _unload(self, lora_name):
-        if not self.paths.pop(lora_name, None):
+        if not self.paths.pop(lora_name, None) and lora_name not in self.half_unloaded:
             raise ValueError(f"LoRA with name {lora_name} does not exist.")
         self.idle.wait()
+        if self.fails_next_unload:
+            self.fails_next_unload = False
+            self.half_unloaded.add(lora_name)
+            raise ValueError("a rank could not remove it")
+        self.half_unloaded.discard(lora_name)
 
     def _load(self, lora_name, lora_path):
+        if lora_name in self.half_unloaded:
+            raise ValueError(f"LoRA adapter '{lora_name}' has an incomplete unload.")
         if lora_name in self.paths:
             raise ValueError(f"Failed to load {lora_name} because it is already loaded")
         try:

@@ -13,18 +13,26 @@ from huggingface_hub import snapshot_download
 
 from epaup.base.view import BaseView
 from epaup.errors import InputError, RefusedError, UnavailableError
-from epaup_rx.engines import remote, vllm, vllm_traffic
+from epaup_rx.engines import remote, vllm_traffic
+from epaup.base.view import BaseView
 from epaup_rx.engines.registry import open_engine
 from tests.fleet import eventually
 from tests.receiver.engines import models
-from tests.receiver.engines.calls import ask, live, relay, rewrite
+from tests.receiver.engines.calls import (
+    PROMPT,
+    TOLERANCE,
+    ask,
+    distance,
+    live,
+    opened,
+    relay,
+    rewrite,
+)
 from tests.receiver.engines.models import adapter
 from tests.receiver.engines.real import KEY, RealVllm, llama_environment, needs_engines
 
 pytestmark = [needs_engines, pytest.mark.timeout(1800)]
 
-PROMPT = list(range(60, 84))
-TOLERANCE = 2e-3
 CASES = {
     **models.STYLES,
     "head": {"target_modules": ["lm_head"]},
@@ -72,28 +80,6 @@ def engine(request, base, tmp_path):
         where = models.save_gguf(base, tmp_path / "tiny.gguf")
     with opened(f"{request.param}={where}", tmp_path) as engine:
         yield engine
-
-
-def opened(spec, folder):
-    return contextlib.closing(open_engine(spec, store=folder / "store", api_key=KEY))
-
-
-def distance(engine, loaded, model):
-    """The largest gap to PEFT among the top five log-probabilities, after three prompts."""
-    gaps, name = [], {} if loaded else {"model": engine.facts().base_name}
-    for length in (8, 16, 24):
-        status, body = ask(
-            engine, loaded, prompt=PROMPT[:length], max_tokens=1, logprobs=5, temperature=0, **name
-        )
-        assert status == 200, body
-        found = body["choices"][0]["logprobs"]
-        if "content" in found:
-            top = [entry["logprob"] for entry in found["content"][0]["top_logprobs"]]
-        else:
-            top = sorted(found["top_logprobs"][0].values(), reverse=True)
-        expected = models.logprobs(model, PROMPT[:length])[-1].topk(5).values.tolist()
-        gaps += [abs(a - b) for a, b in zip(top, expected, strict=True)]
-    return max(gaps)
 
 
 def assert_equals_peft(engine, loaded, model, title):
@@ -185,7 +171,7 @@ def test_a_wrong_key_or_path_is_a_passing_failure(server, base, tmp_path):
 def test_a_direct_stream_outlives_unloading_and_eviction(
     engine, server, base, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(vllm, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(vllm_traffic, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(vllm_traffic, "BYTES_PER_SECOND", math.inf)
     first, *later = (adapter(base, tmp_path, seed)[1] for seed in (1, 2, 3, 4))
     loaded = live(engine, first)

@@ -111,10 +111,18 @@ def driver(tmp_path, monkeypatch):
     save_file(TENSORS, tmp_path / "file")
     mappings_of(tmp_path / "file")
     driver = StandInDriver(tmp_path / "file")
-    driver.events, current = [], []
+    driver.events, current, devices = [], [], []
+
+    @contextlib.contextmanager
+    def on_device(device):
+        devices.append(device)
+        yield
+        devices.pop()
 
     @contextlib.contextmanager
     def on_stream(stream):
+        # PyTorch leaves a stream by selecting the earlier device, which makes a context there.
+        assert devices == [torch.device(DEVICE)]
         current.append(stream.cuda_stream)
         yield
         current.pop()
@@ -124,7 +132,10 @@ def driver(tmp_path, monkeypatch):
         return torch.zeros(size, dtype=dtype)
 
     streams = SimpleNamespace(
-        stream=on_stream, default_stream=lambda d: ("main", d), current_stream=lambda d: ("main", d)
+        device=on_device,
+        stream=on_stream,
+        default_stream=lambda d: ("main", d),
+        current_stream=lambda d: ("main", d),
     )
     stand_in = SimpleNamespace(cuda=streams, empty=empty, uint8=torch.uint8)
     monkeypatch.setattr(cuda, "torch", stand_in)

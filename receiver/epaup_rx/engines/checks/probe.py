@@ -34,6 +34,8 @@ from epaup_rx.engines.convert.low_rank import Updates
 
 _TRIAL_RANK = 8
 _TRIAL_GAIN = 4.0  # How large its outputs are beside its inputs. A base's own are about 1.
+_TRIAL_SPREAD = 1 / 32  # Of its values, so that A x fits in 16 bits.
+_EXPERT_LAYERS = 4
 
 _BEYOND_ROUNDING = 0.25  # Of a log-probability. Batching alone moves a 16-bit model by less.
 _BEYOND_NOISE = 4.0
@@ -113,22 +115,36 @@ class Prober:
 
 
 def make_trial(updates: Updates, kind: str, is_active: bool = True) -> Updates:
-    """Modules of the same shapes, whose updates are large in this kind and zero elsewhere."""
-    random = np.random.default_rng(0)
+    """Modules of the same shapes, whose updates are large in this kind and zero elsewhere.
+
+    The factors are views of one buffer, as a file's are.
+    """
+    kept = _with_few_experts(updates, kind)
+    tried = {name for name in kept if is_active and kind_of(name) == kind}
+    ranks = {name: min(update.rank, _TRIAL_RANK) for name, update in kept.items()}
+    sizes = [ranks[n] * kept[n].experts * (kept[n].inputs + kept[n].outputs) for n in tried]
+    noise = np.random.default_rng(0).standard_normal(max(sizes, default=0), np.float32)
+    noise *= _TRIAL_SPREAD
+    zero = np.zeros((), np.float32)
     trial = {}
-    for name, update in updates.items():
-        is_tried = kind_of(name) == kind
-        if ".experts." in name and not is_tried:
-            continue  # There can be tens of thousands.
-        rank = min(update.rank, _TRIAL_RANK)
-        a = np.zeros((rank * update.experts, update.inputs), np.float32)
-        b = np.zeros((update.outputs, rank * update.experts), np.float32)
-        if is_tried and is_active:
-            inputs_summed = 1 if update.is_embedding else update.inputs
-            a = random.standard_normal(a.shape, np.float32) / math.sqrt(inputs_summed)
-            b = random.standard_normal(b.shape, np.float32) * (_TRIAL_GAIN / math.sqrt(rank))
-        trial[name] = replace(update, a=a, b=b, scale=1.0)
+    for name, update in kept.items():
+        width = ranks[name] * update.experts
+        a = np.broadcast_to(zero, (width, update.inputs))
+        b = np.broadcast_to(zero, (update.outputs, width))
+        if name in tried:
+            a, b = noise[: a.size].reshape(a.shape), noise[-b.size :].reshape(b.shape)
+        inputs_summed = 1 if update.is_embedding else update.inputs
+        scale = _TRIAL_GAIN / (_TRIAL_SPREAD**2 * math.sqrt(inputs_summed * ranks[name]))
+        trial[name] = replace(update, a=a, b=b, scale=scale)
     return trial
+
+
+def _with_few_experts(updates: Updates, kind: str) -> Updates:
+    """There can be tens of thousands. Even their own trial needs only a few layers of them."""
+    layers = {name: name.partition(".experts.")[0] for name in updates if ".experts." in name}
+    tried = dict.fromkeys(layer for name, layer in layers.items() if kind_of(name) == kind)
+    few = list(tried)[:_EXPERT_LAYERS]
+    return {name: up for name, up in updates.items() if name not in layers or layers[name] in few}
 
 
 def _answers_differ(kind: str, changed: Ask, unchanged: Ask) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from epaup.lora.experts import DOWN, GATE_UP, is_fused_experts
 from epaup_rx.engines.convert.low_rank import LowRank, Updates
@@ -10,7 +11,15 @@ NAMED = ("gate_proj", "up_proj", "down_proj")
 NUMBERED = ("w1", "w3", "w2")
 """The two ways in which models name an expert's gate, up and down projections."""
 
-_ONE_EXPERT = re.compile(r"(.*\.experts\.\d+)\.(\w+)")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
+
+
+class OneExpert(NamedTuple):
+    """The parts of the name of a module that one expert has to itself."""
+
+    parent: str
+    number: int
+    projection: str
 
 
 def complete_fused(updates: Updates) -> Updates:
@@ -26,39 +35,42 @@ def complete_fused(updates: Updates) -> Updates:
     return complete
 
 
-def split_fused(updates: Updates, projections: Sequence[str]) -> Updates:
-    """Give each expert a gate, an up and a down module, which `projections` name in that order.
+def by_projection(name: str, update: LowRank, projections: Sequence[str]) -> Updates:
+    """A fused parameter's update, by the names in `projections` of the gate, up and down.
 
     The gate is the first half of gate_up_proj's outputs, and both halves share one A.
     """
     gate, up, down = projections
+    if name.endswith(DOWN):
+        return {down: update}
+    half = update.outputs // 2
+    return {gate: update.rows(slice(half)), up: update.rows(slice(half, None))}
+
+
+def split_fused(updates: Updates, projections: Sequence[str]) -> Updates:
+    """Give each expert a module for each projection."""
     split = {}
     for name, update in updates.items():
         if not is_fused_experts(name):
             split[name] = update
             continue
         parent = name.rpartition(".")[0]
-        update = update.in_order()
-        all_a = update.a.reshape(update.experts, update.rank, update.inputs)
-        all_b = update.b.reshape(update.outputs, update.rank, update.experts)
-        half = update.outputs // 2
-        for expert in range(update.experts):
-            a, b = all_a[expert], all_b[:, :, expert]
-            if name.endswith(DOWN):
-                split[f"{parent}.{expert}.{down}"] = LowRank(a, b, update.scale)
-            else:
-                split[f"{parent}.{expert}.{gate}"] = LowRank(a, b[:half], update.scale)
-                split[f"{parent}.{expert}.{up}"] = LowRank(a, b[half:], update.scale)
+        for projection, part in by_projection(name, update, projections).items():
+            for number, (a, b) in enumerate(zip(*part.in_order().by_expert(), strict=True)):
+                split[f"{parent}.{number}.{projection}"] = LowRank(a, b, update.scale)
     return split
+
+
+def one_expert(name: str) -> OneExpert | None:
+    match = _ONE_EXPERT.fullmatch(name)
+    return OneExpert(match[1], int(match[2]), match[3]) if match else None
 
 
 def missing_projections(names: Sequence[str]) -> list[str]:
     """Of the experts that have modules of their own, the projections that are not adapted."""
     wanted = {}
-    for name in names:
-        match = _ONE_EXPERT.fullmatch(name)
-        if match:
-            siblings = NUMBERED if match[2] in NUMBERED else NAMED
-            wanted.update(dict.fromkeys(f"{match[1]}.{sibling}" for sibling in siblings))
+    for parent, number, projection in filter(None, map(one_expert, names)):
+        siblings = NUMBERED if projection in NUMBERED else NAMED
+        wanted.update(dict.fromkeys(f"{parent}.{number}.{sibling}" for sibling in siblings))
     present = set(names)
     return [name for name in wanted if name not in present]

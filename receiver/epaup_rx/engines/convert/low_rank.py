@@ -30,16 +30,17 @@ class LowRank:
 
     @property
     def inputs(self) -> int:
-        return int(self.a.shape[1])
+        return int(self.a.shape[1]) if self.input_order is None else len(self.input_order)
 
     @property
     def outputs(self) -> int:
-        return len(self.b)
+        return len(self.b if self.output_order is None else self.output_order)
 
     def zeros(self, outputs: int, inputs: int, experts: int = 1) -> "LowRank":
         """No update, for a module of another shape, at this one's rank and scale."""
-        a = np.zeros((self.rank * experts, inputs), self.a.dtype)
-        b = np.zeros((outputs, self.rank * experts), self.a.dtype)
+        zero = np.zeros((), self.a.dtype)
+        a = np.broadcast_to(zero, (self.rank * experts, inputs))
+        b = np.broadcast_to(zero, (outputs, self.rank * experts))
         return LowRank(a, b, self.scale, experts)
 
     @property
@@ -51,6 +52,18 @@ class LowRank:
         a = self.a if self.input_order is None else self.a[:, self.input_order]
         b = self.b if self.output_order is None else self.b[self.output_order]
         return replace(self, a=a, b=b, output_order=None, input_order=None)
+
+    def rows(self, part: slice) -> "LowRank":
+        """The update of some of the outputs."""
+        if self.output_order is None:
+            return replace(self, b=self.b[part])
+        return replace(self, output_order=self.output_order[part])
+
+    def by_expert(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Views of A as (experts, rank, inputs) and of B as (experts, outputs, rank)."""
+        a = self.a.reshape(self.experts, self.rank, -1)
+        b = self.b.reshape(-1, self.rank, self.experts)
+        return a, b.transpose(2, 0, 1)
 
     def at(self, rank: int, scale: float) -> "LowRank":
         """The same update at a rank that is no lower, and at another scale."""

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 from epaup import lora
@@ -10,32 +11,35 @@ from epaup.lora import CONFIG, WEIGHTS
 from epaup.lora.experts import DOWN, GATE_UP
 from epaup_rx.engines.convert.low_rank import LowRank, Updates
 
-
-def link_folder(source: Path, folder: Path) -> None:
-    """An adapter's two files as they are."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in (WEIGHTS, CONFIG):
-        _place(folder / name, source / name)
+Files = Mapping[str, FileData]
 
 
-def write_folder(updates: Updates, folder: Path, saved: Path | None = None) -> None:
-    """`saved` is a file that holds just these updates. It is linked, unless they must change."""
-    rank = max(update.rank for update in updates.values())
-    scale = max((update.scale for update in updates.values()), key=abs)
-    is_uniform = all((each.rank, each.scale) == (rank, scale) for each in updates.values())
-    folder.mkdir(parents=True, exist_ok=True)
-    if saved and is_uniform:
-        _place(folder / WEIGHTS, saved)
-    else:
-        tensors = {}
-        for name, update in updates.items():
-            a_key, b_key = _keys(name, update)
-            plain = update.in_order().at(rank, scale)
-            tensors[a_key] = plain.a
-            tensors[b_key] = plain.b
-        _place(folder / WEIGHTS, write_tensors(tensors))
+def peft_files(updates: Updates) -> Files:
+    rank, scale = _rank_and_scale(updates)
+    tensors = {}
+    for name, update in updates.items():
+        a_key, b_key = keys_of(name, update)
+        plain = update.in_order().at(rank, scale)
+        tensors[a_key] = plain.a
+        tensors[b_key] = plain.b
+    return {WEIGHTS: write_tensors(tensors), CONFIG: peft_config(updates)}
+
+
+def peft_config(updates: Updates) -> bytes:
+    rank, scale = _rank_and_scale(updates)
     config = lora.plain_config(rank, scale * rank, {_target(name) for name in updates})
-    _place(folder / CONFIG, json.dumps(config, indent=2).encode())
+    return json.dumps(config, indent=2).encode()
+
+
+def is_uniform(updates: Updates) -> bool:
+    return len({(update.rank, update.scale) for update in updates.values()}) == 1
+
+
+def fill_folder(folder: Path, files: Files) -> None:
+    """A file on disk is linked."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        _place(folder / name, content)
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -45,7 +49,7 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def _keys(name: str, update: LowRank) -> tuple[str, str]:
+def keys_of(name: str, update: LowRank) -> tuple[str, str]:
     """Where PEFT saves a module's A and B."""
     stem = lora.PREFIX + name
     if update.is_embedding:
@@ -55,6 +59,11 @@ def _keys(name: str, update: LowRank) -> tuple[str, str]:
     elif name.endswith(DOWN):
         stem = stem.removesuffix(DOWN) + ".experts"
     return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
+
+
+def _rank_and_scale(updates: Updates) -> tuple[int, float]:
+    rank = max(update.rank for update in updates.values())
+    return rank, max((update.scale for update in updates.values()), key=abs)
 
 
 def _target(name: str) -> str:

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from epaup_rx.engines import vllm, vllm_traffic
+from epaup_rx.engines import vllm_traffic
 from epaup_rx.engines.registry import open_engine
 from tests.receiver.engines import models
 from tests.receiver.engines.standins import SglangStandIn, VllmStandIn
@@ -25,7 +25,7 @@ def kind():
 
 @pytest.fixture
 def server(kind, base, monkeypatch):
-    monkeypatch.setattr(vllm, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(vllm_traffic, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(vllm_traffic, "BYTES_PER_SECOND", math.inf)
     with STAND_INS[kind](base, key="key") as server:
         yield server

@@ -121,18 +121,58 @@ def test_the_metric_that_grows_is_read_rarely(engine, server, make, tmp_path, mo
     assert len(list((tmp_path / "store/engine").iterdir())) == 1
 
 
-def test_with_data_parallel_a_folder_waits_for_idle_ranks_or_long_enough(
-    engine, server, make, monkeypatch
-):
+@pytest.mark.parametrize(
+    "state",
+    [
+        {"ranks": 2, "running": ["named by one rank only"]},
+        {"running": ["other"], "waiting": 1},
+        {"has_metrics": False},
+    ],
+)
+def test_no_folder_goes_for_its_age_alone(engine, server, make, monkeypatch, caplog, state):
+    monkeypatch.setattr(vllm_traffic, "LONG_SECONDS", 0)
     loaded = engine.load(make())
     folder = Path(server.paths[loaded.name])
     engine.unload(loaded)
-    server.ranks, server.running = 2, ["named by one rank only"]
-    engine.lost([])
-    assert folder.exists()
-    monkeypatch.setattr(vllm_traffic, "LONGEST_REQUEST_SECONDS", 0)
+    vars(server).update(state)
+    for _ in range(3):
+        engine.lost([])
+    assert folder.exists() and caplog.text.count("old adapters stay on disk") == 1
+    server.forget()
     engine.lost([])
     assert not folder.exists()
+
+
+@pytest.mark.parametrize("kind", ["sglang"])
+@pytest.mark.parametrize("receivers", [1, 2])
+def test_a_version_whose_unload_failed_can_come_back(connect, server, make, receivers):
+    release, engine = make(), connect()
+    loaded = engine.load(release)
+    server.fails_next_unload = True
+    engine.unload(loaded)
+    assert server.half_unloaded == {loaded.name}
+    if receivers == 1:
+        engine.lost([])
+    else:
+        engine = connect()
+        with pytest.raises(UnavailableError, match="incomplete unload"):
+            engine.load(release)
+    assert not server.half_unloaded
+    assert ask(engine, live(engine, release))[1]["adapter"] == loaded.name
+
+
+@pytest.mark.parametrize(
+    ("greeting", "reason"),
+    [
+        ({"problem": "it does not know vLLM 0.99.0"}, "does not know vLLM 0.99.0"),
+        ({"protocol": 0}, "install the same epaup"),
+        ("<html>", "install the same epaup"),
+    ],
+)
+def test_a_plugin_that_stands_down_leaves_vllms_own_loader(engine, server, make, greeting, reason):
+    server.faults["/v1/epaup/settings"] = 200, greeting
+    loaded = live(engine, make())
+    assert "by its own loader" in loaded.detail and reason in loaded.detail
 
 
 def test_another_base_is_told_before_any_weights_are_here(connect, base, tmp_path):
