@@ -50,7 +50,8 @@ export PYTHONPATH="$site:.:transmitter:receiver:proto" PYTHONUNBUFFERED=1 HF_HUB
 status=0
 if [[ $part == all || $part == tests ]]; then
     PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest --noconftest -p pytest_timeout -q \
-        tests/receiver/mapping/test_gpu.py tests/transmitter/read/test_live_gpu.py "$@" || status=$?
+        tests/receiver/mapping/test_gpu.py tests/transmitter/read/test_live_gpu.py \
+        tests/receiver/vllm_plugin/test_views.py "$@" || status=$?
 fi
 if [[ $part == all || $part == load ]]; then
     "$python" -m benchmarks.cuda "$@" || status=$?

@@ -138,6 +138,10 @@ class RemoteEngine:
         """Add what the server tells elsewhere than in its list of models."""
         return facts
 
+    def base_changes(self) -> tuple[str | None, Mapping[str, Any] | None]:
+        """The base's revision and the overrides of its config, as far as `more_facts` learned."""
+        return None, None
+
     def module_name(self, base: BaseView, name: str) -> str:
         """What the server calls a module."""
         return name
@@ -286,8 +290,8 @@ class RemoteEngine:
         return base, ours
 
     def _describe(self, card: Mapping[str, Any], source: str) -> _Run:
-        base = describe_base(source, card["id"])
         facts = self.more_facts(EngineFacts(card["id"], source, card.get("max_model_len")))
+        base = describe_base(source, card["id"], *self.base_changes())
         needs = EngineNeeds(self.kind, partial(self.module_name, base), self.needs_zeros)
         vetter = Vetter(needs, base, self._allow_base_mismatch)
         return _Run(base, facts, vetter)

@@ -8,9 +8,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import msgspec
 
+from epaup.base.view import BaseView
 from epaup.errors import RefusedError
 from epaup.lora import Module
 from epaup.lora.compatibility import Verdict, is_in_tower
@@ -18,7 +20,6 @@ from epaup.lora.experts import is_fused_experts
 from epaup.transport.inference.client import Response
 from epaup.transport.inference.routes import INFERENCE_ROUTES
 from epaup_rx.engines import vllm_families
-from epaup.base.view import BaseView
 from epaup_rx.engines.checks.structure import kind_of
 from epaup_rx.engines.checks.vetting import Vetted
 from epaup_rx.engines.convert import experts
@@ -64,6 +65,10 @@ class Vllm(RemoteEngine):
             max_loras=lora.max_loras,
             logprobs_mode=self._setup.settings.model_config.logprobs_mode,
         )
+
+    def base_changes(self) -> tuple[str | None, Mapping[str, Any] | None]:
+        model = self._setup.settings.model_config
+        return model.revision, model.hf_overrides if isinstance(model.hf_overrides, dict) else None
 
     def module_name(self, base: BaseView, name: str) -> str:
         return vllm_families.module_name(base.config, name)

@@ -1,5 +1,6 @@
 """What a vLLM server says of how it was started, and whether epaup's plugin runs in it."""
 
+import json
 import logging
 import re
 from dataclasses import dataclass
@@ -27,16 +28,14 @@ class Setup:
 
 
 def read_setup(server: Upstream) -> Setup:
-    said = server.call("/version", timeout=ASK_SECONDS)
-    found = re.search(r'"version":\s*"([^"]*)', said.text)
+    found = re.search(r'"version":\s*"([^"]*)', _ask(server, "/version"))
     version = read_version(found[1] if found else "")
-    # Its workers answer this between two steps, and a first step can take long.
-    response = server.call(SETTINGS_ROUTE, timeout=LOAD_SECONDS)
-    if response.status_code == 404:
+    said = _ask(server, SETTINGS_ROUTE)
+    if not said:
         problem = "no plugin: pip install epaup beside vLLM"
         return Setup(version, _developer_settings(server), problem)
     try:
-        greeting = msgspec.json.decode(response.content, type=Greeting)
+        greeting = msgspec.json.decode(said, type=Greeting)
     except msgspec.DecodeError:
         greeting = None
     if greeting is None or greeting.protocol != PROTOCOL:
@@ -58,9 +57,20 @@ def has_one_worker(server: Upstream, base: str) -> bool:
 
 def _developer_settings(server: Upstream) -> Settings:
     """Without the plugin, vLLM tells these only in its developer mode."""
+    said = _ask(server, "/server_info?config_format=json")
     try:
-        response = server.call("/server_info?config_format=json", timeout=3 * ASK_SECONDS)
-        return msgspec.convert(response.json()["vllm_config"], Settings)
-    except (UnavailableError, ValueError, LookupError, TypeError, msgspec.MsgspecError) as error:
+        return msgspec.convert(json.loads(said)["vllm_config"], Settings)
+    except (ValueError, LookupError, TypeError, msgspec.MsgspecError) as error:
         log.debug("%s does not tell its settings: %r", server.title, error)
         return Settings()
+
+
+def _ask(server: Upstream, route: str) -> str:
+    """Empty if the server has no such route, or a proxy before it passes only those that it knows."""
+    try:
+        # The plugin's workers answer between two steps, and a first step can take long.
+        response = server.call(route, timeout=LOAD_SECONDS)
+    except UnavailableError:
+        server.call("/v1/models", timeout=ASK_SECONDS)  # Raises if the server itself is away.
+        return ""
+    return response.text if response.is_success else ""

@@ -142,12 +142,11 @@ class VllmStandIn(StandIn):
         super().__init__(*arguments, **options)
         self.running, self.waiting, self.has_metrics, self._series = [], 0, True, {}
         self.ranks, self.server_info, self.pools = 1, None, False
-        self._started = time.time()
+        self.version, self._started = "0.32.0", time.time()
 
     def forget(self):
         super().forget()
         self._started = time.time()
-        self.version = "0.32.0"
 
     def guard(self, path, key):
         if self.key and path.startswith("/v1") and key != self.key:

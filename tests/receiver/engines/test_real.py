@@ -14,7 +14,6 @@ from huggingface_hub import snapshot_download
 from epaup.base.view import BaseView
 from epaup.errors import InputError, RefusedError, UnavailableError
 from epaup_rx.engines import remote, vllm_traffic
-from epaup.base.view import BaseView
 from epaup_rx.engines.registry import open_engine
 from tests.fleet import eventually
 from tests.receiver.engines import models
@@ -143,7 +142,7 @@ def test_another_base_of_the_same_shape_is_refused(engine, tmp_path):
 
 @only_vllm
 def test_the_probe_catches_names_that_vllm_ignores(engine, base, tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "describe_base", lambda *names: BaseView(names))
+    monkeypatch.setattr(remote, "describe_base", lambda *names: BaseView(names[:2]))
     release = adapter(base, tmp_path)[1]
     rewrite(release, lambda key, tensor: (key.replace(".layers.", ".blocks."), tensor))
     with pytest.raises(RefusedError, match=r"as the base model does|did not load"):

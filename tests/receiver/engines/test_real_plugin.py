@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from epaup.errors import RefusedError
 from epaup.lora import CONFIG, WEIGHTS
 from epaup_rx.engines import vllm_traffic
 from epaup_rx.vllm_plugin import protocol
@@ -224,7 +225,7 @@ def test_its_routes_need_the_key_and_survive_bad_input(engine, server, base, tmp
 
 @pytest.mark.parametrize(
     "flags",
-    [(), (MIXED,), TWO, (*TWO, "--enable-expert-parallel"), ("--pipeline-parallel-size", "2")],
+    [(), (MIXED,), TWO, (*TWO, "--enable-expert-parallel")],
     ids=lambda flags: " ".join(flags) or "alone",
 )
 def test_experts_are_mapped_fused_or_one_by_one(forks, mixture, tmp_path, flags):
@@ -239,6 +240,27 @@ def test_experts_are_mapped_fused_or_one_by_one(forks, mixture, tmp_path, flags)
             loaded = live(engine, release)
             assert_equals_peft(engine, loaded, model)
             assert_maps_its_own_file(server, loaded, release, workers=2 if "2" in flags else 1)
+
+
+def test_the_stages_of_a_pipeline_each_take_their_own_layers(forks, base, tmp_path):
+    """The CPU build loads into a pipeline, but cannot answer from one."""
+    release, flags = models.adapter(base, tmp_path)[1], ("--pipeline-parallel-size", "2")
+    with (
+        RealVllm(base, tmp_path / "log", *flags, launch=forks.launch) as server,
+        opened(f"vllm={server.url}", tmp_path) as engine,
+    ):
+        assert_maps_its_own_file(server, engine.load(release), release, workers=2)
+
+
+def test_a_base_that_vllm_was_told_to_change_is_another_base(forks, base, tmp_path):
+    rope = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}}
+    flags = ("--hf-overrides", json.dumps(rope))
+    with (
+        RealVllm(base, tmp_path / "log", *flags, launch=forks.launch) as server,
+        opened(f"vllm={server.url}", tmp_path) as engine,
+        pytest.raises(RefusedError, match="rope"),
+    ):
+        engine.load(models.adapter(base, tmp_path)[1])
 
 
 def test_a_failed_load_on_two_workers_does_not_unsettle_the_plugin(forks, base, tmp_path):

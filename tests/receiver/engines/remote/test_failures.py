@@ -175,6 +175,12 @@ def test_a_plugin_that_stands_down_leaves_vllms_own_loader(engine, server, make,
     assert "by its own loader" in loaded.detail and reason in loaded.detail
 
 
+def test_a_proxy_that_forbids_routes_it_does_not_know_is_no_fault(engine, server, make):
+    for route in ("/version", "/v1/epaup/settings"):
+        server.faults[route] = 403, "Forbidden"
+    assert "no plugin" in live(engine, make()).detail
+
+
 def test_another_base_is_told_before_any_weights_are_here(connect, base, tmp_path):
     other = identify_saved(str(models.save_model(tmp_path / "other" / "tiny", seed=1))).base
     connect().check_base(identify_saved(str(base)).base)
