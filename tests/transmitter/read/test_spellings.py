@@ -188,6 +188,29 @@ def test_modules_that_are_called_lora_are_served(tmp_path):
         torch.testing.assert_close(served(x), model(x))
 
 
+class Forwarding(torch.nn.ModuleDict):
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(self._modules.get("policy"), name)
+
+
+def test_any_level_of_a_peft_model_or_of_a_wrapper_that_poses_as_it_is_published(plain, tmp_path):
+    policy = trained(plain.load_base(), lora())
+    posing = holding(policy=policy)
+    posing.peft_config = policy.peft_config
+    for source in (
+        policy.base_model,
+        policy.get_base_model(),
+        posing,
+        Forwarding({"policy": policy}),
+    ):
+        assert_answers_as(policy, read_adapter(source), plain, tmp_path)
+    with pytest.raises(InputError, match=r"trains head\.weight outside"):
+        read_adapter(Forwarding({"policy": policy, "head": torch.nn.Linear(64, 1)}))
+
+
 def holding(**parts):
     return torch.nn.ModuleDict(parts)
 

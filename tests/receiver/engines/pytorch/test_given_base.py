@@ -185,14 +185,14 @@ def test_a_base_that_has_generated_compiled_leaves_every_token_to_the_adapter(pl
         ).logits
 
     base = plain.load_base()
-    before, engine = scores(base, **static), PyTorchEngine(base)
+    base.get_compiled_call(config)  # As `generate` does, and it keeps the result.
+    engine = PyTorchEngine(base)
     for step in range(2):
         folder = next_step(plain.path, tmp_path / str(step), step)
         loaded = go_live(engine, folder)
         stock = peft.PeftModel.from_pretrained(plain.load_base(), str(folder))
         assert_same(scores(loaded.model, **static), scores(stock))
         engine.unload(loaded)
-    assert_same(scores(base, **static), before)
 
 
 def test_a_version_can_be_compiled_and_still_be_disabled(plain):

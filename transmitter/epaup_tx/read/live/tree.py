@@ -62,11 +62,14 @@ def layers_around(source: Any) -> list[Any]:
     while True:
         children = getattr(layers[-1], "_modules", {})
         inner = [name for name in _OUTER_NAMES if name in children][:1]
-        if not inner and not _has_adapter(layers[-1]):
+        if not inner and not hasattr(type(layers[-1]), "peft_config"):  # As a PeftModel has.
+            # A wrapper may have taken its child's config. A whole model is not walked for that.
+            is_shallow = _has_adapter(layers[-1])
             inner = [
                 name
                 for name, child in children.items()
-                if child is not None and any(map(_has_adapter, child.modules()))
+                if child is not None
+                and any(map(_has_adapter, [child] if is_shallow else child.modules()))
             ]
         if len(inner) > 1:
             raise InputError(
@@ -97,7 +100,11 @@ def unwrap(source: Any) -> Any:
 
 
 def _has_adapter(module: Any) -> bool:
-    return isinstance(getattr(module, "peft_config", None), Mapping)
+    """Of its own: a wrapper may pass on whatever it is asked for."""
+    is_own = "peft_config" in getattr(module, "__dict__", ()) or hasattr(
+        type(module), "peft_config"
+    )
+    return is_own and isinstance(module.peft_config, Mapping)
 
 
 def _trained_beside(outer: Module, inner: Module) -> list[str]:
@@ -110,9 +117,10 @@ def _trained_beside(outer: Module, inner: Module) -> list[str]:
 
 
 def active_adapter(model: Any) -> str:
-    names = model.active_adapters
-    if callable(names):  # It is a method of transformers' models.
-        names = names()
+    names = getattr(model, "active_adapters", None)
+    if not isinstance(names, list):  # It is no PeftModel, so only PEFT's layers know.
+        layers = (module for module in model.modules() if "merged_adapters" in vars(module))
+        names = next((layer.active_adapters for layer in layers), [])
     if len(names) != 1:
         raise InputError(f"the model has {len(names)} active adapters", "set_adapter() to one")
     return str(names[0])
