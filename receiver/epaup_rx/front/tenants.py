@@ -12,11 +12,14 @@ from epaup.names import digest_of
 from epaup.transport.inference.access import Caller
 from epaup.transport.inference.request import ModelRequest
 
-# These take up another request's state, or run the client's own code in the engine.
+# These take up another request's state, or run the client's own code in the engine. When SGLang
+# aborts a request, it aborts every other whose `rid` begins with that one's.
 _OPERATORS_FIELDS = (
     "kv_transfer_params",
     "ec_transfer_params",
     "session_params",
+    "bootstrap_room",
+    "rid",
     "custom_logit_processor",
 )
 
@@ -54,7 +57,7 @@ def _check_fields(request: ModelRequest) -> None:
     sampling = _object_in(request, "sampling_params")
     for place in (request, _object_in(request, "vllm_xargs"), _object_in(sampling, "extra_args")):
         for key in _OPERATORS_FIELDS:
-            if place.get(key):
+            if place.get(key) not in (None, {}):
                 raise ScopeError(f"{key} needs an API key that may use every name", "leave it out")
 
 

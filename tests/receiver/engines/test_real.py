@@ -327,6 +327,17 @@ def test_adapters_come_back_after_llama_server_dies(engine, base, tmp_path):
 
 
 @only_llama
+def test_a_salted_request_learns_nothing_from_the_prompt_cache(engine, base, tmp_path):
+    loaded = live(engine, adapter(base, tmp_path)[1])
+
+    def cached(**salt):
+        return ask(engine, loaded, prompt=PROMPT, max_tokens=1, **salt)[1]["timings"]["cache_n"]
+
+    cached()
+    assert cached() > 0 and cached(cache_salt="another key's") == 0
+
+
+@only_llama
 def test_a_client_cannot_pick_another_adapter(engine, base, tmp_path):
     _, second = (live(engine, adapter(base, tmp_path, seed)[1]) for seed in (1, 2))
     request = {"prompt": PROMPT, "max_tokens": 16, "temperature": 0}

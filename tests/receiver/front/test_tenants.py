@@ -272,6 +272,8 @@ def test_what_an_engine_caches_by_a_clients_id_is_kept_apart_by_key(platform):
         {"vllm_xargs": {"ec_transfer_params": "x"}},
         {"sampling_params": {"extra_args": {"kv_transfer_params": {"remote_block_ids": [1]}}}},
         {"session_params": {"id": "1"}},
+        {"bootstrap_room": 0},
+        {"rid": ""},
     ],
 )
 def test_only_an_operator_may_take_up_another_requests_state(platform, fields):

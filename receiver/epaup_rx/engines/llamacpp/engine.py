@@ -156,6 +156,8 @@ class LlamaCpp:
                 )
             self._answering[server] += 1
         request = request.with_fields(lora=server.choice(loaded.file if loaded else None))
+        if request.get("cache_salt"):  # llama-server has no salt, so keys would share its cache.
+            request = request.with_fields(cache_prompt=False)
         return await server.upstream.forward(request, label, partial(self._answered, server))
 
     def close(self) -> None:
