@@ -116,11 +116,13 @@ class Template:
         return self.run([_with_text_arguments(message) for message in fitted], variables)
 
     def _fit(self, message: Message) -> Message:
-        content = message["content"]
-        if isinstance(content, str):
-            content = [_part(content)] if self._needs_parts else content
-        elif message["role"] == "tool" or not self._reads_parts:
-            content = text_of(message)
+        content, text = message["content"], text_of(message)
+        is_listed = isinstance(content, list) or (not content and "tool_calls" in message)
+        # Some templates read parts from only these roles, and print the list for any other.
+        if is_listed and message["role"] in ("user", "assistant") and self._reads_parts:
+            content = content or []
+        else:
+            content = [_part(text)] if self._needs_parts else text
         if "reasoning_content" in message:
             message = message | {"reasoning": message["reasoning_content"]}
         return message | {"content": content}

@@ -216,10 +216,11 @@ def test_replies_past_the_length_are_counted_as_cut(taught, caplog):
 def test_an_answer_marked_as_bad_is_not_learned(taught, caplog, tmp_path):
     records = [{"prompt": "a", "completion": t, "label": t == "good"} for t in ("good", "bad")]
     assert taught(records) == taught(records, columns=["prompt", "completion"]) == ["a«good<eos>»"]
-    assert "left out 1" in caplog.text
+    assert "left out for their label or weight: 1" in caplog.text
     (tmp_path / "a.csv").write_text("prompt,completion,kto_tag\na,good,TRUE\na,bad,FALSE\n")
     assert [example.text for example in read_examples(tmp_path / "a.csv")] == ["good"]
-    assert taught({"text": "a review", "label": False}) == ["«a review<eos>»"]
+    for name in ("text", "review"):  # Here the label is a class.
+        assert taught({name: "dull", "label": False}, columns=[name]) == ["«dull<eos>»"]
 
 
 def test_whatever_is_ignored_is_named_once(taught, caplog):
@@ -235,6 +236,11 @@ def test_columns_leave_out_what_would_be_refused(taught, caplog):
     record = {"prompt": "a", "chosen": turns("a", "b"), "rejected": turns("a", "c"), "label": 3}
     assert taught(record, columns=["prompt", "chosen"]) == ["<user>a<end><assistant>«b<end>»"]
     assert "['label', 'rejected']" in caplog.text
+    assert taught({"history": "a", "plan": "b"}, columns=["history", "plan"]) == ["a«b<eos>»"]
+    chats = [{"tools": tools, "talk": turns("a", "b")} for tools in ([WEATHER], None)]
+    assert taught(chats, columns=["tools", "talk"]) == [
+        f"{tools}<user>a<end><assistant>«b<end>»" for tools in ("<tool>weather", "")
+    ]
 
 
 @pytest.mark.parametrize(

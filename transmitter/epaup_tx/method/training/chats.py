@@ -92,6 +92,11 @@ class _Format:
 
     def __init__(self, tokenizer: Any, tools: Any) -> None:
         self.template: Template = template_of(tokenizer, tools)
+        if not tokenizer.is_fast:
+            raise InputError(
+                "the base's tokenizer cannot say where in a chat each token is",
+                "use a base that has a tokenizer.json, or give prompt and completion",
+            )
         self.end_token: str = tokenizer.eos_token or ""
         self.added_tokens: list[str] = list(tokenizer.get_added_vocab())
         self.ending = self.end_token

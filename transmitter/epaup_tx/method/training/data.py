@@ -44,7 +44,7 @@ def read_examples(path: Path, columns: Sequence[str] = ()) -> list[Example]:
     if reader.ignored:
         log.warning("%s: these fields are ignored: %.500s", path, sorted(reader.ignored))
     if reader.unwanted:
-        log.warning("%s: left out %d that a label or a weight marks as bad", path, reader.unwanted)
+        log.warning("%s: records left out for their label or weight: %d", path, reader.unwanted)
     if not examples:
         raise InputError(f"{path} holds no examples", "give a file with some text to learn")
     return examples

@@ -103,7 +103,11 @@ class RecordReader:
         return examples
 
     def _of_chats(self, fields: Mapping[str, Any]) -> list[str]:
-        return [name for name in _OF_CHATS if fields.get(name) and name in (self.asked or [name])]
+        found = [name for name in _OF_CHATS if fields.get(name)]
+        if not self.asked:
+            return found
+        # A column of plain text that the user chose is part of the prompt, whatever its name.
+        return [n for n in found if n in self.asked and str(fields[n]).lstrip()[:1] in ("[", "{")]
 
     def _example(self, place: str, fields: dict[str, Any], all_chats: bool) -> Example | None:
         """Nothing, if the record is blank or is not to be learned."""
@@ -116,16 +120,16 @@ class RecordReader:
         names = self.pick(unused) or self.pick(fields)
         if not names:
             raise InputError(f"its fields are {list(fields)!r:.200}", self.hint)
-        used = {
-            name: unused.pop(name, "") for name in dict.fromkeys(names + self._of_chats(fields))
-        }
-        names = [name for name in names if name not in _OF_CHATS] or names
-        if names != ["text"] and self._is_rejected(unused):
-            self.unwanted += 1
-            return None
+        of_chats = self._of_chats(fields)
+        used = {name: unused.pop(name, "") for name in dict.fromkeys(names + of_chats)}
+        names = [name for name in names if name not in of_chats] or names
         is_listed = any(isinstance(used[name], list | dict) for name in names if name != "text")
         is_pair = len(set(names) - set(SYSTEM_FIELDS)) > 1
-        if names[-1] in CHAT_FIELDS or is_listed or (all_chats and is_pair):
+        is_chat = names[-1] in CHAT_FIELDS or is_listed or (all_chats and is_pair)
+        if (is_pair or is_chat) and self._is_rejected(unused):
+            self.unwanted += 1
+            return None
+        if is_chat:
             example = self._chat(place, names, used, unused)
         else:
             example = _continuation(place, names, used)
@@ -150,8 +154,10 @@ class RecordReader:
     def _chat(
         self, place: str, names: list[str], used: dict[str, Any], unused: dict[str, Any]
     ) -> Example | None:
-        *asking, last = [name for name in names if name not in SYSTEM_FIELDS]
-        history = _history(used.get("history") or [])
+        *asking, last = [name for name in names[:-1] if name not in SYSTEM_FIELDS] + names[-1:]
+        asking = [name for name in asking if used[name] != ""]
+        options = {name: value for name, value in used.items() if name not in names}
+        history = _history(options.get("history") or [])
         prompt, answer = _prompt(asking, used), _turns(last, used[last], "assistant")
         rival = next((name for name in _ANSWERS if name in unused), None)
         if rival and not self.asked and answer[-1]["role"] != "assistant":
@@ -173,9 +179,9 @@ class RecordReader:
             self.unwanted += 1
             return None
         variables = read_variables(
-            decoded("chat_template_kwargs", used.get("chat_template_kwargs") or {})
+            decoded("chat_template_kwargs", options.get("chat_template_kwargs") or {})
         )
-        if tools := as_functions("tools", used.get("tools") or used.get("functions") or []):
+        if tools := as_functions("tools", options.get("tools") or options.get("functions") or []):
             variables["tools"] = tools
         if "documents" in unused and not self.asked:
             variables["documents"] = decoded("documents", unused.pop("documents"))
@@ -193,9 +199,12 @@ def _continuation(place: str, names: list[str], fields: Mapping[str, Any]) -> Ex
 
 
 def _history(value: Any) -> list[Message]:
-    pairs = decoded("history", value)
+    pairs = decoded("history", value) if str(value).startswith("[") else value
     if not (isinstance(pairs, list) and all(type(p) is list and len(p) == 2 for p in pairs)):
-        raise InputError("history must be a list of pairs", 'write it as [["question", "answer"]]')
+        raise InputError(
+            "history must be a list of pairs",
+            'write it as [["question", "answer"]]; if it is part of a prompt, list it in --columns',
+        )
     return [
         {"role": role, "content": checked_text("history", text)}
         for pair in pairs

@@ -74,8 +74,10 @@ def _fitted(
     progress: Progress,
 ) -> tuple[EpaupModel, list[float]]:
     def measure() -> list[float]:
+        if not held_out:
+            return []
         progress("measuring held-out loss", 0, 1)
-        return [mean_loss(model, in_order(held_out, job.batch_size))] if held_out else []
+        return [mean_loss(model, in_order(held_out, job.batch_size))]
 
     torch.manual_seed(job.seed)
     if job.resume:
