@@ -1,7 +1,7 @@
 """What each engine makes of an adapter, from its config and tensor names alone."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -17,6 +17,8 @@ _STACKED = {
     "k_proj": ("q_proj", "v_proj"),
     "v_proj": ("q_proj",),
     "up_proj": ("gate_proj",),
+    "q_a_proj": ("kv_a_proj_with_mqa",),
+    "kv_a_proj_with_mqa": ("q_a_proj",),
 }
 """SGLang stacks projections, and finds each of these only through the ones beside it."""
 
@@ -122,9 +124,9 @@ def check_method(config: Config) -> None:
         raise RefusedError(f"layer_replication makes more than {_MOST_LAYERS} layers", "use fewer")
 
 
-def missing_partners(modules: Sequence[Module]) -> list[str]:
+def missing_partners(modules: Iterable[str]) -> list[str]:
     """The projections that SGLang needs beside these, and the adapter lacks."""
-    names = dict.fromkeys(module.name for module in modules)
+    names = dict.fromkeys(modules)
     missing: dict[str, None] = {}
     for name in names:
         parent, _, leaf = name.rpartition(".")
@@ -160,7 +162,7 @@ def _beyond_lora(
 def _unreadable(engine: str, modules: Sequence[Module]) -> Iterator[str]:
     """Modules that this engine has no place for."""
     parameters = [module.name for module in modules if module.kind == "parameter"]
-    if engine == "vllm":
+    if engine in ("vllm", "sglang"):
         parameters = [name for name in parameters if not is_fused_experts(name)]
     if parameters:
         yield f"it adapts fused parameters, such as {parameters[0]}"
@@ -198,5 +200,5 @@ def _misread(
         yield "targets as a list"
     if "other_tensors" in used:
         yield "no copy of the base's embedding"
-    if engine == "sglang" and missing_partners(modules):
+    if engine == "sglang" and missing_partners(module.name for module in modules):
         yield "zero factors to complete stacked projections"

@@ -1,14 +1,18 @@
 """SGLang. It keeps an adapter's weights in memory, and unloads them after their last request."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from epaup.base.view import BaseView
 from epaup.errors import UnavailableError
 from epaup.lora import Module
 from epaup.lora.compatibility import missing_partners
 from epaup.transport.inference.client import Response, complaint
 from epaup.transport.inference.routes import OPENAI_ROUTES
+from epaup_rx.engines import sglang_families
 from epaup_rx.engines.checks.vetting import Vetted
+from epaup_rx.engines.convert.low_rank import Updates
 from epaup_rx.engines.remote import ASK_SECONDS, RemoteEngine
 
 
@@ -30,23 +34,35 @@ class Sglang(RemoteEngine):
 
     def base_source(self, card: Mapping[str, Any]) -> str:
         """Its card gives only the served name."""
-        response = self.server.call("/model_info", timeout=ASK_SECONDS)
-        if response.status_code == 404:
-            return str(card["id"])
-        try:
-            return str(response.json()["model_path"])
-        except (ValueError, LookupError, TypeError):
-            raise UnavailableError(
-                f"{self.server.title} does not name its model: {complaint(response)}",
-                "read its log",
-            ) from None
+        return str(self._model_info().get("model_path") or card["id"])
+
+    def module_name(self, base: BaseView, name: str) -> str:
+        return sglang_families.module_name(name)
 
     def needs_zeros(self, modules: Sequence[Module]) -> Sequence[str]:
-        return missing_partners(modules)
+        return missing_partners(module.name for module in modules)
+
+    def lay_out(self, base: BaseView, updates: Updates) -> Updates:
+        """It chooses its code by the architecture, which it tells if the base is not here."""
+        architectures = base.config.get("architectures") or self._model_info().get("architectures")
+        architecture = str(architectures[0]) if architectures else "this model"
+        return sglang_families.lay_out(architecture, base, updates)
 
     def is_fault_of(self, adapter: Vetted, response: Response) -> bool:
         """Every failure is a 400, so only the one about a rank or a module counts."""
         return "incompatible with the current LoRA memory pool" in response.text
 
     def how_to_enable(self, kind: str) -> str:
-        return f"add {kind.rpartition('.')[2]} to SGLang's --lora-target-modules"
+        """It would not have loaded the adapter if --lora-target-modules lacked that module."""
+        return "SGLang has no LoRA for that module of this model: serve it with vLLM or --model"
+
+    def _model_info(self) -> Mapping[str, Any]:
+        response = self.server.call("/model_info", timeout=ASK_SECONDS)
+        if response.status_code == 404:
+            return {}
+        with suppress(ValueError, TypeError):
+            if "model_path" in (info := dict(response.json())):
+                return info
+        raise UnavailableError(
+            f"{self.server.title} does not name its model: {complaint(response)}", "read its log"
+        )

@@ -36,7 +36,7 @@ def judge(tmp_path_factory):
         ("added-tokens", ONLY_PYTORCH, "whole weights"),
         ("trainable-tokens", ONLY_PYTORCH, "rows of the embedding"),
         ("classifier-head", ONLY_PYTORCH, "SEQ_CLS"),
-        ("moe-experts", (SERVES, CONVERTS, REFUSES, REFUSES), "fused parameters"),
+        ("moe-experts", (SERVES, CONVERTS, CONVERTS, REFUSES), "experts in the engine's layout"),
         ("ia3", ONLY_PYTORCH, "IA3, not LoRA"),
         ("pissa", (REFUSES,) * 4, "rewrites the base"),
     ],

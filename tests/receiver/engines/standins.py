@@ -225,7 +225,7 @@ class SglangStandIn(StandIn):
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.served_name = "served"
+        self.served_name, self.architectures = "served", None
         self.idle, self._lock, self._ever = threading.Event(), threading.Lock(), {}
         self.idle.set()
         self.fails_next_unload, self.half_unloaded = False, set()
@@ -239,7 +239,7 @@ class SglangStandIn(StandIn):
         if path == "/v1/models":
             return self.cards(self.served_name)
         if path == "/model_info":
-            return 200, {"model_path": self.base}
+            return 200, {"model_path": self.base, "architectures": self.architectures}
         try:
             if path.endswith("_lora_adapter"):
                 with self._lock:

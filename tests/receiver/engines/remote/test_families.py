@@ -98,10 +98,12 @@ def test_experts_saved_one_by_one_are_completed_with_zeros(engine, server, tmp_p
     assert read["model.layers.0.mlp.experts.1.down_proj"].tolist() == [[0] * 20] * 32
 
 
-@pytest.mark.parametrize("kind", ["vllm", "sglang"])
-def test_a_tower_that_was_never_trained_is_left_out(engine, server, llava, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "targets"), [("vllm", ["q_proj", "v_proj"]), ("sglang", ["o_proj", "fc1"])]
+)
+def test_a_tower_that_was_never_trained_is_left_out(engine, server, llava, tmp_path, targets):
     server.base = str(llava)
-    model, release = families.llava_adapter(llava, tmp_path, trains_tower=False)
+    model, release = families.llava_adapter(llava, tmp_path, trains_tower=False, targets=targets)
     read = server.updates[live(engine, release).name]
     expected = {name: update for name, update in models.updates(model).items() if update.any()}
     assert read.keys() == expected.keys()

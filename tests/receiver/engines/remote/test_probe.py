@@ -38,7 +38,7 @@ def step(release, change):
         ("vllm", "lm_head", "--enable-lora-embedding-modules"),
         ("vllm", "embed_tokens", "--enable-lora-embedding-modules"),
         ("vllm", "k_proj", "add k_proj to --lora-target-modules"),
-        ("sglang", "down_proj", "add down_proj to SGLang's --lora-target-modules"),
+        ("sglang", "down_proj", "SGLang has no LoRA for that module"),
     ],
 )
 def test_one_ignored_kind_of_module_is_refused_with_its_flag(engine, server, make, ignored, flag):
