@@ -27,9 +27,11 @@ def _starter():
     environment = os.environ | {
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_HOST_IP": "127.0.0.1",
+        "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "TORCHDYNAMO_DISABLE": "1",
+        "PYTORCH_JIT": "0",
         "HF_HUB_OFFLINE": "1",
         "DO_NOT_TRACK": "1",
     }
@@ -76,7 +78,7 @@ class RealSglang:
             *("--attention-backend", "torch_native", "--lora-backend", "torch_native"),
             *("--sampling-backend", "pytorch", "--grammar-backend", "none"),
             *("--disable-overlap-schedule", "--skip-server-warmup", "--sleep-on-idle"),
-            *("--max-total-tokens", "8192", "--max-running-requests", "16"),
+            *("--max-total-tokens", "16384", "--max-running-requests", "16"),
             *("--enable-lora", "--max-lora-rank", "16", "--lora-target-modules", "all"),
             *("--max-device-loras", "3"),
             *self.flags,

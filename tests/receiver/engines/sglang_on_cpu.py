@@ -21,6 +21,11 @@ from pathlib import Path
 import torch
 
 NOT_INSTALLED = ("sgl_kernel", "torchvision")
+ACTIVATIONS = {
+    "silu": torch.nn.functional.silu,
+    "gelu": torch.nn.functional.gelu,
+    "relu2": lambda values: values.relu().square(),
+}
 
 
 class Absent(type):
@@ -63,12 +68,44 @@ def never_pin_memory():
     torch.Tensor.pin_memory = lambda tensor: tensor
 
 
+def run_experts(layer, hidden_states, topk_output, lora, **options):
+    """SGLang has only Triton kernels for a LoRA on experts. The routing and the slots stay its own."""
+    base, settings = layer.base_layer, layer.moe_runner_config
+    output = torch.zeros_like(hidden_states)
+    for token, inputs in enumerate(hidden_states):
+        slot = lora.token_lora_mapping[token]
+        chosen = zip(topk_output.topk_ids[token], topk_output.topk_weights[token], strict=True)
+        for expert, weight in chosen:
+            first, second = base.w13_weight[expert], base.w2_weight[expert]
+            if slot >= 0:  # B is scaled already, and the gate and up have an A each.
+                all_a = lora.gate_up_lora_a_weights[slot, expert].split(lora.max_lora_rank)
+                all_b = lora.gate_up_lora_b_weights[slot, expert].chunk(len(all_a))
+                first = first + torch.cat([b @ a for a, b in zip(all_a, all_b, strict=True)])
+                a, b = lora.down_lora_a_weights, lora.down_lora_b_weights
+                second = second + b[slot, expert] @ a[slot, expert]
+            before, after = (weight, 1) if settings.apply_router_weight_on_input else (1, weight)
+            output[token] += second @ activate(first @ inputs * before, settings) * after
+    return output
+
+
+def activate(values, settings):
+    if not settings.is_gated:
+        return ACTIVATIONS[settings.activation](values)
+    gate, up = values.chunk(2)
+    return ACTIVATIONS[settings.activation](gate) * up
+
+
 @functools.cache
 def import_sglang():
     sys.meta_path.append(AbsentPackages())
     never_pin_memory()
     for module in ("launch_server", "srt.entrypoints.http_server", "srt.models.registry"):
         importlib.import_module(f"sglang.{module}")
+    layers = importlib.import_module("sglang.srt.lora.layers")
+    layers.FusedMoEWithLoRA._forward_with_lora = run_experts
+    # Its attention in plain torch reads a latent cache only in the form that decoding uses.
+    latent = importlib.import_module("sglang.srt.models.deepseek_common.attention_backend_handler")
+    latent.AttentionBackendRegistry.register("torch_native", latent._dispatch_mla_subtype)
     # SGLang asks for "spawn", which CUDA needs, and each of its processes would import it anew.
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda method, force=False: None
