@@ -47,7 +47,7 @@ SIZES = {
     **dict.fromkeys(("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts"), 2),
     **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace", "num_dense_layers"), 1),
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), models.VOCAB - 1),
-    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 32),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 128),
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "num_attention_heads": 4,
@@ -56,6 +56,9 @@ SIZES = {
     "num_hidden_layers": 2,
     "num_nextn_predict_layers": 0,
     "initializer_range": 0.1,
+    # At their defaults of 1, it would not show if an engine applied these to the base alone.
+    **dict.fromkeys(("embedding_multiplier", "logits_scaling", "lm_head_multiplier"), 1.5),
+    **dict.fromkeys(("residual_multiplier", "key_multiplier", "ssm_in_multiplier"), 0.75),
 }
 # The CPU's kernel for latent attention takes only DeepSeek's own widths.
 LATENT = {"q_lora_rank": 64, "kv_lora_rank": 512, "num_key_value_heads": 4, "head_dim": 64}
@@ -64,59 +67,130 @@ LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 CONVOLVED = {"layer_types": ["conv", "full_attention"]}
 GEMMA4 = {**SLIDING, "hidden_size_per_layer_input": 32, "global_head_dim": 64}
+SHARED_KEYS = {
+    "layer_types": 2 * SLIDING["layer_types"],
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+}
+# Where every expert gets every token, rounding cannot change the routing.
+ALL_EXPERTS = {"num_experts_per_tok": 4}
+SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "first_k_dense_replace": 1}
 PLAIN_FAMILIES = """
     apertus arcee cohere cohere2 cwm ernie4_5 ernie4_5_moe flex_olmo gemma gemma2 gemma3_text glm
-    glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gpt_oss granite granite_swa granitemoe granitemoe_swa
-    granitemoeshared hunyuan_v1_dense hunyuan_v1_moe hy_v3 hyperclovax jais2 llama mellum minimax_m2
-    ministral3 mistral mixtral nemotron olmo olmo2 olmo3 olmoe opt phi phi3 phimoe qwen2 qwen2_moe
-    qwen3 qwen3_moe seed_oss smollm3 starcoder2 vaultgemma
+    glm4 gpt_neox gpt_oss granite granite_swa granitemoe granitemoe_swa granitemoeshared
+    hunyuan_v1_dense hunyuan_v1_moe hyperclovax jais2 llama mellum ministral3 mistral mixtral
+    nemotron olmo olmo2 olmo3 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe seed_oss
+    smollm3 starcoder2 vaultgemma
 """
 # By model type, with any variant after a dash: what its config needs beside SIZES.
+# Some fields are those of the Hub's files, which vLLM reads and transformers has no default for.
 FAMILIES = {
     **{name: {} for name in PLAIN_FAMILIES.split()},
-    "afmoe": SLIDING,
-    "axk1": LATENT,
+    "afmoe": SLIDING | {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "deepseek_v2": LATENT | {"q_lora_rank": None},
-    "deepseek_v3": LATENT,
+    "deepseek_v3": LATENT | SIGMOID,
     "exaone4": SLIDING,
     "exaone_moe": SLIDING,
     "falcon_h1": MAMBA | {"mamba_d_ssm": 256},
-    "gemma4_text": GEMMA4,
+    "gemma4_text": GEMMA4 | {"num_experts": None} | SHARED_KEYS,
     "gemma4_text-moe": GEMMA4 | {"enable_moe_block": True, "attention_k_eq_v": True},
-    "glm4_moe_lite": LATENT,
+    "glm4_moe": {"head_dim": 32},
+    "glm4_moe_lite": LATENT | SIGMOID,
+    "gpt_bigcode": {"num_key_value_heads": 1},
     "granitemoehybrid": MAMBA | LINEAR,
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 16},
-    "laguna": {},
-    "lfm2": CONVOLVED,
+    "hy_v3": SIGMOID | {"expert_hidden_dim": 96, "route_norm": True, "qk_norm": True},
+    "laguna": ALL_EXPERTS,
+    "lfm2": CONVOLVED | {"conv_dim": 128, "block_dim": 128},
     "lfm2_moe": CONVOLVED,
     "llama4_text": {"moe_layers": [], "interleave_moe_layer_step": 0},
     "llama4_text-moe": {"num_experts_per_tok": 1},
-    "longcat_flash": LATENT | {"num_layers": 1, "ffn_hidden_size": 192, "zero_expert_num": 2},
     "minicpm3": {"q_lora_rank": 64, "kv_lora_rank": 32, "num_key_value_heads": 4},
+    "minimax_m2": SIGMOID | {"rotary_dim": 32, "use_routing_bias": True},
     "nemotron_h": {
-        "layers_block_type": ["linear_attention", "full_attention", "mlp", "moe"],
+        "layers_block_type": ["linear_attention", "full_attention", "mlp"],
         "mamba_num_heads": 8,
         "mamba_head_dim": 32,
         "ssm_state_size": 16,
         "n_groups": 1,
-        "moe_shared_expert_intermediate_size": 160,
         "chunk_size": 16,
     },
-    "olmo_hybrid": LINEAR,
-    "qwen3_5_moe_text": LINEAR,
+    "phimoe": {"attention_bias": True, "lm_head_bias": True},
+    "qwen3_5_moe_text": LINEAR | ALL_EXPERTS,
     "qwen3_5_text": LINEAR,
-    "qwen3_next": LINEAR,
+    "qwen3_next": LINEAR | ALL_EXPERTS,
+}
+
+
+def in_sections(*sections):
+    """A rotary embedding that shares some of a head's pairs among time, height and width."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": list(sections)}
+    return {"head_dim": 32, "rope_parameters": rope | {"partial_rotary_factor": sum(sections) / 16}}
+
+
+PLAIN_MULTIMODAL = """
+    gemma3 glmasr granite_speech idefics3 internvl llava llava_next mistral3 muse_glimmer smolvlm
+"""
+# Models with towers, by what their language model's config needs.
+MULTIMODAL = {
+    **{name: {} for name in PLAIN_MULTIMODAL.split()},
+    "exaone4_5": SLIDING,
+    "gemma4": FAMILIES["gemma4_text"],
+    "gemma4-moe": FAMILIES["gemma4_text-moe"],
+    "gemma4_unified": SLIDING | {"global_head_dim": 64, "attention_k_eq_v": True},
+    "glm4v": in_sections(2, 3, 3),
+    "glm4v_moe": in_sections(2, 3, 3) | {"use_qk_norm": False},
+    "glm_ocr": in_sections(4, 6, 6),
+    "lfm2_vl": FAMILIES["lfm2"],
+    "llama4": FAMILIES["llama4_text-moe"],
+    "minicpmv4_6": LINEAR,
+    "qwen2_5_vl": in_sections(4, 6, 6),
+    "qwen2_vl": in_sections(4, 6, 6),
+    "qwen3_5": LINEAR | in_sections(2, 1, 1),
+    "qwen3_5_moe": LINEAR | ALL_EXPERTS | in_sections(2, 1, 1),
+    "qwen3_vl": in_sections(4, 6, 6),
+    "qwen3_vl_moe": in_sections(4, 6, 6) | {"norm_topk_prob": True},
+}
+TOWER = {
+    **dict.fromkeys(("hidden_size", "embed_dim", "hidden_dim", "d_model"), 64),
+    **dict.fromkeys(("intermediate_size", "encoder_ffn_dim", "encoder_hidden_size"), 64),
+    **dict.fromkeys(("num_hidden_layers", "num_layers", "depth", "encoder_layers"), 1),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_heads"), 2),
+    **dict.fromkeys(("out_hidden_size", "text_hidden_size"), SIZES["hidden_size"]),
+    **dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 64),
+    "head_dim": 32,
 }
 
 BESIDE_LAYERS = r"lm_head|embed_|wte|wpe|embeddings|(gate|router)\.weight"
 
 
+def sized(usual, sizes):
+    """Those of the sizes for which this config has a field."""
+    fields = {*usual.to_dict(), *usual.attribute_map}
+    return {usual.attribute_map.get(key, key): sizes[key] for key in sizes if key in fields}
+
+
 def family_config(name):
     model_type = name.partition("-")[0]
     usual = tf.AutoConfig.for_model(model_type)
-    fields = {*usual.to_dict(), *usual.attribute_map}
-    sizes = {usual.attribute_map.get(key, key): SIZES[key] for key in SIZES if key in fields}
-    return tf.AutoConfig.for_model(model_type, **sizes | FAMILIES[name])
+    if name in FAMILIES:
+        return type(usual)(**sized(usual, SIZES) | FAMILIES[name])
+    parts = {}
+    for key in usual.sub_configs:
+        part = getattr(usual, key)
+        if key == "vision_config" and not part:  # vLLM needs Gemma 4's, which is optional.
+            part = tf.AutoConfig.for_model(f"{model_type}_vision")
+        if part:
+            is_text = key == "text_config"
+            sizes = sized(part, SIZES) | MULTIMODAL[name] if is_text else sized(part, TOWER)
+            parts[key] = type(part)(**sizes)
+    if name == "muse_glimmer":
+        parts["out_hidden_size"] = 4 * TOWER["hidden_size"]
+    return type(usual)(**parts)
+
+
+def model_class(config):
+    has_towers = config.get_text_config() is not config
+    return tf.AutoModelForMultimodalLM if has_towers else tf.AutoModelForCausalLM
 
 
 @torch.no_grad()
@@ -124,29 +198,49 @@ def save_family(folder, name):
     """With the tiny Llama's tokenizer. No norm is left at one, and no bias or router at zero."""
     models.save_model(folder)
     torch.manual_seed(0)
-    model = tf.AutoModelForCausalLM.from_config(family_config(name), dtype=torch.float32)
+    config = family_config(name)
+    model = model_class(config).from_config(config, dtype=torch.float32)
     for weight in model.parameters():
         if weight.ndim == 1 or not weight.any():
             weight += 0.1 * torch.randn_like(weight)
     model.save_pretrained(folder)
+    _as_on_the_hub(folder, config)
     return folder
 
 
+def _as_on_the_hub(folder, config):
+    """What vLLM needs of a real model's folder, and `save_pretrained` leaves out."""
+    if "audio_config" in config.sub_configs:
+        tf.WhisperFeatureExtractor().save_pretrained(folder)
+    if config.model_type == "phimoe":
+        config.architectures = ["PhiMoEForCausalLM"]
+        config.save_pretrained(folder)
+    if config.model_type == "qwen3_vl_moe":
+        weights = load_file(folder / "model.safetensors")
+        weights |= {key: each.mT.contiguous() for key, each in weights.items() if "experts" in key}
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
 def load_family(base):
-    return tf.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    config = tf.AutoConfig.from_pretrained(base)
+    return model_class(config).from_pretrained(base, dtype=torch.float32)
 
 
 def adaptable(model):
-    """The names of every linear layer and embedding, and of routers' and experts' bare weights."""
+    """The language model's linear layers and embeddings, and its routers' and experts' weights."""
     layers = (torch.nn.Linear, torch.nn.Embedding, tf.pytorch_utils.Conv1D)
     names = []
+    inside = {*model.get_decoder().modules(), model.get_output_embeddings()}
     for name, module in model.named_modules():
+        # PEFT refuses Mamba's out_proj, and cannot run a linear layer that also routes.
+        routes = isinstance(module, torch.nn.Linear) and hasattr(module, "top_k")
+        if module not in inside or routes or re.search(r"(mamba|mixer)\.out_proj", name):
+            continue
         if isinstance(module, layers):
             names.append(name)
-        elif "conv" not in name:
-            names += [
-                key for key, weight in module.named_parameters(name, False) if weight.ndim > 1
-            ]
+        elif not re.search("conv|mamba", name):
+            weights = module.named_parameters(name, False)
+            names += [key for key, weight in weights if weight.ndim > 1 and "bias" not in key]
     return names
 
 

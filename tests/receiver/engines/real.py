@@ -66,6 +66,9 @@ class VllmForks:
         paths = [str(here / "cpu_experts"), *environment.get("PYTHONPATH", "").split(os.pathsep)]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        # Each server would spend seconds on compiling its sampler, and on clearing a whole GiB.
+        environment["TORCH_COMPILE_DISABLE"] = "1"
+        del environment["VLLM_CPU_KVCACHE_SPACE"]
         self._log = log
         with log.open("ab") as file:
             self._parent = subprocess.Popen(
@@ -84,6 +87,7 @@ class VllmForks:
         self._parent.communicate()
 
     def launch(self, arguments, log):
+        arguments = ["--kv-cache-memory-bytes", "128M", *arguments]
         print(json.dumps([str(log), arguments]), file=self._parent.stdin, flush=True)
         answer = self._parent.stdout.readline()
         assert answer, self._log.read_text()[-3000:]

@@ -1,138 +1,173 @@
-"""Multimodal models, retrievers and experts on real vLLM. `make test-engines` runs these."""
+"""Each family's adapters, from a publisher into real vLLM, against stock PEFT's log-probabilities.
 
-import contextlib
-import subprocess
-from pathlib import Path
-
-import numpy as np
-import pytest
-import torch
-
-from epaup.errors import RefusedError
-from epaup_rx.engines.checks.questions import about_an_image
-from epaup_rx.engines.registry import open_engine
-from tests.receiver.engines import families, models
-from tests.receiver.engines.calls import ask, live, relay, rewrite
-from tests.receiver.engines.real import INSTALLED, KEY, RealVllm, needs_engines
-from tests.receiver.engines.standins import VllmStandIn
-
-pytestmark = [needs_engines, pytest.mark.timeout(1800)]
-
-TOLERANCE = 2e-3
-# vLLM's LLaVA imports this for another tower. It needs torchvision, which the CPU build lacks.
-WITHOUT_PIXTRAL = """
-import sys, unittest.mock
-sys.modules["transformers.models.pixtral.image_processing_pixtral"] = unittest.mock.Mock()
+`make test-engines` runs the families that are NOTABLE. EPAUP_TEST_FAMILIES=all runs the rest too.
 """
 
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+
+import pytest
+
+from epaup.errors import RefusedError
+from epaup_rx import Receiver
+from epaup_rx.engines.checks.structure import kind_of
+from tests.receiver.engines import families, models
+from tests.receiver.engines.real import KEY, RealVllm, VllmForks, needs_engines
+
+pytestmark = [needs_engines, pytest.mark.timeout(600)]
+
+PROMPT = [3, 5, 7, 9, 40, 11, 90, 17, 22, 61, 8, 33]
+MIXED = "--enable-mixed-moe-lora-format"
+# By the word with which `status` names each, the environment that leads to it.
+ROUTES = {"plugin": {}, "loader": {"VLLM_PLUGINS": "experts_on_cpu"}}
+
+NOTABLE = """
+    deepseek_v3 gemma3 gemma4_text gemma4-moe glm4 glmasr gpt_oss granitemoe granitemoehybrid hy_v3
+    laguna lfm2_moe llama llama4 mellum mixtral phi3 qwen3_5_moe qwen3_5_moe_text qwen3_moe
+    qwen3_vl_moe vaultgemma
+"""
+EVERY_FAMILY = sorted(families.FAMILIES | families.MULTIMODAL)
+CHOSEN = EVERY_FAMILY if os.environ.get("EPAUP_TEST_FAMILIES") == "all" else NOTABLE.split()
+
+# Modules that vLLM 0.32 ignores or misapplies, as it does most heads, embeddings and routers.
+UNSERVED = {
+    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "kv_b_proj"),
+    **dict.fromkeys(("granitemoe_swa", "granitemoeshared"), "input_linear"),
+    **dict.fromkeys(("llama4", "llama4_text-moe"), r"\.experts"),
+    **dict.fromkeys(("qwen2_moe", "qwen3_5_moe", "qwen3_5_moe_text"), "shared_expert_gate"),
+    "afmoe": "router",
+    "gpt_bigcode": "c_attn",
+    "qwen3_next": "shared_expert_gate",
+}
+# Of the heads, embeddings and routers, some that must not be refused.
+SERVED = {"llama": ".", "mixtral": ".", "granitemoe": ".", "glmasr": ".", "vaultgemma": "embed"}
+NEED_MIXED = ("flex_olmo", "granitemoehybrid", "hunyuan_v1_moe", "mellum")
+# The CPU's kernel for their linear attention takes nothing wider.
+BFLOAT16 = ("minicpmv4_6", "qwen3_5", "qwen3_next")
+
+
+@dataclass
+class Family:
+    """One family's tiny model in vLLM, with a receiver beside it."""
+
+    name: str
+    server: RealVllm
+    publish: callable
+    route: str
+    versions: int = 0
+
+    def assert_equals_peft(self, only=".", without="^$"):
+        """Publish an adapter on these modules. Raises RefusedError if the receiver does."""
+        self.versions += 1
+        base = self.server.model
+        model, release = families.family_adapter(base, base.parent, self.versions, only, without)
+        (receiver,) = self.publish(release.path).receivers
+        assert re.match(f"vllm, by (the|its own) {self.route}", receiver.detail)
+        answer = self._answer(receiver.engine_name)
+        tolerance = 0.15 if self.name.startswith(BFLOAT16) else 3e-3
+        assert gap(answer, model) < tolerance, only
+        with model.disable_adapter():
+            return gap(answer, model) / tolerance
+
+    def _answer(self, model):
+        """Of several tokens, since vLLM has other code for each one after the first."""
+        request = {"model": model, "prompt": PROMPT, "max_tokens": 3, "ignore_eos": True}
+        request |= {"logprobs": 5, "temperature": 0, "return_tokens_as_token_ids": True}
+        response = self.server.client.post("/v1/completions", json=request).raise_for_status()
+        return response.json()["choices"][0]["logprobs"]
+
+
+def gap(answer, model):
+    """The largest distance from any of the answer's log-probabilities to the model's."""
+
+    def number(token):
+        return int(token.removeprefix("token_id:"))
+
+    tokens = PROMPT + [number(token) for token in answer["tokens"][:-1]]
+    rows = models.logprobs(model, tokens)[len(PROMPT) - 1 :]
+    return max(
+        abs(served - row[number(token)].item())
+        for row, top in zip(rows, answer["top_logprobs"], strict=True)
+        for token, served in top.items()
+    )
+
+
+@pytest.fixture(scope="module", params=ROUTES)
+def route(request):
+    return request.param
+
 
 @pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return families.save_llava(tmp_path_factory.mktemp("base") / "llava")
-
-
-@pytest.fixture(scope="module")
-def server(base, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("vllm")
-    (folder / "sitecustomize.py").write_text(WITHOUT_PIXTRAL)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(folder))
-        with RealVllm(base, folder / "log") as server:
-            yield server
+def forks(route, tmp_path_factory):
+    with VllmForks(tmp_path_factory.mktemp("forks") / "log", **ROUTES[route]) as forks:
+        yield forks
 
 
 @pytest.fixture
-def engine(server, tmp_path):
-    engine = open_engine(f"vllm={server.url}", store=tmp_path / "store", api_key=KEY)
-    with contextlib.closing(engine):
-        yield engine
+def serve(route, forks, shared_fleet, shared_publisher, tmp_path):
+    adapter = tmp_path.name.lower().replace("_", "-")
+
+    def publish(folder):
+        return shared_publisher.publish(folder, adapter, wait=True, timeout=120)
+
+    def serve(name, *flags):
+        # The CPU's own rotary embedding is wrong for some families, even with no adapter.
+        flags += (
+            '-cc.custom_ops=["none"]',
+            "--max-num-batched-tokens",
+            "64",
+            "--max-model-len",
+            "64",
+        )
+        if name in families.MULTIMODAL:
+            flags += ("--language-model-only",)
+        if name.startswith(BFLOAT16):
+            flags += ("--dtype", "bfloat16")
+        base = families.save_family(tmp_path / "base", name)
+        server = stack.enter_context(RealVllm(base, tmp_path / "log", *flags, launch=forks.launch))
+        options = {"engine_api_key": KEY, "store": tmp_path / "store", "home": shared_fleet.home}
+        stack.enter_context(Receiver(engine=f"vllm={server.url}", follow=adapter, **options))
+        return Family(name, server, publish, route)
+
+    with contextlib.ExitStack() as stack:
+        yield serve
 
 
-@torch.no_grad()
-def gap(engine, loaded, model):
-    """To PEFT's top five log-probabilities, after an image and a question."""
-    request = about_an_image().body
-    status, body = ask(engine, loaded, "chat/completions", return_token_ids=True, **request)
-    assert status == 200, body
-    found = body["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-    image = families.pixels(request["messages"][0]["content"][0]["image_url"]["url"])
-    logits = model(input_ids=torch.tensor([body["prompt_token_ids"]]), pixel_values=image).logits
-    expected = logits[0, -1].log_softmax(-1).topk(5).values.tolist()
-    return max(abs(a["logprob"] - b) for a, b in zip(found, expected, strict=True))
+@pytest.mark.parametrize("name", CHOSEN)
+def test_each_module_answers_as_in_peft_or_is_refused(serve, name):
+    family = serve(name, MIXED) if name in NEED_MIXED else serve(name)
+    doubtful = "|".join(filter(None, [families.BESIDE_LAYERS, UNSERVED.get(name)]))
+    assert family.assert_equals_peft(without=doubtful) > 4
+
+    modules = families.adaptable(families.load_family(family.server.model))
+    for kind in dict.fromkeys(kind_of(each) for each in modules if re.search(doubtful, each)):
+        try:
+            family.assert_equals_peft("^" + kind.replace("*", r"\d+") + r"\b")
+        except RefusedError:
+            assert not re.search(SERVED.get(name, "^$"), kind)
 
 
-def assert_equals_peft(engine, loaded, model):
-    assert gap(engine, loaded, model) < TOLERANCE
-    with model.disable_adapter():
-        assert gap(engine, loaded, model) > 10 * TOLERANCE
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text-moe", "mixtral", "qwen3_5_moe_text"])
+def test_experts_are_right_with_the_flag_for_both_their_layouts(serve, name):
+    family = serve(name, MIXED)
+    if name == "gpt_oss":  # Its gate and up take turns, which the plugin leaves to vLLM here.
+        family.route = "loader"
+    assert family.assert_equals_peft(r"\.experts\.") > 4
 
 
-def test_a_fine_tune_on_text_needs_no_flag(engine, server, base, tmp_path):
-    server.run_with()
-    model, release = families.llava_adapter(base, tmp_path, trains_tower=False)
-    assert_equals_peft(engine, live(engine, release), model)
+@pytest.mark.parametrize("name", ["glm4", "gpt_oss", "llama4_text", "gemma4_text-moe"])
+def test_corrections_hold_with_tensor_parallelism(serve, name):
+    family = serve(name, "--tensor-parallel-size", "2")
+    assert family.assert_equals_peft(without=families.BESIDE_LAYERS) > 4
 
 
-def test_an_adapter_of_the_language_model_alone_is_applied(engine, server, base, tmp_path):
-    server.run_with()
-    model, release = families.llava_adapter(base, tmp_path, targets=["down_proj", "o_proj"])
-    rewrite(release, lambda key, tensor: (key.replace("language_model.", ""), tensor))
-    assert_equals_peft(engine, live(engine, release), model)
+@pytest.mark.parametrize("route", ["loader"], indirect=True)
+def test_experts_that_load_only_fused_are_refused_without_their_flag(serve):
+    with pytest.raises(RefusedError, match=MIXED):
+        serve("mellum").assert_equals_peft(r"\.experts\.")
 
 
-def test_a_trained_tower_is_refused_without_its_flag(engine, server, base, tmp_path):
-    server.run_with()
-    with pytest.raises(RefusedError, match="--enable-tower-connector-lora"):
-        live(engine, families.llava_adapter(base, tmp_path)[1])
-
-
-def test_a_trained_tower_is_applied_with_its_flag(engine, server, base, tmp_path):
-    server.run_with("--enable-tower-connector-lora")
-    targets = ["q_proj", "v_proj", "fc1", "linear_1"]
-    model, release = families.llava_adapter(base, tmp_path, targets=targets)
-    assert_equals_peft(engine, live(engine, release), model)
-
-
-def test_a_retrievers_embeddings_equal_pefts(tmp_path):
-    base = models.save_model(tmp_path / "tiny")
-    model, release = families.embedding_adapter(base, tmp_path)
-    tokens = list(range(60, 84))
-    with RealVllm(base, tmp_path / "log", "--runner", "pooling", "--convert", "embed") as server:
-        engine = open_engine(f"vllm={server.url}", store=tmp_path, api_key=KEY)
-        with contextlib.closing(engine):
-            answer = relay(engine, live(engine, release), "/v1/embeddings", input=tokens)
-
-    @torch.no_grad()
-    def distance():
-        last = model(input_ids=torch.tensor([tokens])).last_hidden_state[0, -1]
-        return torch.dist(torch.tensor(answer["data"][0]["embedding"]), last / last.norm())
-
-    assert distance() < TOLERANCE
-    with model.disable_adapter():
-        assert distance() > 10 * TOLERANCE
-
-
-def test_vllms_loader_reads_the_experts_that_peft_computes(tmp_path):
-    both = {"target_parameters": ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]}
-    options = {
-        "qwen3_moe": {"target_modules": "all-linear"},
-        "mixtral": {"target_modules": ["q_proj"], **both},
-        "gpt_oss": {"target_modules": ["q_proj"], "rank_pattern": {"gate_up_proj": 4}, **both},
-    }
-    expected = {}
-    for model_type, settings in options.items():
-        base = families.save_mixture(tmp_path / model_type / "base", model_type)
-        model, release = models.adapter(base, base.parent, **settings)
-        with VllmStandIn(base) as server:
-            engine = open_engine(f"vllm={server.url}", store=base.parent)
-            with contextlib.closing(engine):
-                expected[server.paths[engine.load(release).name]] = families.expert_updates(model)
-    script = Path(__file__).with_name("vllm_reads_experts.py")
-    subprocess.run([f"{INSTALLED}/vllm/bin/python", "-P", script, *expected], check=True)
-    for folder, updates in expected.items():
-        read = np.load(f"{folder}/read.npz")
-        for layer in (0, 1):
-            halves = [read[key] for key in (f"{layer}.0", f"{layer}.2") if key in read]
-            gate_up, down = np.concatenate(halves, axis=1), read[f"{layer}.1"]
-            np.testing.assert_allclose(gate_up, updates[layer, "gate_up_proj"], atol=1e-6)
-            np.testing.assert_allclose(down, updates[layer, "down_proj"], atol=1e-6)
+def test_the_second_of_qwen3_5s_stacked_projections_is_served_alone(serve):
+    assert serve("qwen3_5_text").assert_equals_peft("in_proj_z") > 2

@@ -4,11 +4,14 @@ Nearly all of a tiny model's start goes on imports, which vLLM repeats in up to 
 A line is the JSON of a log's path and a server's arguments. The answer is the server's process id.
 """
 
+import gc
 import json
 import os
 import signal
 import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from unittest.mock import MagicMock
 
 answers = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
@@ -25,6 +28,15 @@ def import_once():
     # Both of these start a new interpreter only to keep CUDA and OpenMP's threads out of a fork.
     envs.VLLM_WORKER_MULTIPROC_METHOD = "fork"
     registry._run_in_subprocess = lambda inspect: inspect()
+    # Models with towers import this, which the CPU build lacks. They use it only on images.
+    for part in (
+        "",
+        ".transforms",
+        ".transforms.functional",
+        ".transforms.v2",
+        ".transforms.v2.functional",
+    ):
+        sys.modules[f"torchvision{part}"] = MagicMock(__spec__=ModuleSpec("torchvision", None))
     return entry.main
 
 
@@ -40,6 +52,7 @@ def become_server(log, arguments):
 
 if __name__ == "__main__":
     serve = import_once()
+    gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that a server's id is gone when it ends.
     for line in sys.stdin:
         if server := os.fork():

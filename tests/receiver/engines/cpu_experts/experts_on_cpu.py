@@ -17,8 +17,22 @@ PLAIN = {
 
 def register():
     from vllm.model_executor.layers.fused_moe.fused_moe_modular_method import FusedMoEModularMethod
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 
     FusedMoEModularMethod.apply = run_experts
+    CPURouter._compute_routing = in_one_group(CPURouter._compute_routing)
+
+
+def in_one_group(route):
+    """The CPU's router heeds a sigmoid or a bias only for experts that are chosen in groups."""
+
+    def compute_routing(router, *arguments, **options):
+        is_plain = router.scoring_func == "softmax" and router.e_score_correction_bias is None
+        if not (is_plain or router.use_grouped_topk):
+            router.use_grouped_topk, router.num_expert_group, router.topk_group = True, 1, 1
+        return route(router, *arguments, **options)
+
+    return compute_routing
 
 
 def run_experts(method, layer, x, topk_weights, topk_ids, **shared_experts):
@@ -38,8 +52,11 @@ def run_experts(method, layer, x, topk_weights, topk_ids, **shared_experts):
 
         inner = project(inputs, layer.w13_weight, kernel.w1_bias, expert)
         factors = lora.w13_lora_a_stacked, lora.w13_lora_b_stacked
-        add_updates(inner, inputs, *factors, expert, slots[tokens], lora.adapter_enabled)
-        inner = activate(inner, layer.activation.value, kernel.activation_config)
+        change = torch.zeros_like(inner)
+        add_updates(change, inputs, *factors, expert, slots[tokens], lora.adapter_enabled)
+        if layer.activation.value == "swigluoai" and lora.w13_num_slices == 2:
+            change = torch.stack(change.chunk(2, -1), -1).flatten(1)
+        inner = activate(inner + change, layer.activation.value, kernel.activation_config)
 
         outer = project(inner, layer.w2_weight, kernel.w2_bias, expert)
         factors = lora.w2_lora_a_stacked, lora.w2_lora_b_stacked
