@@ -4,10 +4,11 @@ ENGINES := $(CURDIR)/.engines
 
 .PHONY: test-engines test-vllm
 
-test-engines: .venv/.test $(foreach each,vllm sglang llama.cpp trl,$(ENGINES)/$(each)/.ready) $(ENGINES)/vllm/.epaup
+test-engines: .venv/.test $(foreach each,vllm sglang llama.cpp trl deepspeed,$(ENGINES)/$(each)/.ready) $(ENGINES)/vllm/.epaup
 	EPAUP_TEST_ENGINES="$(ENGINES)" $(BIN)/pytest -s tests/receiver/engines/test_real*.py tests/system/test_soak.py \
 		tests/transmitter/method/test_served.py tests/system/test_examples.py \
-		tests/system/test_trl.py tests/receiver/front/test_real_routes.py
+		tests/system/test_trl.py tests/receiver/front/test_real_routes.py \
+		tests/transmitter/publishing/test_distributed.py
 
 # The part of that which fits in CI.
 test-vllm: .venv/.test $(ENGINES)/vllm/.epaup
@@ -35,6 +36,13 @@ $(ENGINES)/trl/.ready: $(ENGINES)/vllm/.ready
 	$(PYTHON) -m venv $(@D)
 	echo $(ENGINES)/vllm/lib/python*/site-packages > $$(echo $(@D)/lib/python*/site-packages)/vllm.pth
 	$(@D)/bin/pip install --quiet --only-binary :all: 'trl==1.21.*' peft
+	touch $@
+
+# Only the ranks of one test import DeepSpeed, beside the main environment's torch.
+$(ENGINES)/deepspeed/.ready: .venv/.test
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) einops hjson msgpack ninja py-cpuinfo wheel
+	DS_BUILD_OPS=0 PYTHONPATH=$(@D) $(BIN)/pip install --quiet --upgrade --no-deps --no-build-isolation \
+		--target $(@D) deepspeed==0.20.4
 	touch $@
 
 # SGLang's own requirements are gigabytes of CUDA, so this installs only what it imports for text.

@@ -86,15 +86,15 @@ def identify_saved(name: str, fingerprint: bytes = b"") -> BaseIdentity:
     return _identify_visible(describe_visible(name))
 
 
-def identify(base: BaseView, rest: Mapping[str, Matrix], chosen: Settings) -> BaseIdentity:
-    """`rest` are weights from files for those that `base` lacks, and `chosen` further settings."""
+def identify(base: BaseView, rest: Mapping[str, Matrix]) -> BaseIdentity:
+    """`rest` are weights from files for those that `base` lacks."""
     name = base.names[0]
     samples = _sample_all(base.weights)
     as_in_files = {} if base.files else compare(describe_visible(name), samples)
     changed = next((weight for weight, is_same in as_in_files.items() if not is_same), "")
     if not changed:  # Or else the files are of another model, or of another revision.
         samples = sorted([*samples, *_sample_all(rest)], key=lambda sample: sample.tensor)
-    settings = effective_config(base.config) | chosen
+    settings = effective_config(base.config)
     fingerprint = Fingerprint(
         samples=_spread(samples, _MOST_SAMPLES),
         config=msgspec.json.encode(settings, order="sorted").decode() if settings else "",
@@ -112,6 +112,12 @@ def read_fingerprint(content: bytes) -> Fingerprint:
     return fingerprint
 
 
+def sampled_rows(weights: Mapping[str, Matrix]) -> dict[str, int]:
+    """The weights that a fingerprint samples, each with the one row that it reads."""
+    names = _spread(_with_few_experts(weights), _MOST_SAMPLES)
+    return {name: weights[name].shape[0] // 3 for name in names}
+
+
 def compare(base: BaseView, samples: Iterable[WeightSample]) -> dict[str, bool]:
     """For each of the base's weights that was sampled, whether it has those values."""
     agrees: dict[str, bool] = {}
@@ -124,7 +130,7 @@ def compare(base: BaseView, samples: Iterable[WeightSample]) -> dict[str, bool]:
 
 @functools.lru_cache(maxsize=4)  # Each step of a training run has the same base.
 def _identify_visible(base: BaseView) -> BaseIdentity:
-    return identify(base, {}, {})
+    return identify(base, {})
 
 
 def _identity(name: str, fingerprint: Fingerprint) -> BaseIdentity:
@@ -139,8 +145,7 @@ def _identity(name: str, fingerprint: Fingerprint) -> BaseIdentity:
 
 
 def _sample_all(weights: Mapping[str, Matrix]) -> list[WeightSample]:
-    names = _spread(_with_few_experts(weights), _MOST_SAMPLES)
-    samples = [_sample(name, weights[name]) for name in names]
+    samples = [_sample(name, weights[name], row) for name, row in sampled_rows(weights).items()]
     return [sample for sample in samples if sample.values]
 
 
@@ -160,10 +165,8 @@ def _with_few_experts(names: Iterable[str]) -> list[str]:
     return sorted(kept)
 
 
-def _sample(name: str, matrix: Matrix) -> WeightSample:
+def _sample(name: str, matrix: Matrix, row: int) -> WeightSample:
     """Values near zero are rounded finely, so they show a small update. Large ones show a scale."""
-    rows, columns = matrix.shape
-    row = rows // 3
     values = matrix.rows(row, row + 1)[0, :WINDOW]
     by_size = np.argsort(np.abs(values), kind="stable")
     by_size = by_size[np.abs(values[by_size]) <= np.finfo(np.float16).max]
@@ -171,7 +174,7 @@ def _sample(name: str, matrix: Matrix) -> WeightSample:
     return WeightSample(
         tensor=name,
         row=row,
-        columns=columns,
+        columns=matrix.shape[1],
         values=values[positions].tolist(),
         positions=positions.tolist(),
     )

@@ -4,15 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from epaup import lora
 from epaup.base.config import PADDING
-from epaup.base.fingerprint import BaseIdentity, identify
 from epaup.base.view import (
     BaseView,
     describe_visible,
@@ -44,25 +38,6 @@ def describe_loaded(model: Any, name: str) -> BaseView:
             shapes[layer] = shape[::-1] if type(module).__name__ == "Conv1D" else shape
     weights = under_every_name(model, weights)
     return BaseView((name,), config_of(model), weights, shapes)
-
-
-def identify_live(
-    model: Any,
-    name: str,
-    adapter_keys: Iterable[str] = (),
-    gathered: Mapping[str, Matrix] | None = None,
-) -> BaseIdentity:
-    """The base inside a trainer's model. With sharded weights, call it on rank 0.
-
-    `adapter_keys` are the tensors that ship: a weight among them is the adapter's, not the base's.
-    `gathered` are those that FSDP1 or ZeRO-3 has spread over the ranks, by their plain names.
-    What else cannot be read, such as a 4-bit weight, is taken from the files of `name`.
-    """
-    if hasattr(model, "get_base_model"):
-        model = model.get_base_model()
-    matrices = matrices_of(model) | dict(gathered or {})
-    shipped = [plain_name(key).removeprefix(lora.PREFIX) for key in adapter_keys]
-    return identify(*describe_trained(model, name, matrices, shipped), {})
 
 
 def describe_trained(
@@ -116,26 +91,9 @@ def is_classifier(model: Any) -> bool:
 
 
 def _own_tensors(model: Module) -> dict[str, Tensor]:
-    """The parameters and saved buffers that are the base's own, and still hold its values.
-
-    `state_dict` would run hooks that gather or repack them.
-    """
-    configs = getattr(model, "peft_config", {}).values()
-    is_residual = any(lora.rewrites_base(vars(config)) for config in configs)
-    left_out: set[Module] = set()
+    """The parameters and saved buffers. `state_dict` would run hooks that gather or repack them."""
     tensors = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        # Each of PEFT's layers lists the parts that it adds.
-        parts = list(getattr(module, "adapter_layer_names", ()))
-        parts += getattr(module, "other_param_names", ())
-        if hasattr(module, "merged_adapters") and (is_residual or module.merged_adapters):
-            parts.append("base_layer")
-        for part in parts:
-            child = module._modules.get(part)
-            if child is not None:
-                left_out.update(child.modules())
-        if module in left_out:
-            continue
         for leaf, tensor in {**module._parameters, **module._buffers}.items():
             if tensor is not None and leaf not in module._non_persistent_buffers_set:
                 tensors[plain_name(f"{path}.{leaf}" if path else leaf)] = tensor
@@ -143,58 +101,22 @@ def _own_tensors(model: Module) -> dict[str, Tensor]:
 
 
 def matrices_of(model: Module) -> dict[str, Matrix]:
-    """The base's weights whose plain values are at hand."""
-    matrices = {name: _as_matrix(tensor) for name, tensor in _own_tensors(model).items()}
-    return {name: matrix for name, matrix in matrices.items() if matrix}
+    """The weights whose plain values are at hand."""
+    return {
+        name: LoadedMatrix(weight.detach().view(matrix_shape(tuple(weight.shape))))
+        for name, weight in _own_tensors(model).items()
+        if has_plain_values(weight)
+    }
 
 
-def _as_matrix(weight: Tensor) -> Matrix | None:
-    """None if this process does not hold the weight's plain values."""
+def has_plain_values(weight: Tensor) -> bool:
+    """It is not packed, sharded or offloaded, and can be seen as a matrix."""
     import torch
 
     floats = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-    if weight.dtype not in floats or weight.is_meta or not weight.numel():
-        return None
-    if hasattr(weight, "device_mesh"):
-        return _first_shard(weight)
-    # FSDP1 leaves each rank a flat piece, which looks like a vector.
-    is_flat_piece = weight.ndim == 1 and (
-        hasattr(weight, "_fsdp_flattened") or hasattr(weight, "_is_flat_param")
-    )
-    if is_flat_piece or type(weight) not in (torch.nn.Parameter, torch.Tensor):
-        return None
-    if weight.ndim > 2 and not weight.is_contiguous():
-        return None
-    return LoadedMatrix(weight.detach().view(matrix_shape(tuple(weight.shape))))
-
-
-@dataclass(frozen=True)
-class _Corner:
-    """The first rows and columns of a matrix whose other shards are on other ranks."""
-
-    local: LoadedMatrix
-    columns: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.local.shape[0], self.columns
-
-    def rows(self, start: int, stop: int) -> NDArray[np.float32]:
-        return self.local.rows(start, stop)
-
-
-def _first_shard(weight: Any) -> Matrix | None:
-    """Rank 0 holds the start of every DTensor. That is enough, so no rank waits for another."""
-    local = weight.to_local().detach()
-    is_first = not any(weight.device_mesh.get_coordinate() or [1])
-    if not is_first or not local.numel():
-        return None
-    columns = matrix_shape(tuple(weight.shape))[1]
-    if weight.ndim <= 2:
-        return _Corner(LoadedMatrix(local.reshape(-1, local.shape[-1])), columns)
-    if local.shape[1:] != weight.shape[1:] or local.numel() % columns:
-        return None
-    return LoadedMatrix(local.reshape(-1, columns))
+    if type(weight) not in (torch.nn.Parameter, torch.Tensor) or weight.dtype not in floats:
+        return False
+    return not weight.is_meta and weight.numel() > 0 and (weight.ndim < 3 or weight.is_contiguous())
 
 
 def _unquantised(

@@ -3,13 +3,18 @@
 Each adapter is published, and served on its base as a module and by name. It must give the
 trainer's outputs, and may be refused only if stock PEFT does not give them either.
 
-A seeded sample runs by default. This runs all of it:
+Then trainers change a live model between submits. Each version must give the trainer's outputs at
+that moment, or be refused for a cause that one of the changes explains.
 
-    EPAUP_TEST_CASES=all pytest tests/system/test_differential.py
+A seeded sample runs by default. This runs all of it, and counts the refusals:
+
+    EPAUP_TEST_CASES=all pytest -s tests/system/test_differential.py
 """
 
+import collections
 import os
 import random
+import shutil
 
 import peft
 import pytest
@@ -21,15 +26,32 @@ from epaup.errors import InputError, RefusedError
 from epaup.lora import PREFIX, WEIGHTS
 from epaup_rx import Receiver
 from tests.architectures import ARCHITECTURES, inputs_for, saved_base
+from tests.system import trainer_moves
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SAVES = ("folder", "live", "tensors", "bfloat16", "pickle", "old-keys", "renamed-base")
+# What PEFT itself fails to build or to run.
+BEYOND_PEFT = {
+    "gpt2": {"loha"},
+    "vit": {"embedding", "tied-lora", "added-tokens", "prompt"},
+    "wav2vec2": {"all-linear", "embedding", "added-tokens", "prompt"}
+    | {"whole-vocabulary", "tied-lora", "tied-whole"},
+    **{name: {"prompt"} for name in ("qwen2.5-vl", "qwen3.5", "bert-features", "whisper")},
+    **{
+        name: {"all-linear", "prompt"}
+        for name in ("mamba", "falcon-mamba", "distilbert-tagger", "electra-answers")
+    },
+}
+
+
+class UnsuitableError(Exception):
+    """There is nothing to compare, for the reason given."""
 
 
 def name_of(model, layer):
     if layer is None:
-        raise LookupError("this model has no such layer")
+        raise UnsuitableError("this model has no such layer")
     return next(name for name, module in model.named_modules() if module is layer)
 
 
@@ -106,8 +128,11 @@ def outputs(model):
 
 
 @torch.no_grad()
-def train(architecture, base, option, dtype):
+def train(name, base, option, dtype):
+    if option in BEYOND_PEFT.get(name, ()):
+        raise UnsuitableError("PEFT cannot train this")
     torch.manual_seed(0)
+    architecture = ARCHITECTURES[name]
     model = architecture.load(base)
     config = OPTIONS[option](model, architecture.targets)
     config.task_type = architecture.task
@@ -117,7 +142,7 @@ def train(architecture, base, option, dtype):
         if weight.requires_grad:
             weight.copy_((weight + 0.1 * torch.randn_like(weight)).to(dtype))
     if same(outputs(model), before):
-        raise LookupError("it changes nothing for this input")
+        raise UnsuitableError("it changes nothing for this input")
     return model
 
 
@@ -151,7 +176,7 @@ def as_transformers_4(model, tensors):
             one = {key.removeprefix(PREFIX): tensor}
             old = PREFIX + next(iter(revert_weight_conversion(model.get_base_model(), one)))
             if old.split(".")[-3:] != key.split(".")[-3:] and len(key.split(".")) > 5:
-                raise LookupError("its config would have had other names too")
+                raise UnsuitableError("its config would have had other names too")
             key = old
         renamed[key] = tensor.clone()
     return renamed
@@ -179,11 +204,11 @@ def test_what_was_trained_is_served_unless_stock_peft_fails_too(
     base = saved_base(name, original_names=way != "renamed-base")
     try:
         dtype = torch.bfloat16 if way == "bfloat16" else torch.float32
-        model = train(architecture, base, option, dtype)
+        model = train(name, base, option, dtype)
         expected = outputs(model)
         source = save(model, way, folder)
-    except Exception as error:
-        pytest.skip(f"PEFT cannot train this: {error!r:.80}")
+    except UnsuitableError as reason:
+        pytest.skip(str(reason))
 
     published = f"{name}-{option}-{way}"
     for served in (architecture.load(base), str(base)):
@@ -205,3 +230,85 @@ def test_what_was_trained_is_served_unless_stock_peft_fails_too(
             assert exact, (
                 f"stock PEFT: {stock_is_exact(architecture, base, option, folder, expected)}"
             )
+
+
+LIVE_OPTIONS = ["plain", "all-linear", "patterns", "dora", "pissa", "norm", "embedding", "head"]
+LIVE_OPTIONS += ["lora-bias", "experts", "ia3", "loha", "prompt"]
+STEPS = 4
+
+
+def sequences():
+    count = os.environ.get("EPAUP_TEST_CASES", "12")
+    return range(1000 if count == "all" else int(count))
+
+
+@pytest.fixture(scope="module")
+def tally():
+    counts = collections.Counter()
+    yield counts
+    for outcome, count in sorted(counts.items()):
+        print(f"\n{count:6}  {outcome}", end="")
+
+
+def live_model(draw, folder):
+    """A model that can be trained and served. Some bases' files are gone once they have loaded."""
+    while True:
+        name, option = draw.choice(list(ARCHITECTURES)), draw.choice(LIVE_OPTIONS)
+        base = saved_base(name)
+        if draw.random() < 0.3 and option != "pissa":
+            base = shutil.copytree(base, folder)
+        try:
+            return name, option, train(name, base, option, torch.float32)
+        except UnsuitableError:
+            continue
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@torch.no_grad()
+def take_a_step(model):
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight += 0.02 * torch.randn_like(weight)
+
+
+def begin(moves, model, draw):
+    """Perhaps one of the moves. Gives what ends it, and each word that may explain a refusal."""
+    for move in draw.sample(moves, len(moves)) if draw.random() < 0.7 else ():
+        steps = move(model, draw)
+        causes = next(steps, None)
+        if causes is not None:
+            print(move.__name__)
+            return steps, dict.fromkeys(causes, move.__name__)
+    return iter(()), {}
+
+
+@pytest.mark.parametrize("seed", sequences())
+def test_each_version_gives_what_the_live_model_gave_or_is_refused_for_a_true_cause(
+    shared_fleet, shared_publisher, seed, tally, tmp_path
+):
+    draw, published = random.Random(seed), f"sequence-{seed}"
+    name, option, model = live_model(draw, tmp_path / "base")
+    print(name, option)
+    tally["sequences"] += 1
+    base, lasting = ARCHITECTURES[name].load(saved_base(name)), {}
+    with Receiver(base, [published], home=shared_fleet.home, store=tmp_path / "store") as rx:
+        for _ in range(STEPS):
+            lasting |= begin(trainer_moves.LASTING, model, draw)[1]
+            take_a_step(model)
+            undo, passing = begin(trainer_moves.PASSING, model, draw)
+            expected = outputs(model)
+            try:
+                version = shared_publisher.submit(model, published).result().version
+                rx.wait(published, version, timeout=120)
+            except (InputError, RefusedError) as refusal:
+                causes = passing | lasting
+                moves = [move for word, move in causes.items() if word in refusal.line]
+                if not moves:
+                    raise
+                tally[f"refused after {moves[0]}"] += 1
+            else:
+                with rx.use(published) as lease:
+                    assert lease.version == version and same(outputs(lease.model), expected)
+                tally["served"] += 1
+            next(undo, None)

@@ -1,8 +1,5 @@
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import peft
 import pytest
@@ -10,13 +7,20 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
-from epaup.base.fingerprint import FINGERPRINT_FILE, TrainedOn, identify_saved, read_fingerprint
+from epaup.base.fingerprint import (
+    FINGERPRINT_FILE,
+    TrainedOn,
+    identify,
+    identify_saved,
+    read_fingerprint,
+)
 from epaup.base.fit import fit
-from epaup.base.loaded import describe_loaded, identify_live
+from epaup.base.loaded import describe_loaded, describe_trained, matrices_of
 from epaup.base.view import BaseView, describe_visible
 from epaup.errors import BaseMismatchError
 from epaup.formats.base_model import LoadedMatrix, SavedModel
 from epaup_proto.v1.release_pb2 import Base, WeightSample
+from epaup_tx.read.reader import read_adapter
 from tests.architectures import ARCHITECTURES, MOE, TEXT, saved_base
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -37,6 +41,14 @@ def deep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deep") / "Deep-1B"
     model.save_pretrained(folder)
     return folder
+
+
+def identify_live(model, name, shipped=()):
+    """As a trainer's model is, when its base's files go by `name`."""
+    if not isinstance(model, peft.PeftModel):
+        return identify(*describe_trained(model, name, matrices_of(model), shipped))
+    model.active_peft_config.base_model_name_or_path = model.get_base_model().name_or_path = name
+    return read_adapter(model).live_base
 
 
 def load(folder, dtype=torch.float32):
@@ -199,10 +211,10 @@ def test_what_an_adapter_trains_or_brings_is_no_part_of_its_base(options, check)
     with torch.no_grad():
         for weight in model.parameters():
             weight += weight.requires_grad * 0.1
-    keys = peft.get_peft_model_state_dict(model)
 
-    for name in (str(folder), ""):
-        identity = identify_live(model, name, keys)
+    # PiSSA cannot be converted without the base's files.
+    for name in [str(folder), ""][: 1 if "init_lora_weights" in options else 2]:
+        identity = identify_live(model, name)
         check(of_files(folder), identity)
         assert "model.layers.1.mlp.up_proj.weight" in sampled(identity)
         assert sampled(identity) <= SavedModel.at(folder).tensors.keys()
@@ -211,9 +223,9 @@ def test_what_an_adapter_trains_or_brings_is_no_part_of_its_base(options, check)
 @pytest.mark.parametrize("key", ["lm_head.weight", "model.embed_tokens.weight"])
 def test_a_tied_weight_that_ships_under_one_name_is_left_out_under_both(key, check):
     folder = saved_base("llama-tied")
-    model = peft.get_peft_model(load(folder), peft.LoraConfig(target_modules=["q_proj"]))
+    model = load(folder)
     model.get_input_embeddings().weight.data += 0.1
-    check(of_model(load(folder)), identify_live(model, str(folder), [f"base_model.model.{key}"]))
+    check(of_model(load(folder)), identify_live(model, str(folder), [key]))
 
 
 def test_an_adapter_that_is_merged_for_sampling_is_no_part_of_its_base(deep, check):
@@ -338,33 +350,3 @@ def test_without_weights_a_copy_is_known_by_its_name(name):
 
 def test_a_path_that_could_be_any_models_says_nothing():
     check_manifest(BaseView(("Qwen/Qwen3-8B",)), identify_saved("/opt/ml/base_model").base)
-
-
-SHARDED = """
-import sys, torch, transformers
-from torch.distributed.fsdp import fully_shard
-from epaup.base.fingerprint import FINGERPRINT_FILE
-from epaup.base.loaded import identify_live
-folder, out, rank = sys.argv[1:]
-torch.distributed.init_process_group("gloo", f"file://{out}/meet", rank=int(rank), world_size=2)
-model = fully_shard(transformers.AutoModelForCausalLM.from_pretrained(folder))
-if rank == "0":
-    open(f"{out}/{FINGERPRINT_FILE}", "wb").write(identify_live(model, "").files[FINGERPRINT_FILE])
-torch.distributed.barrier()
-"""
-
-
-def test_rank_0_alone_samples_every_weight_of_a_sharded_model(tmp_path):
-    folder = saved_base("gpt-oss")
-    command = [sys.executable, "-c", SHARDED, str(folder), str(tmp_path)]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-    samples = read_fingerprint((tmp_path / FINGERPRINT_FILE).read_bytes()).samples
-    assert {sample.tensor for sample in samples} == SavedModel.at(folder).tensors.keys()
-    check_manifest(of_files(folder), Base(), tmp_path)

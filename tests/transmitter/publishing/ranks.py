@@ -1,6 +1,6 @@
 """One rank of a run on gloo, which publishes under each way of spreading a model.
 
-usage: ranks.py RANK BASE FOLDER. Each check is an assertion, on every rank.
+usage: ranks.py RANK BASE EXPERTS FOLDER. Each check is an assertion, on every rank.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import sys
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -19,12 +20,14 @@ from safetensors.torch import load_file
 from torch import distributed
 from torch.distributed import fsdp
 
-from epaup.base.fingerprint import FINGERPRINT_FILE, read_fingerprint
+from epaup.base.fingerprint import FINGERPRINT_FILE, compare, read_fingerprint
+from epaup.base.view import describe_visible
 from epaup.errors import InputError
 from epaup.lora import PREFIX, WEIGHTS
 from epaup_tx import Budget, PublishCallback, Publisher
+from epaup_tx.read.live.copier import Copier
 
-RANK, BASE, FOLDER = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+RANK, BASE, EXPERTS, FOLDER = int(sys.argv[1]), sys.argv[2], sys.argv[3], Path(sys.argv[4])
 IDS = torch.arange(3, 19).view(2, 8)
 CPU = torch.device("cpu")
 CHANGED = "model.layers.1.mlp.up_proj.weight"
@@ -109,19 +112,19 @@ def check_callback(publisher, name, model, twin):
 
 
 def check_write_to_the_base(publisher, name, model):
-    """As when a trainer merges the adapter into the base, and starts another."""
+    """To one weight, and in a way that leaves no trace but its values."""
     is_fsdp1 = isinstance(model, fsdp.FullyShardedDataParallel)
     publisher.publish(model, name)
     with model.summon_full_params(model) if is_fsdp1 else contextlib.nullcontext():
         for key, weight in model.named_parameters():
-            if key.endswith("base_layer.weight"):
+            if key.endswith("1.mlp.down_proj.weight"):
                 weight.data.fill_(0.5)
     publisher.publish(model, name)
     folder = publisher.fetch(name, FOLDER / f"store-{RANK}")
     samples = {
         s.tensor: s for s in read_fingerprint((folder / FINGERPRINT_FILE).read_bytes()).samples
     }
-    assert set(samples["model.layers.0.self_attn.q_proj.weight"].values) == {0.5}
+    assert set(samples["model.layers.1.mlp.down_proj.weight"].values) == {0.5}
 
 
 def check_mixed_precision(publisher):
@@ -134,30 +137,30 @@ def check_mixed_precision(publisher):
     assert_published(publisher, "mixed", build())
 
 
-@contextlib.contextmanager
-def gathered(parameters):
-    """As `deepspeed.zero.GatheredParameters`: the values are there only inside the block."""
-    for parameter in parameters:
-        shards = [torch.empty_like(parameter.ds_tensor) for _ in range(2)]
-        distributed.all_gather(shards, parameter.ds_tensor)
-        parameter.data = torch.cat(shards).view(parameter.ds_shape)
-    yield
-    for parameter in parameters:
-        parameter.data.fill_(torch.nan)
-        parameter.data = torch.empty(0)
+def check_every_weight_is_sampled(publisher):
+    """Experts are stacks of matrices, which shards cut anywhere."""
+    for name, spread in {"stacks-fsdp1": fsdp1, "stacks-fsdp2": fsdp2}.items():
+        base = tf.AutoModelForCausalLM.from_pretrained(EXPERTS)
+        model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"]))
+        publisher.publish(spread(model), name)
+        folder = publisher.fetch(name, FOLDER / f"store-{RANK}")
+        samples = read_fingerprint((folder / FINGERPRINT_FILE).read_bytes()).samples
+        files = describe_visible(EXPERTS)
+        assert compare(files, samples) == dict.fromkeys(files.weights, True)
 
 
-def check_zero3(publisher):
-    """DeepSpeed needs a GPU, so this stands in for the way that it holds parameters."""
-    zero = types.SimpleNamespace(GatheredParameters=gathered)
-    sys.modules["deepspeed"] = types.SimpleNamespace(zero=zero)
-    model, twin = build(), build()
-    for number, parameter in enumerate(model.parameters()):
-        parameter.ds_id, parameter.ds_shape = number, parameter.shape
-        parameter.ds_tensor = parameter.data.flatten().chunk(2)[RANK].clone()
-        parameter.data = torch.empty(0)
-    assert publisher.publish(model, "zero3").version == 1
-    assert_published(publisher, "zero3", twin)
+def check_failures_on_one_rank(publisher, model):
+    """Every rank hears of them, and all go on in step."""
+    layer = model.model.model.layers[1].self_attn.q_proj
+    layer._disable_adapters = RANK == 0
+    with pytest.raises(InputError, match="disabled"):
+        publisher.publish(model, "failing")
+    layer._disable_adapters = False
+    with mock.patch.object(Copier, "copy", side_effect=torch.OutOfMemoryError("no room")):
+        with pytest.raises(Exception, match="no room"):
+            publisher.publish(model, "failing")
+        publisher.submit(model, "failing").exception()
+    assert publisher.publish(model, "failing").version == 1
 
 
 def main():
@@ -182,7 +185,8 @@ def main():
         with pytest.raises(InputError, match="outermost"):
             publisher.publish(fsdp1(build()).module, "inner")
         check_mixed_precision(publisher)
-        check_zero3(publisher)
+        check_every_weight_is_sampled(publisher)
+        check_failures_on_one_rank(publisher, model)
     distributed.barrier()
     distributed.destroy_process_group()
 

@@ -1,7 +1,10 @@
 """Snapshots of a model on real GPUs. benchmarks/gpu.sh runs these."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -72,6 +75,41 @@ def test_steps_take_no_more_device_memory_and_leave_the_current_device(device):
     assert torch.cuda.memory_allocated(device) == allocated
     assert torch.cuda.current_device() == current
     assert len({bytes(taken.finish(silent).files[WEIGHTS]) for taken in snapshots}) == 1
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+def test_a_step_does_not_wait_for_the_gpus_queue(device, dtype):
+    model = peft.get_peft_model(tiny.base("experts"), lora(init_lora_weights=False)).to(device)
+    reader = Reader()
+    first = reader.snapshot(model, None, silent, dtype=dtype).finish(silent).live_base
+    with torch.cuda.device(device):
+        torch.cuda._sleep(4 * BUSY_CYCLES)
+        model.model.model.norm.weight.data += 1
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            taken = reader.snapshot(model, None, silent, dtype=dtype)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert not torch.cuda.current_stream().query()
+        model.model.model.norm.weight.data -= 1
+    assert taken.finish(silent).live_base != first
+
+
+def test_a_copy_is_pinned_at_its_own_size_and_given_back(device):
+    def is_mapped(address):
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        spans = [line.split()[0].split("-") for line in lines]
+        return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+    model = wide_model(device)
+    cached = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    file = np.frombuffer(read_adapter(model).files[WEIGHTS], np.uint8)
+    address = file.ctypes.data
+    assert torch.frombuffer(file, dtype=torch.uint8).is_pinned()
+    assert torch.cuda.host_memory_stats()["allocated_bytes.current"] - cached < len(file) / 8
+    del file
+    gc.collect()
+    assert not is_mapped(address)
 
 
 def test_a_model_on_several_devices_gives_the_same_file_as_on_the_cpu():

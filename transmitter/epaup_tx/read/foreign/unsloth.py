@@ -4,6 +4,7 @@ PEFT's run rank by rank. The shapes agree, so PEFT would load these and mix the 
 Unsloth wrote them so from February to September 2026, and says in the config which it wrote since.
 """
 
+import sys
 from typing import Any
 
 from epaup import lora
@@ -62,6 +63,18 @@ def convert(config: Config, arrays: Arrays, base: str | None) -> Converted:
     return Converted(converted, tensors, "put Unsloth's experts in PEFT's order")
 
 
+def live_layout(model: Any, adapter: str, config: Config) -> dict[str, Any]:
+    """What a live model's config must say. Unsloth itself says it only as it saves."""
+    if not config.get("target_parameters"):
+        return {}
+    patches = sys.modules.get("unsloth_zoo.temporary_patches.moe_utils")
+    if patches is None:  # PEFT's own code runs the experts, whatever the config has kept.
+        return {_LAYOUT: _BY_RANK} if _BY_EXPERT in _layouts(config) else {}
+    if not hasattr(patches, "fused_expert_lora_layout"):  # It is from before there were two.
+        return {}
+    return {_DETAIL: patches.fused_expert_lora_layout(model, adapter), _LAYOUT: _BY_RANK}
+
+
 def _layouts(config: Config) -> set[str]:
     """Those that the config declares, or else the one that Unsloth used before it declared any."""
     mapping = _table(config, "auto_mapping")
@@ -69,6 +82,8 @@ def _layouts(config: Config) -> set[str]:
         parameters = _table(_table(place, _DETAIL), "parameters")
         declared = [_table(parameters, name).get(_LAYOUT) for name in parameters]
         declared = declared or [place.get(_LAYOUT)]
+        if "mixed" in declared:
+            return {_BY_EXPERT, _BY_RANK}
         layouts = {layout for layout in (_BY_EXPERT, _BY_RANK) if layout in declared}
         if layouts:
             return layouts

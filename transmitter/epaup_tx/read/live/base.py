@@ -1,19 +1,20 @@
 """The base model inside a live one, and where it differs from what a receiver would load."""
 
+import copy
 import functools
 from typing import Any
 
-import torch
 from torch import nn
 
-from epaup import lora
+from epaup.base.loaded import has_plain_values
 from epaup.base.view import describe_visible
-from epaup.formats.base_model import Matrix, SavedModel
+from epaup.formats.base_model import LoadedMatrix, SavedModel
 from epaup.formats.model_names import IN_A_LAYER, WeightNames, plain_name
-from epaup_tx.read.live.sharding import Weights, has_counted
+from epaup.formats.pretrained import build_empty
+from epaup_tx.read.live.sharding import Weights, times_written
+from epaup_tx.read.live.windows import EDGE_COLUMNS, edge_rows, read_rows, share_rewritten
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_PLAIN_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 class LiveBase:
@@ -27,7 +28,6 @@ class LiveBase:
         self._weights = weights
         self._modules = dict(zip(weights.tree.prefixes, weights.tree.modules, strict=True))
         adapters = set(model.peft_config)
-        self._adapted_layers_differ = _adapted_layers_differ(model, weights)
         self.tensors = {
             name: tensor
             for name, tensor in self.described.items()
@@ -38,31 +38,36 @@ class LiveBase:
         """A tensor's name in the base by itself."""
         return plain_name(name.removeprefix(self.prefix))
 
-    def changed_vocabulary(self) -> list[str]:
-        """The embedding's and the head's tensors, if the embedding is trained or resized."""
+    def vocabulary(self) -> list[str]:
+        """The embedding's and the head's tensors. A vision model's embedding is a convolution."""
         embedding = self._tensors_of("get_input_embeddings")
-        # A vision model's input embedding is a convolution, and no vocabulary.
-        tables = [self.tensors[name] for name in embedding if self.tensors[name].ndim == 2]
-        is_trained = any(table.requires_grad for table in tables)
-        if is_trained or self._weights.agree(self._is_resized):
-            return [*embedding, *self._tensors_of("get_output_embeddings")]
-        return []
+        if not any(self.tensors[name].ndim == 2 for name in embedding):
+            return []
+        return [*embedding, *self._tensors_of("get_output_embeddings")]
+
+    def changed_vocabulary(self, has_new_tokens: bool) -> list[str]:
+        """All of it, if the embedding is trained, or if tokens were added or written."""
+        names = self.vocabulary()
+        tables = [name for name in names if self.tensors[name].ndim == 2]
+        if not tables or self.tensors[tables[0]].requires_grad:
+            return names
+        if self._weights.agree(lambda: has_new_tokens or self._is_resized()):
+            return names
+        frozen = [name for name in tables if not self.tensors[name].requires_grad]
+        return names if any(map(self._has_rewritten_rows, frozen)) else []
+
+    def counters(self) -> list[str]:
+        """Of the batches that each batch norm has seen, and moved its statistics by."""
+        return [name for name in self.tensors if name.endswith(".num_batches_tracked")]
+
+    def with_originals(self) -> list[str]:
+        """Also those that an adapter keeps a copy of, since that may be another adapter."""
+        return [*self.tensors, *(name for name in self.described if ".original_module." in name)]
 
     def changed(self) -> list[str]:
         """The tensors that a receiver's own copy of the base would not match."""
         trained = [name for name, tensor in self.tensors.items() if tensor.requires_grad]
         return [*trained, *self._weights.agree(self._moved_or_missing)]
-
-    def sample(self) -> dict[str, Matrix]:
-        """For the fingerprint, the first rows of the weights that only all ranks together hold."""
-        names = [
-            name
-            for name, tensor in self.tensors.items()
-            if tensor.dtype in _PLAIN_FLOATS and tensor.numel() and self._is_parameter(name)
-        ]
-        if self._adapted_layers_differ:
-            names = [name for name in names if ".base_layer." not in name]
-        return {self.plain(name): rows for name, rows in self._weights.sample(names).items()}
 
     def whole_module(self, name: str) -> list[str]:
         """Every tensor of the module that holds this one. Empty if PEFT could not save it."""
@@ -106,17 +111,34 @@ class LiveBase:
         if not hasattr(getattr(self.model, "config", None), "get_text_config"):
             return False
         size = describe_visible(self.name).text_config.get("vocab_size")
-        now = getattr(self.model.config.get_text_config(), "vocab_size", size)
-        return size is not None and size != now
+        if size is not None:
+            return bool(size != getattr(self.model.config.get_text_config(), "vocab_size", size))
+        # With no files to ask, resizing shows in the modules that have noted a size, or another.
+        try:
+            built = build_empty(type(self.model), copy.deepcopy(self.model.config))
+        except Exception:  # A class of the user's own fails in ways of its own.
+            return False
+        return _vocabulary_sizes(built) != _vocabulary_sizes(self.model)
+
+    def _has_rewritten_rows(self, name: str) -> bool:
+        """Whether a few differ from the files. If most do, the fingerprint shows another base."""
+        (table,) = self._weights.gather([name])
+
+        def compare() -> bool:
+            stored = describe_visible(self.name).weight(self.plain(name).removesuffix(".weight"))
+            if not has_plain_values(table) or not stored or stored.shape != table.shape:
+                return False
+            edges = edge_rows(len(table))
+            rows = read_rows(LoadedMatrix(table[:, :EDGE_COLUMNS]), edges, EDGE_COLUMNS)
+            known = read_rows(stored, edges, EDGE_COLUMNS)
+            is_adapted = any(".base_layer." in each for each in self.vocabulary())
+            return 0 < share_rewritten(rows, known, is_adapted) <= 0.5
+
+        return self._weights.agree(compare)
 
     def _moved_or_missing(self) -> list[str]:
-        moved = [
-            name
-            for name, tensor in self._weights.tree.tensors.items()
-            if name.endswith(".num_batches_tracked")
-            and name in self.tensors
-            and has_counted(tensor)
-        ]
+        tensors = self._weights.tree.tensors
+        moved = [name for name in self.counters() if times_written(tensors[name]) and tensors[name]]
         return [*moved, *self._missing()]
 
     def _missing(self) -> list[str]:
@@ -125,14 +147,12 @@ class LiveBase:
         Only a task's own layers are looked for. The fingerprint finds any in the numbered layers.
         """
         saved = SavedModel.visible(self.name)
+        drawn = [n for n in self.tensors if not IN_A_LAYER.search(n) and self._is_drawn(n)]
         if not saved or not saved.tensors:
-            return []
+            was_loaded = not all(map(self._is_drawn, self._tensors_of("get_input_embeddings")))
+            return drawn if was_loaded else []
         stored = {id(t) for name, t in self.tensors.items() if saved.tensor(self.plain(name))}
-        missing = [
-            name
-            for name, tensor in self.tensors.items()
-            if id(tensor) not in stored and not IN_A_LAYER.search(name) and self._is_drawn(name)
-        ]
+        missing = [name for name in drawn if id(self.tensors[name]) not in stored]
         if not missing or saved.skeleton is None:
             return []
         # transformers renames some weights as it loads them, so it has the last word.
@@ -144,8 +164,6 @@ class LiveBase:
         return self._is_parameter(name) and not was_loaded
 
 
-def _adapted_layers_differ(model: Any, weights: Weights) -> bool:
-    """Whether an adapter is merged into its layers, or was initialised out of them."""
-    if any(lora.rewrites_base(config.to_dict()) for config in model.peft_config.values()):
-        return True
-    return any(vars(module).get("merged_adapters") for module in weights.tree.modules)
+def _vocabulary_sizes(model: nn.Module) -> set[tuple[bool, int]]:
+    sized = [module for module in model.modules() if "vocab_size" in vars(module)]
+    return {(module is model, vars(module)["vocab_size"]) for module in sized}

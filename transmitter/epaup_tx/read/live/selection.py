@@ -30,7 +30,9 @@ class Selection:
     """To be listed in `modules_to_save`."""
 
 
-def select(model: Any, adapter: str, base: LiveBase, is_sharded: bool) -> Selection:
+def select(
+    model: Any, adapter: str, base: LiveBase, is_sharded: bool, has_new_tokens: bool
+) -> Selection:
     """Ask PEFT which tensors it saves, and add whatever else of the base has changed."""
     if is_sharded:
         saved = _saved_from_shards(model, adapter, base)
@@ -39,7 +41,7 @@ def select(model: Any, adapter: str, base: LiveBase, is_sharded: bool) -> Select
     names = {id(tensor): name for name, tensor in base.described.items()}
     sources = {key: names[id(tensor)] for key, tensor in saved.items() if id(tensor) in names}
     is_computed = len(sources) < len(saved)
-    sources.update(_by_key(base, base.changed_vocabulary()))
+    sources.update(_by_key(base, base.changed_vocabulary(has_new_tokens)))
 
     shipped = {id(base.described[name]) for name in sources.values()}
     if not is_computed:

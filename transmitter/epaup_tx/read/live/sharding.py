@@ -1,23 +1,35 @@
 """Reading whole tensors from a model, however its trainer has spread them over the ranks."""
 
 import contextlib
+import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import Module
 
+from epaup.base.loaded import has_plain_values
 from epaup.errors import InputError
-from epaup.formats.base_model import LoadedMatrix, Matrix, matrix_shape
-from epaup_tx.read.live.ranks import on_first_rank
+from epaup.formats.base_model import matrix_shape
+from epaup.formats.model_names import plain_name
+from epaup_tx.read.live.ranks import is_first_rank, on_first_rank
 from epaup_tx.read.live.tree import FSDP_INNER, Tree, layers_around
+from epaup_tx.read.live.windows import Window
 
 T = TypeVar("T")
 
-_WATCHED_LAYERS, _WATCHED_VALUES = 3, 16
-_SAMPLED_ROWS = 4
+_FORM = operator.attrgetter("shape", "dtype", "requires_grad", "device")
+
+
+class Held(NamedTuple):
+    """How much of a weight's start can be read at each step, as a matrix with so many columns."""
+
+    rows: int = 0
+    width: int = 0
+    columns: int = 0
 
 
 class Weights:
@@ -29,19 +41,9 @@ class Weights:
         self.tree = tree
 
     def signature(self) -> list[Any]:
-        """Differs from an earlier one if a plan that was made then may no longer hold."""
-        signature: list[Any] = []
-        adapted = []
-        for name, tensor in self.tree.tensors.items():
-            signature += name, tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_cuda
-            if name.endswith("num_batches_tracked"):
-                signature.append(has_counted(tensor))
-            elif name.endswith("base_layer.weight") and not tensor.requires_grad:
-                adapted.append(tensor)
-            if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
-                signature += id(tensor), _times_written(tensor)
-        # PEFT merges through `.data`, which leaves no trace but in the values.
-        return [*signature, *map(_first_values, _watched(adapted))]
+        """The model's structure, for which a plan holds. It reads no values."""
+        tensors = self.tree.tensors.values()
+        return [*self._names(), list(map(_FORM, tensors)), len(set(map(id, tensors)))]
 
     def described(self) -> Mapping[str, Tensor]:
         """Every tensor with its whole shape, though perhaps with no values."""
@@ -50,13 +52,32 @@ class Weights:
     def gather(self, names: Sequence[str]) -> list[Tensor]:
         return [self.tree.tensors[name] for name in names]
 
-    def sample(self, names: Sequence[str]) -> dict[str, Matrix]:
-        """The first rows of those tensors that rank 0 could not read by itself."""
-        return {}
+    def held(self, name: str, whole: Tensor) -> Held:
+        """On rank 0. Nothing, if its values are packed or offloaded."""
+        piece, shape = self._own_piece(self.tree.tensors[name]), tuple(whole.shape)
+        if not has_plain_values(piece):
+            return Held()
+        rows, columns = matrix_shape(shape)
+        if piece.ndim == 2:
+            return Held(piece.shape[0], piece.shape[1], columns)
+        if piece.ndim > 2 and piece.shape[1:] != shape[1:]:
+            return Held()
+        rows = min(rows, max(1, piece.numel() // columns))
+        return Held(rows, min(columns, piece.numel()), columns)
+
+    def cut(self, windows: Sequence[Window]) -> list[Tensor]:
+        """The values in each window, for rank 0."""
+        return [window.cut(self.tree.tensors[window.name]) for window in windows]
 
     def agree(self, call: Callable[[], T]) -> T:
-        """The result of a call, the same on every rank that takes part."""
+        """The result of a call, the same on every rank that takes part. It waits for a GPU."""
         return call()
+
+    def _own_piece(self, tensor: Any) -> Any:
+        return tensor
+
+    def _names(self) -> list[Any]:
+        return [list(self.tree.tensors), list(map(type, self.tree.modules))]
 
 
 class _Sharded(Weights):
@@ -65,20 +86,26 @@ class _Sharded(Weights):
     is_sharded = True
 
     def signature(self) -> list[Any]:
-        signature = [(name, tensor.requires_grad) for name, tensor in self.tree.tensors.items()]
-        # Gathering writes to a weight too, so only its values show a merge or a new base.
-        adapted = [f"{p}weight" for p in self.tree.prefixes if p.endswith(".base_layer.")]
-        return [*signature, *self._peek(_watched(adapted))]
+        """Only what is alike on every rank, so that all make a new plan together, unasked."""
+        tensors = self.tree.tensors.values()
+        return [*self._names(), [(self._shape(each), each.requires_grad) for each in tensors]]
 
     def described(self) -> Mapping[str, Tensor]:
         return _without_values(self.tree.tensors)
 
+    def cut(self, windows: Sequence[Window]) -> list[Tensor]:
+        """Rank 0 holds the start of every tensor, which is enough."""
+        tensors, windows = self.tree.tensors, windows if is_first_rank() else ()
+        return [window.cut(self._current_piece(tensors[window.name])) for window in windows]
+
     def agree(self, call: Callable[[], T]) -> T:
         return on_first_rank(call)
 
-    def _peek(self, names: Sequence[str]) -> list[bytes]:
-        """How each begins, of those that exist. They are gathered one at a time."""
-        return [_first_bytes(self.gather([name])[0]) for name in names if name in self.tree.tensors]
+    def _current_piece(self, tensor: Any) -> Any:
+        return self._own_piece(tensor)
+
+    def _shape(self, tensor: Tensor) -> Any:
+        return getattr(tensor, "ds_shape", tensor.shape)
 
 
 class _DTensors(_Sharded):
@@ -86,6 +113,9 @@ class _DTensors(_Sharded):
 
     def gather(self, names: Sequence[str]) -> list[Tensor]:
         return [_full_tensor(tensor) for tensor in super().gather(names)]
+
+    def _own_piece(self, tensor: Any) -> Any:
+        return getattr(tensor, "_local_tensor", tensor)
 
 
 class _Zero3(_Sharded):
@@ -99,8 +129,13 @@ class _Zero3(_Sharded):
         with deepspeed.zero.GatheredParameters(distinct):
             return [parameter.detach().clone() for parameter in parameters]
 
-    def sample(self, names: Sequence[str]) -> dict[str, Matrix]:
-        return {name: _first_rows(self.gather([name])[0]) for name in names}
+    def _own_piece(self, tensor: Any) -> Any:
+        return getattr(tensor, "ds_tensor", tensor)
+
+    def _current_piece(self, tensor: Any) -> Any:
+        """While it is gathered, the model computes with that copy, which may have been written."""
+        status = getattr(tensor, "ds_status", None)
+        return tensor if status is None or status.name == "AVAILABLE" else tensor.ds_tensor
 
 
 class _Fsdp1(_Sharded):
@@ -120,30 +155,45 @@ class _Fsdp1(_Sharded):
         return tensors
 
     def gather(self, names: Sequence[str]) -> list[Tensor]:
-        copies = self._read(names, Tensor.clone)
-        return [copies[name] for name in names]
-
-    def sample(self, names: Sequence[str]) -> dict[str, Matrix]:
-        return self._read(names, _first_rows)
-
-    def _peek(self, names: Sequence[str]) -> list[bytes]:
-        if "" in self._units:
-            root: Any = self._units[""]
-            root.check_is_root()  # Or FSDP would take the first that is opened for its root.
-        else:
-            self._outside_units()
-        return list(self._read(names, _first_bytes).values())
-
-    def _read(self, names: Sequence[str], copy: Callable[[Tensor], T]) -> dict[str, T]:
         by_unit = defaultdict(list)
         for name in names:
             by_unit[self._unit_of(name)].append(name)
         copies = {}
         for prefix, wanted in by_unit.items():
             with self._opened(prefix) as opened:
-                found = [name for name in wanted if name in opened]
-                copies.update({name: copy(opened[name].detach()) for name in found})
-        return copies
+                copies.update({name: opened[name].detach().clone() for name in wanted})
+        return [copies[name] for name in names]
+
+    def held(self, name: str, whole: Tensor) -> Held:
+        if whole.dtype.itemsize < 2 or not whole.is_floating_point() or not whole.numel():
+            return Held()
+        rows, columns = matrix_shape(tuple(whole.shape))
+        return Held(rows, columns, columns)
+
+    def cut(self, windows: Sequence[Window]) -> list[Tensor]:
+        """A shard begins anywhere in a tensor, so each rank gives the values that it has."""
+        shards = {}
+        for prefix, unit in self._units.items():
+            flat: Any = unit._flat_param
+            if flat is not None:
+                for name, info in zip(flat._fqns, flat._shard_param_infos, strict=True):
+                    shards[plain_name(prefix + name)] = flat._local_shard, info
+        device: Any = next(iter(self._units.values())).compute_device
+        parts = []
+        for window in windows:
+            shard = shards.get(plain_name(window.name))
+            part = (
+                _in_shard(window, *shard) if shard else window.cut(self.tree.tensors[window.name])
+            )
+            parts.append(part.to(device, torch.float32, non_blocking=True))
+        if not parts:
+            return []
+        values = torch.cat(parts)
+        distributed.all_reduce(values, distributed.ReduceOp.MAX)
+        return list(values.split(list(map(len, parts))))
+
+    def _shape(self, tensor: Tensor) -> Any:
+        """Each rank sees another, and FSDP1 lets none change."""
 
     @contextlib.contextmanager
     def _opened(self, prefix: str) -> Iterator[dict[str, Tensor]]:
@@ -196,30 +246,18 @@ def open_weights(source: Module) -> Weights:
     return Weights(tree)
 
 
-def has_counted(counter: Tensor) -> bool:
-    """Whether a batch norm has seen a batch since it was loaded, and so moved its statistics."""
-    return _times_written(counter) > 0 and bool(counter)
-
-
-def _times_written(tensor: Tensor) -> int:
+def times_written(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def _watched(adapted: Sequence[T]) -> Sequence[T]:
-    return adapted[:: max(1, len(adapted) // _WATCHED_LAYERS)]
-
-
-def _first_bytes(weight: Tensor) -> bytes:
-    """Whatever its dtype, since a quantised weight is stored under any."""
-    values = weight.detach().flatten()[:_WATCHED_VALUES]
-    return bytes(values.clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist())
-
-
-def _first_values(weight: Tensor) -> bytes:
-    is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point()
-    if not is_plain or weight.is_meta or weight.ndim != 2 or not weight.numel():
-        return b""
-    return _first_bytes(weight.detach()[0])
+def _in_shard(window: Window, shard: Tensor, info: Any) -> Tensor:
+    """The values of a window, with -inf for those that other ranks hold."""
+    places = window.places(shard.device)
+    if not info.in_shard:
+        return torch.full(places.shape, -math.inf, device=shard.device)
+    places = places - info.intra_param_start_idx
+    nearest = places.clamp(0, info.numel_in_shard - 1)
+    return shard.detach()[nearest + info.offset_in_shard].masked_fill(places != nearest, -math.inf)
 
 
 def _is_flat_shard(tensor: Tensor) -> bool:
@@ -242,8 +280,3 @@ def _full_tensor(tensor: Any) -> Tensor:
         tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
     whole: Tensor = tensor
     return whole
-
-
-def _first_rows(weight: Tensor) -> Matrix:
-    rows = weight.reshape(matrix_shape(tuple(weight.shape)))[:_SAMPLED_ROWS]
-    return LoadedMatrix(rows.to("cpu", copy=True))
