@@ -1,5 +1,6 @@
 """From a trainer's base to an engine's: what is served has the trainer's logits."""
 
+import json
 import shutil
 
 import peft
@@ -15,11 +16,14 @@ from epaup.base.view import BaseView
 from epaup.errors import BaseMismatchError
 from epaup.formats.safetensors import read_layout
 from epaup.lora import CONFIG, WEIGHTS
+from epaup.system.progress import silent
 from epaup_rx.engines.checks.describe import describe_base
 from epaup_rx.engines.llamacpp.model import GgufModel
 from epaup_rx.engines.pytorch.engine import PyTorchEngine
 from epaup_tx import Publisher
 from epaup_tx.inspection import inspect
+from epaup_tx.method.training.job import Job
+from epaup_tx.method.training.run import run_job
 from epaup_tx.pack.packer import _identity_of, as_shipped
 from epaup_tx.read.files import write_folder
 from epaup_tx.read.reader import read_adapter
@@ -145,6 +149,43 @@ def test_the_base_is_the_revision_that_peft_would_load(revision, hub, release, t
     judge(server_on("acme/tiny", revision="v1"), published)
     with pytest.raises(BaseMismatchError, match=f"tiny@{revision}', but .* at 'main'"):
         judge(server_on("acme/tiny"), published)
+
+
+def test_train_records_the_revision_that_it_was_given(hub, tmp_path):
+    data = tmp_path / "data.jsonl"
+    data.write_text(json.dumps({"text": "the same base"}))
+    run_job(Job("acme/tiny@v1", data, tmp_path / "out", steps=1), silent)
+    config = peft.PeftConfig.from_pretrained(tmp_path / "out")
+    assert (config.base_model_name_or_path, config.revision) == ("acme/tiny", "v1")
+    assert read_adapter(tmp_path / "out").base == "acme/tiny@v1"
+
+
+def test_a_rescaled_copy_is_refused_just_for_what_it_would_get_wrong(release, tmp_path):
+    """As AWQ does, a scale is moved from a norm into the layers after it."""
+    base = saved_base("llama")
+
+    def rescaled():
+        model = load(base)
+        layer = model.model.layers[0]
+        layer.input_layernorm.weight.data /= 2
+        for name in ("q_proj", "k_proj", "v_proj"):
+            getattr(layer.self_attn, name).weight.data *= 2
+        model.config.quantization_config = {"quant_method": "awq"}
+        return model
+
+    on_plain = trained(load(base), lora(), tmp_path / "plain")
+    on_copy = trained(rescaled(), lora(), tmp_path / "copy")
+    on_head = trained(load(base), lora(["lm_head"]), tmp_path / "head")
+    assert not torch.allclose(on_plain(TOKENS).logits, on_copy(TOKENS).logits, atol=1e-3)
+
+    plain, copy = PyTorchEngine(load(base)), PyTorchEngine(rescaled())
+    assert_serves(copy, release(on_head), on_head)
+    assert_serves(copy, release(on_copy), on_copy)
+    for engine, published in [(copy, release(on_plain)), (plain, release(on_copy))]:
+        engine.check_base(published.base)
+        with pytest.raises(BaseMismatchError, match="awq rescales"):
+            engine.load(published)
+    copy.load(as_in_format_2(release(on_plain)))
 
 
 def test_a_merge_is_refused_where_the_merged_weights_cannot_be_compared(release, tmp_path):

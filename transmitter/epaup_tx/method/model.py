@@ -13,6 +13,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from epaup.errors import InputError
+from epaup.formats.model_names import split_revision
 from epaup.lora import PREFIX
 from epaup.system.progress import Progress, silent
 from epaup_tx.method.initial import base_name, initial_state
@@ -62,9 +63,11 @@ class EpaupModel(peft.PeftModelForCausalLM):
     def __init__(self, model: Any, state: State[Tensor]) -> None:
         table = model.get_input_embeddings()
         check_table(state, loaded_embedding(table.weight), model.name_or_path)
+        base, revision = split_revision(state.base)
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
-            base_model_name_or_path=state.base,
+            base_model_name_or_path=base,
+            revision=revision,
             r=state.settings.rank,
             lora_alpha=int(SCALE * state.settings.rank),
             target_modules=list(state.targets),

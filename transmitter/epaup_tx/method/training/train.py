@@ -50,6 +50,7 @@ def train(job: Job, examples: Sequence[Example], progress: Progress) -> Trained:
         base = load_pretrained(
             transformers.AutoModelForCausalLM, name, _BASE_HINT, dtype=dtype, use_safetensors=True
         )
+        base.name_or_path = name  # transformers keeps no record of a revision.
         try:
             model, losses = _fitted(job, base.to(device), training, held_out, steps, progress)
         except torch.OutOfMemoryError:
