@@ -180,8 +180,12 @@ def _check_shapes(base: BaseView, adapter: Adapted) -> None:
 
 
 def _check_experts(base: BaseView, module: Module) -> None:
-    config = base.text_config
-    width = module.inputs if module.name.endswith(GATE_UP) else module.outputs
+    config, stored = base.text_config, base.shape(module.name)
+    if stored and sorted(stored) == sorted((module.experts, module.inputs, module.outputs)):
+        return
+    # PEFT is not told that Llama 4's are transposed, and so swaps their inputs and outputs.
+    is_swapped = str(config.get("model_type")).startswith("llama4")
+    width = module.inputs if module.name.endswith(GATE_UP) != is_swapped else module.outputs
     counts = [config.get(key) for key in ("num_experts", "num_local_experts", "n_routed_experts")]
     expected = next(filter(None, counts), module.experts), config.get("hidden_size", width)
     if (module.experts, width) != expected:

@@ -18,6 +18,7 @@ from epaup.errors import InputError
 from epaup.formats.base_model import LoadedMatrix, Matrix, SavedModel, matrix_shape
 from epaup.formats.model_names import IN_A_LAYER, WeightNames, plain_name
 from epaup.formats.saved_names import as_saved, under_every_name
+from epaup.lora.experts import is_fused_experts
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,6 +37,9 @@ def describe_loaded(model: Any, name: str) -> BaseView:
         if f"{layer}.weight" in weights and module.weight.ndim == 2:
             shape = tuple(module.weight.shape)
             shapes[layer] = shape[::-1] if type(module).__name__ == "Conv1D" else shape
+    for key, weight in model.named_parameters():
+        if key in weights and is_fused_experts(key):
+            shapes[key] = tuple(weight.shape)
     weights = under_every_name(model, weights)
     return BaseView((name,), config_of(model), weights, shapes)
 

@@ -38,7 +38,7 @@ class BaseView:
     weights: Mapping[str, Matrix] = field(default_factory=dict)
     """Those that every faithful copy has the same values for, so none that is quantised."""
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """By layer: (outputs, inputs), or (tokens, width). Empty if it is packed, or is no matrix."""
+    """By layer: (outputs, inputs), (tokens, width), or fused experts' own. Empty if unknown."""
     complete: bool = False
     """Whether a layer that `shapes` lacks is known not to exist."""
     revisions: tuple[str, ...] = ()

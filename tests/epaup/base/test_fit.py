@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from epaup.base.fingerprint import FINGERPRINT_FILE, TrainedOn, identify_saved, read_fingerprint
 from epaup.base.fit import fit, read_adapted
 from epaup.base.view import BaseView
-from epaup.errors import BaseMismatchError
+from epaup.errors import BaseMismatchError, RefusedError
 from epaup.formats.safetensors import read_layout
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system.progress import silent
@@ -27,7 +27,7 @@ from epaup_tx.method.training.run import run_job
 from epaup_tx.pack.packer import _identity_of, as_shipped
 from epaup_tx.read.files import write_folder
 from epaup_tx.read.reader import read_adapter
-from tests.architectures import TOKENS, saved_base
+from tests.architectures import TEXT, TOKENS, saved_base
 from tests.forms import lora
 from tests.receiver.engines import models
 from tests.receiver.in_process import edited, stored, trained
@@ -116,6 +116,25 @@ def test_layers_that_an_adapter_repeats_are_not_taken_for_another_base(release, 
     base = saved_base("llama")
     model = trained(load(base), lora(layer_replication=[(1, 2), (0, 2)]), tmp_path)
     assert_serves(PyTorchEngine(str(base), "cpu"), release(model), model)
+
+
+def test_experts_that_are_stored_transposed_fit_and_other_experts_do_not(release, tmp_path):
+    def save(name, experts):
+        sizes = {"num_local_experts": experts, "intermediate_size_mlp": 48}
+        model = tf.Llama4ForCausalLM(tf.Llama4TextConfig(**TEXT, **sizes))
+        for weight in model.parameters():
+            torch.nn.init.normal_(weight, std=0.1)
+        model.save_pretrained(tmp_path / name)
+        return tmp_path / name
+
+    base, other = save("base", 4), save("other", 2)
+    config = lora([], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    model = trained(load(base), config, tmp_path / "adapter")
+    published = release(tmp_path / "adapter")
+    assert_serves(PyTorchEngine(str(base), "cpu"), published, model)
+    judge(server_on(base), published)
+    with pytest.raises(RefusedError, match=r"has 4 experts of width 32, but .* has 2 of"):
+        PyTorchEngine(str(other), "cpu", allow_base_mismatch=True).load(published)
 
 
 @pytest.fixture
