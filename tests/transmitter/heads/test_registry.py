@@ -70,7 +70,7 @@ def test_a_pinned_version_outlives_collection_until_it_is_unpinned(trainer, tmp_
         assert admin.gc(keep=2).versions == ["a@1"]
     with pytest.raises(NotFoundError, match="collected"):
         trainer.pin("a@1")
-    with pytest.raises(InputError, match="a@3"):
+    with pytest.raises(InputError, match="NAME@3"):
         trainer.pin("a")
 
 
