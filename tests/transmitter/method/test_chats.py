@@ -1,5 +1,6 @@
 """What is learned from a record, in each trainer's form and with each kind of template."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -277,3 +278,24 @@ def test_sentencepiece_puts_no_space_between_a_prompt_and_its_answer(sequences, 
     made = tf.PreTrainedTokenizerFast(tokenizer_object=inner)
     (found,) = sequences({"prompt": prompt, "completion": "b"}, made)
     assert found.ids.tolist() == [*made.encode(prompt), pieces["b"]]
+
+
+def test_a_variable_at_its_default_is_not_called_ignored(taught, caplog):
+    taught({"messages": turns("a", "b"), "chat_template_kwargs": {"think": True}}, THINKING)
+    assert not caplog.text
+
+
+def test_a_record_with_any_value_in_any_field_is_learned_or_refused(sequences):
+    odd = [None, 0, 1.5, True, "", "x", "[", "\ud83d", [], [[]], [{}], {"a": 1}, [CALL], turns("a")]
+    in_record = ["system", "prompt", "output", "history", "tools", "documents", "label", "text"]
+    in_message = ["role", "content", "tool_calls", "function_call", "reasoning", "weight"]
+    made, draw, learned = tokenizer(), random.Random(0), 0
+    for _ in range(400):
+        chat = turns(*"abcd")
+        draw.choice(chat)[draw.choice(in_message)] = draw.choice(odd)
+        record = draw.choice([{"messages": chat}, {"prompt": chat[:3], "completion": chat[3:]}, {}])
+        record |= {name: draw.choice(odd) for name in draw.sample(in_record, draw.randrange(3))}
+        with contextlib.suppress(InputError):
+            assert all(sequence.learned.any() for sequence in sequences(record, made))
+            learned += 1
+    assert 40 < learned < 360

@@ -52,7 +52,9 @@ class ChatWriter:
     def _check_fields(self, chat: "_Chat", replies: Sequence[int]) -> None:
         """The template leaves a field out if the text is the same without it."""
         for name in chat.variables:
-            if self._is_new(name) and chat.without(name).is_like(chat, replies[-1]):
+            # A variable that the template names may only have been given its default.
+            is_in_doubt = name == "tools" or name not in chat.format.template.source
+            if is_in_doubt and self._is_new(name) and chat.without(name).is_like(chat, replies[-1]):
                 self._leave_out(name, is_needed=name == "tools")
         for at, message in enumerate(chat.messages[: replies[-1] + 1]):
             role, calls = message["role"], "tool_calls" in message

@@ -3,6 +3,7 @@
 Each field is used, or refused, or noted as ignored.
 """
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -185,6 +186,7 @@ class RecordReader:
             variables["tools"] = tools
         if "documents" in unused and not self.asked:
             variables["documents"] = decoded("documents", unused.pop("documents"))
+        checked_text("the chat", json.dumps([messages, variables], ensure_ascii=False))
         return Example(place, messages=messages, replies=replies, variables=variables)
 
 
