@@ -87,7 +87,7 @@ def _updated(old: Any, new: Any) -> Any:
 
 def _respelled(config: Mapping[str, Any]) -> dict[str, Any]:
     """As transformers would read it, without the keys that it would then pass over."""
-    config = dict(config)
+    config = {str(key): value for key, value in config.items()}
     if config.get("model_type") in _LLAMAS:
         config = _LLAMA_DEFAULTS | config
     if config.get("hidden_activation") or config.get("model_type") == "gemma":

@@ -7,6 +7,7 @@ nothing. The manifest repeats a few of them, for a check before anything is fetc
 from __future__ import annotations
 
 import functools
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -97,7 +98,7 @@ def identify(base: BaseView, rest: Mapping[str, Matrix]) -> BaseIdentity:
     settings = effective_config(base.config)
     fingerprint = Fingerprint(
         samples=_spread(samples, _MOST_SAMPLES),
-        config=msgspec.json.encode(settings, order="sorted").decode() if settings else "",
+        config=json.dumps(settings, sort_keys=True, separators=(",", ":")) if settings else "",
         revision=split_revision(name)[1] or "",
         rescaled_by=base.rescaled_by,
         changed=changed,

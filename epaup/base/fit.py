@@ -84,26 +84,27 @@ def check_same_base(base: BaseView, adapter: Adapted | None, trained_on: Trained
         return
     named, fingerprint = Base.FromString(trained_on.manifest_base), read_fingerprint(content)
     agrees = compare(base, fingerprint.samples or named.samples)
+    # The manifest's few samples may all be quantised here, and the fingerprint's not.
+    if not agrees and (is_fetched or not (named.samples and base.weights)):
+        _check_name(base, named, fingerprint)
     differing = [name for name, is_same in agrees.items() if not is_same]
     # A rescaled copy answers as the original does, but the layers inside it get other inputs.
     rescaled_by = base.rescaled_by or fingerprint.rescaled_by
     if differing and not (rescaled_by and all(map(IN_A_LAYER.search, differing))):
         more = f", as do {len(differing) - 1} more" if len(differing) > 1 else ""
         raise _other_base(base, named, fingerprint, f", whose {differing[0]} differs{more}")
+    is_rescaled = bool(differing) if agrees else _is_only_one_awq(base, fingerprint)
     # Releases from before the config was recorded have always been served on one.
-    is_at_risk = bool(differing and fingerprint.config)
+    is_at_risk = is_rescaled and bool(fingerprint.config)
     if is_at_risk and adapter and any(map(IN_A_LAYER.search, adapter.tensors)):
         raise _other_base(
             base,
             named,
             fingerprint,
-            f", whose {differing[0]} differs: {rescaled_by} rescales the adapted layers' inputs",
+            f", and the adapted layers get other inputs, which {rescaled_by} rescales",
             "train and serve on the same copy, or on copies that are only rounded, as by GPTQ, "
             "FP8 or bitsandbytes",
         )
-    # The manifest's few samples may all be quantised here, and the fingerprint's not.
-    if not agrees and (is_fetched or not (named.samples and base.weights)):
-        _check_name(base, named, fingerprint)
     _check_unchanged(base, named, fingerprint)
     _check_config(base, trained_on)
     if len(base.accepted) >= _REMEMBERED:
@@ -120,6 +121,12 @@ def _check_name(base: BaseView, named: Base, fingerprint: Fingerprint) -> None:
     if revision and base.revisions and not any(r.startswith(revision) for r in base.revisions):
         detail = f" at {base.revisions[0]!r}, and their weights are not both at hand to compare"
         raise _other_base(base, named, fingerprint, detail, "serve that revision")
+
+
+def _is_only_one_awq(base: BaseView, fingerprint: Fingerprint) -> bool:
+    """It always rescales, so the configs are enough. Of other methods only the norms can tell."""
+    methods = [base.rescaled_by, fingerprint.rescaled_by]
+    return "model_type" in base.config and methods.count("awq") == 1
 
 
 def _check_unchanged(base: BaseView, named: Base, fingerprint: Fingerprint) -> None:

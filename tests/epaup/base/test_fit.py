@@ -206,6 +206,11 @@ def test_a_rescaled_copy_is_refused_just_for_what_it_would_get_wrong(release, tm
             engine.load(published)
     copy.load(as_in_format_2(release(on_plain)))
 
+    without_weights = BaseView(("acme/llama-AWQ",), rescaled().config.to_dict())
+    judge(without_weights, release(on_head))
+    with pytest.raises(BaseMismatchError, match="awq rescales"):
+        judge(without_weights, release(on_plain))
+
 
 def test_a_merge_is_refused_where_the_merged_weights_cannot_be_compared(release, tmp_path):
     base = saved_base("llama")
