@@ -149,6 +149,17 @@ def check_every_weight_is_sampled(publisher):
         assert compare(files, samples) == dict.fromkeys(files.weights, True)
 
 
+def check_tied_weights(publisher):
+    """FSDP1 holds such a weight under one of its names."""
+    for name, use_orig_params in {"tied-flat": False, "tied-original": True}.items():
+        model = build()
+        model.model.lm_head.weight = model.model.model.embed_tokens.weight
+        publisher.publish(fsdp1(model, use_orig_params), name)
+        folder = publisher.fetch(name, FOLDER / f"store-{RANK}")
+        samples = read_fingerprint((folder / FINGERPRINT_FILE).read_bytes()).samples
+        assert compare(describe_visible(BASE), samples)["model.embed_tokens.weight"]
+
+
 def check_failures_on_one_rank(publisher, model):
     """Every rank hears of them, and all go on in step."""
     layer = model.model.model.layers[1].self_attn.q_proj
@@ -186,6 +197,7 @@ def main():
             publisher.publish(fsdp1(build()).module, "inner")
         check_mixed_precision(publisher)
         check_every_weight_is_sampled(publisher)
+        check_tied_weights(publisher)
         check_failures_on_one_rank(publisher, model)
     distributed.barrier()
     distributed.destroy_process_group()

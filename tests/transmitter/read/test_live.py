@@ -199,6 +199,7 @@ def test_what_was_trained_and_cannot_ship_is_refused_by_name():
         {},
         {"targets": ["q_proj", "embed_tokens"]},
         {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
         {"trainable_token_indices": [130, 131]},
     ],
 )

@@ -41,7 +41,7 @@ class LiveBase:
     def vocabulary(self) -> list[str]:
         """The embedding's and the head's tensors. A vision model's embedding is a convolution."""
         embedding = self._tensors_of("get_input_embeddings")
-        if not any(self.tensors[name].ndim == 2 for name in embedding):
+        if any(self.tensors[name].ndim > 2 for name in embedding):
             return []
         return [*embedding, *self._tensors_of("get_output_embeddings")]
 
@@ -49,11 +49,12 @@ class LiveBase:
         """All of it, if the embedding is trained, or if tokens were added or written."""
         names = self.vocabulary()
         tables = [name for name in names if self.tensors[name].ndim == 2]
-        if not tables or self.tensors[tables[0]].requires_grad:
-            return names
-        if self._weights.agree(lambda: has_new_tokens or self._is_resized()):
-            return names
         frozen = [name for name in tables if not self.tensors[name].requires_grad]
+        embedding = self._tensors_of("get_input_embeddings")
+        if any(name in embedding and name not in frozen for name in tables):
+            return names
+        if tables and self._weights.agree(lambda: has_new_tokens or self._is_resized()):
+            return names
         return names if any(map(self._has_rewritten_rows, frozen)) else []
 
     def counters(self) -> list[str]:

@@ -55,7 +55,8 @@ class Constants:
                 path = base.plain(prefix)
                 self._fixed |= _structure(module, path)
                 self._attributes |= {path + key: (place, key) for key in _attributes(module)}
-                self._buffers |= {path + key: (place, key) for key in _buffers(module)}
+                loaded = [key for key in _buffers(module) if not getattr(module, key).is_meta]
+                self._buffers |= {path + key: (place, key) for key in loaded}
         self._config: tuple[Any, Any, Mapping[str, Any]] = None, None, {}
         self._built: tuple[Settings | None, Settings, dict[str, Floats]] = None, {}, {}
 
@@ -121,7 +122,7 @@ def _attributes(module: nn.Module) -> list[str]:
 
 
 def _buffers(module: nn.Module) -> list[str]:
-    """Those that files lack. The large ones are masks and caches."""
+    """Those that files lack. The large ones are masks and tables."""
     rope = str(vars(module).get("rope_type"))
     follows_the_input = "dynamic" in rope or "longrope" in rope
     keys = []
@@ -129,7 +130,7 @@ def _buffers(module: nn.Module) -> list[str]:
         buffer = module._buffers.get(key)
         if buffer is None or not buffer.is_floating_point() or buffer.numel() > _LONGEST_BUFFER:
             continue
-        if "original" in key or not follows_the_input:
+        if "cache" not in key and ("original" in key or not follows_the_input):
             keys.append(key)
     return keys
 

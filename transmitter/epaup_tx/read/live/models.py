@@ -60,8 +60,9 @@ class LiveModels:
         with self._lock:
             known = self._known.setdefault(model, _Known())
             plans, history, key = known.plans, known.history, (adapter, dtype)
-            # Only rank 0 knows the history, and the ranks must not part ways.
-            signature = [base, weights.is_sharded or history.has_new_tokens, weights.signature()]
+            signature = [base, weights.signature()]
+            if not weights.is_sharded:  # These can differ between ranks, which must not part ways.
+                signature += model.peft_config[adapter].to_dict(), history.has_new_tokens
             if key not in plans or not plans[key].holds(signature, weights):
                 known.forget(key, model)
                 plan: PeftPlan | EpaupPlan

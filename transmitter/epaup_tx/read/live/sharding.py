@@ -1,6 +1,7 @@
 """Reading whole tensors from a model, however its trainer has spread them over the ranks."""
 
 import contextlib
+import functools
 import math
 import operator
 from collections import defaultdict
@@ -165,23 +166,19 @@ class _Fsdp1(_Sharded):
         return [copies[name] for name in names]
 
     def held(self, name: str, whole: Tensor) -> Held:
-        if whole.dtype.itemsize < 2 or not whole.is_floating_point() or not whole.numel():
+        is_float = whole.is_floating_point() and whole.dtype.itemsize > 1
+        is_alias = name not in self.tree.tensors and plain_name(name) not in self._shards
+        if is_alias or not is_float or not whole.numel():  # A tied weight has one name here.
             return Held()
         rows, columns = matrix_shape(tuple(whole.shape))
         return Held(rows, columns, columns)
 
     def cut(self, windows: Sequence[Window]) -> list[Tensor]:
         """A shard begins anywhere in a tensor, so each rank gives the values that it has."""
-        shards = {}
-        for prefix, unit in self._units.items():
-            flat: Any = unit._flat_param
-            if flat is not None:
-                for name, info in zip(flat._fqns, flat._shard_param_infos, strict=True):
-                    shards[plain_name(prefix + name)] = flat._local_shard, info
         device: Any = next(iter(self._units.values())).compute_device
         parts = []
         for window in windows:
-            shard = shards.get(plain_name(window.name))
+            shard = self._shards.get(plain_name(window.name))
             part = (
                 _in_shard(window, *shard) if shard else window.cut(self.tree.tensors[window.name])
             )
@@ -191,6 +188,17 @@ class _Fsdp1(_Sharded):
         values = torch.cat(parts)
         distributed.all_reduce(values, distributed.ReduceOp.MAX)
         return list(values.split(list(map(len, parts))))
+
+    @functools.cached_property
+    def _shards(self) -> dict[str, tuple[Tensor, Any]]:
+        """For each parameter, this rank's shard of its unit, and which part of it is there."""
+        shards = {}
+        for prefix, unit in self._units.items():
+            flat: Any = unit._flat_param
+            if flat is not None:
+                for name, info in zip(flat._fqns, flat._shard_param_infos, strict=True):
+                    shards[plain_name(prefix + name)] = flat._local_shard, info
+        return shards
 
     def _shape(self, tensor: Tensor) -> Any:
         """Each rank sees another, and FSDP1 lets none change."""

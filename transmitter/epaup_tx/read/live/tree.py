@@ -19,36 +19,38 @@ _CRITICS = ("v_head", "value_head", "value_model")
 
 
 class Tree:
-    """The model as it is now. It is walked at each step, so this avoids torch's generators."""
+    """The model as it is now. It is walked at each step, so this avoids calls and generators."""
 
     def __init__(self, root: Module, root_prefix: str = "") -> None:
-        self.modules = [root]
-        self.prefixes = [root_prefix]
-        """For each module, its name and a dot. FSDP's wrapper shares its inner module's."""
-        self.tensors: dict[str, Tensor] = {}
+        modules, prefixes = [root], [root_prefix]
+        tensors: dict[str, Tensor] = {}
         # Both lists grow as they are read, until every child has been visited.
-        for prefix, module in zip(self.prefixes, self.modules, strict=True):
+        for prefix, module in zip(prefixes, modules, strict=True):
             if module._modules:
-                self._add_children(prefix, module)
-            if module._parameters or module._buffers:
-                self._add_tensors(prefix, module)
+                for name, child in module._modules.items():
+                    if child is not None:
+                        modules.append(child)
+                        prefixes.append(prefix if name in _HIDDEN_NAMES else f"{prefix}{name}.")
+            if module._parameters:
+                for name, parameter in module._parameters.items():
+                    if parameter is not None:
+                        tensors[prefix + name] = parameter
+            if module._buffers:
+                tensors.update(_saved_buffers(prefix, module))
+        self.modules, self.tensors = modules, tensors
+        self.prefixes = prefixes
+        """For each module, its name and a dot. FSDP's wrapper shares its inner module's."""
 
     def prefix_of(self, wanted: Module) -> str:
         return self.prefixes[self.modules.index(wanted)]
 
-    def _add_children(self, prefix: str, module: Module) -> None:
-        for name, child in module._modules.items():
-            if child is not None:
-                self.modules.append(child)
-                self.prefixes.append(prefix if name in _HIDDEN_NAMES else f"{prefix}{name}.")
 
-    def _add_tensors(self, prefix: str, module: Module) -> None:
-        for name, parameter in module._parameters.items():
-            if parameter is not None:
-                self.tensors[prefix + name] = parameter
-        for name, buffer in module._buffers.items():
-            if buffer is not None and name not in module._non_persistent_buffers_set:
-                self.tensors[prefix + name] = buffer
+def _saved_buffers(prefix: str, module: Module) -> dict[str, Tensor]:
+    return {
+        prefix + name: buffer
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    }
 
 
 def uncompiled(name: str) -> str:
