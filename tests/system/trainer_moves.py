@@ -12,6 +12,7 @@ import torch
 from peft.helpers import rescale_adapter_scale
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import ModulesToSaveWrapper
 
 ANOTHER_BASE = ("differs",)
 
@@ -66,15 +67,21 @@ def edit_alpha_in_the_config(model, draw):
 # What is merged, active or disabled
 
 
+def can_merge(model):
+    """PEFT has nowhere to put a LoRA's bias if the layer has none."""
+    biased = [layer for layer in layers(model, LoraLayer) if layer.lora_bias.get("default")]
+    return layers(model) and all(layer.get_base_layer().bias is not None for layer in biased)
+
+
 def merge_for_a_while(model, draw):
-    if layers(model):
+    if can_merge(model):
         model.merge_adapter()
         yield ("merged",)
         model.unmerge_adapter()
 
 
 def merge_and_unmerge(model, draw):
-    if layers(model):
+    if can_merge(model):
         model.merge_adapter()
         model.unmerge_adapter()
         yield ()
@@ -122,7 +129,7 @@ def switch_for_a_while(model, draw):
 
 
 def activate_both(model, draw):
-    if second_adapter(model):
+    if not layers(model, ModulesToSaveWrapper) and second_adapter(model):
         model.base_model.set_adapter(["default", "other"])
         yield ("active",)
         model.set_adapter("default")

@@ -180,6 +180,12 @@ def test_the_vocabulary_ships_if_it_grew_though_no_files_say_so(name, tokens, tm
     assert (tokens in rows) == (tokens != 128)
 
 
+def test_a_bias_that_grew_with_the_vocabulary_is_not_held_against_the_base():
+    base = ARCHITECTURES["bart"].load(saved_base("bart"))
+    base.resize_token_embeddings(132, mean_resizing=False)
+    check_base(read_adapter(peft.get_peft_model(base, lora(task_type=None))), saved_base("bart"))
+
+
 def test_a_token_that_was_written_ships_and_between_steps_costs_one(tmp_path):
     model, reader = adapted(), Reader()
     take(reader, model)
@@ -214,7 +220,13 @@ def drop_a_layer(base):
     del base.model.layers[1]
 
 
+def add_a_bias(base):
+    base.model.layers[1].mlp.down_proj.bias = torch.nn.Parameter(torch.ones(64), False)
+
+
 EDITS = {
+    "down_proj.bias is present, where .* absent": add_a_bias,
+    "model.norm is Identity": lambda base: setattr(base.model, "norm", torch.nn.Identity()),
     "number of model.layers is 1": drop_a_layer,
     "act_fn is ReLU": lambda base: setattr(base.model.layers[0].mlp, "act_fn", torch.nn.ReLU()),
     "is_causal is False": lambda base: setattr(base.model.layers[1].self_attn, "is_causal", False),

@@ -53,17 +53,20 @@ class LiveBase:
         embedding = self._tensors_of("get_input_embeddings")
         if any(name in embedding and name not in frozen for name in tables):
             return names
-        if tables and self._weights.agree(lambda: has_new_tokens or self._is_resized()):
-            return names
-        return names if any(map(self._has_rewritten_rows, frozen)) else []
+        has_changed = self._weights.agree(lambda: has_new_tokens or self._is_resized())
+        return names if has_changed or any(map(self._has_rewritten_rows, frozen)) else []
 
     def counters(self) -> list[str]:
         """Of the batches that each batch norm has seen, and moved its statistics by."""
         return [name for name in self.tensors if name.endswith(".num_batches_tracked")]
 
-    def with_originals(self) -> list[str]:
-        """Also those that an adapter keeps a copy of, since that may be another adapter."""
-        return [*self.tensors, *(name for name in self.described if ".original_module." in name)]
+    def comparable(self) -> list[str]:
+        """The tensors that a receiver's base must have too, unless the adapter brings them."""
+        originals = [name for name in self.described if ".original_module." in name]
+        # BART's bias is a buffer of zeros, which grows with the vocabulary at both ends.
+        is_grown = hasattr(self.model, "final_logits_bias") and self._is_resized()
+        own = [name for name in self.tensors if not (is_grown and "final_logits_bias" in name)]
+        return [*own, *originals]
 
     def changed(self) -> list[str]:
         """The tensors that a receiver's own copy of the base would not match."""

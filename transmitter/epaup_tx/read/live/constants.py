@@ -108,9 +108,18 @@ def _values_in(value: Any) -> Any:
 
 
 def _structure(module: nn.Module, path: str) -> Settings:
+    """Not its class in general, since quantisers and faster kernels put in classes of their own."""
+    name, kind = path.removesuffix("."), type(module)
     if isinstance(module, nn.ModuleList):
-        return {f"number of {path[:-1]}": len(module)}
-    return {path[:-1]: type(module).__name__} if type(module).__module__ in _ACTIVATIONS else {}
+        return {f"number of {name}": len(module)}
+    if kind.__module__ in _ACTIVATIONS and not module._modules:
+        return {name: kind.__name__}
+    if kind is nn.Identity:
+        return {name: "Identity"}
+    structure = {name: "a layer"} if module._parameters else {}
+    if kind is nn.Linear:
+        structure[f"{name}.bias"] = "absent" if module.bias is None else "present"
+    return structure
 
 
 def _attributes(module: nn.Module) -> list[str]:

@@ -60,7 +60,7 @@ class LiveModels:
         with self._lock:
             known = self._known.setdefault(model, _Known())
             plans, history, key = known.plans, known.history, (adapter, dtype)
-            signature = [base, weights.signature()]
+            signature: list[Any] = [base, weights.signature()]
             if not weights.is_sharded:  # These can differ between ranks, which must not part ways.
                 signature += model.peft_config[adapter].to_dict(), history.has_new_tokens
             if key not in plans or not plans[key].holds(signature, weights):

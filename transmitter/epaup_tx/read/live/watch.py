@@ -88,7 +88,7 @@ class BaseWatch:
         self, base: LiveBase, weights: Weights, shipped: Iterable[str], history: History
     ) -> None:
         self._history = history
-        self._plain = {name: base.plain(name) for name in base.with_originals()}
+        self._plain = {name: base.plain(name) for name in base.comparable()}
         self._dtypes = {name: base.described[name].dtype for name in self._plain}
         held = {name: weights.held(name, base.described[name]) for name in self._plain}
         asked: list[tuple[str, int]] = []
