@@ -34,7 +34,11 @@ class MappedFile:
 class Views:
     """On a GPU it holds a copy of the file, so keep it only while a slot is being filled."""
 
-    def __init__(self, file: MappedFile, plan: Plan, device: torch.device) -> None:
+    def __init__(
+        self, file: MappedFile, plan: Plan, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """`device` and `dtype` are the slots'."""
+        self._dtype = dtype
         self._data = file.on(device, plan.start, plan.end)
         self._start = plan.start
         self._orders = [torch.tensor(order, device=self._data.device) for order in plan.orders]
@@ -43,11 +47,13 @@ class Views:
     def factors(self, update: Update, experts: slice | None = None) -> tuple[Tensor, Tensor]:
         """A and B, with the scale in whichever is smaller."""
         a, b = self._view(update.a, experts), self._view(update.b, experts)
+        if not b.is_contiguous():
+            b = b.to(self._dtype)  # A slot takes strided values fastest in its own dtype.
         if update.scale == 1:
             return a, b
         if a.numel() < b.numel():
-            return _scaled(a, update.scale), b
-        return a, _scaled(b, update.scale)
+            return a.to(self._dtype) * update.scale, b
+        return a, b.to(self._dtype) * update.scale
 
     def _view(self, factor: Factor, experts: slice | None) -> Tensor:
         if factor.start is None:
@@ -71,8 +77,3 @@ class Views:
             whole_values = len(self._data) - len(self._data) % dtype.itemsize
             self._as_dtype[name] = self._data[:whole_values].view(dtype)
         return self._as_dtype[name]
-
-
-def _scaled(factor: Tensor, scale: float) -> Tensor:
-    """A slot may be wider than the file, so this rounds no more than float32 does."""
-    return factor.float() * scale

@@ -111,7 +111,8 @@ class MappedAdapter(LoRAModel):  # type: ignore[misc]
     @contextmanager
     def opened(self, manager: Any) -> Iterator[None]:
         placed = _place(manager, self._plan.data.numpy().tobytes())
-        self._views = Views(self._weights, placed.plan, torch.device(manager.device))
+        device, dtype = torch.device(manager.device), manager.lora_config.lora_dtype
+        self._views = Views(self._weights, placed.plan, device, dtype)
         self.loras = placed.fillings
         try:
             yield

@@ -45,7 +45,7 @@ def read(path, plan, device=CPU, experts=None):
     """Each module's change of weight, as a slot would hold it."""
     plan = msgspec.json.decode(msgspec.json.encode(plan), type=Plan)
     file = views.MappedFile(path)
-    opened, found = views.Views(file, plan, torch.device(device)), {}
+    opened, found = views.Views(file, plan, torch.device(device), torch.float32), {}
     for update in plan.updates:
         a, b = opened.factors(update, experts if len(update.a.shape) == 3 else None)
         assert a.device == torch.device(device)
