@@ -1,5 +1,6 @@
 """SGLang. It keeps an adapter's weights in memory, and unloads them after their last request."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -34,7 +35,11 @@ class Sglang(RemoteEngine):
 
     def base_source(self, card: Mapping[str, Any]) -> str:
         """Its card gives only the served name."""
-        return str(self._model_info().get("model_path") or card["id"])
+        return str(self._read("/model_info").get("model_path") or card["id"])
+
+    def base_changes(self) -> tuple[str | None, Mapping[str, Any] | None]:
+        flags = self._read("/server_info")
+        return flags.get("revision"), json.loads(flags.get("json_model_override_args") or "{}")
 
     def module_name(self, base: BaseView, name: str) -> str:
         return sglang_families.module_name(name)
@@ -44,7 +49,8 @@ class Sglang(RemoteEngine):
 
     def lay_out(self, base: BaseView, updates: Updates) -> Updates:
         """It chooses its code by the architecture, which it tells if the base is not here."""
-        architectures = base.config.get("architectures") or self._model_info().get("architectures")
+        config = base.config if base.config.get("architectures") else self._read("/model_info")
+        architectures = config.get("architectures")
         architecture = str(architectures[0]) if architectures else "this model"
         return sglang_families.lay_out(architecture, base, updates)
 
@@ -56,13 +62,14 @@ class Sglang(RemoteEngine):
         """It would not have loaded the adapter if --lora-target-modules lacked that module."""
         return "SGLang has no LoRA for that module of this model: serve it with vLLM or --model"
 
-    def _model_info(self) -> Mapping[str, Any]:
-        response = self.server.call("/model_info", timeout=ASK_SECONDS)
+    def _read(self, route: str) -> Mapping[str, Any]:
+        """What it says of its model or its flags. Empty if it has no such route."""
+        response = self.server.call(route, timeout=ASK_SECONDS)
         if response.status_code == 404:
             return {}
         with suppress(ValueError, TypeError):
-            if "model_path" in (info := dict(response.json())):
-                return info
+            if "model_path" in (told := dict(response.json())):
+                return told
         raise UnavailableError(
             f"{self.server.title} does not name its model: {complaint(response)}", "read its log"
         )

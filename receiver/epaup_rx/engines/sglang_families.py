@@ -55,6 +55,7 @@ _MISREAD = (
     Misread("HYV4", r"indexer\.(wq_b|wk)$", "it reorders that layer's rows"),
     Misread("MuseSpark", _Q_OR_K, "it reorders that layer's rows"),
     Misread("Grok1", "lm_head$", "it scales that layer's weight"),
+    Misread("(Vault)?Gemma", "embed_tokens$", "it scales the embedding, but not the update"),
     Misread("Muse|Inkling", "embed_tokens$", "it adds the update before the embedding's norm"),
     Misread(
         "Llama4ForCausalLM",

@@ -238,7 +238,7 @@ class SglangStandIn(StandIn):
     def route(self, path, body):
         if path == "/v1/models":
             return self.cards(self.served_name)
-        if path == "/model_info":
+        if path in ("/model_info", "/server_info"):
             return 200, {"model_path": self.base, "architectures": self.architectures}
         try:
             if path.endswith("_lora_adapter"):

@@ -32,6 +32,7 @@ pytestmark = [needs_engines, pytest.mark.timeout(1800)]
 
 # SGLang stacks these, and finds some of them only through the others.
 FORMS = CASES | {name: {"target_modules": [name]} for name in models.SEVEN}
+OTHER_ROPE = ("--json-model-override-args", '{"rope_parameters": {"rope_theta": 123.0}}')
 NARROWED = ("--lora-target-modules", "qkv_proj", "o_proj", "--trust-request-chat-template")
 
 
@@ -104,12 +105,19 @@ def test_another_base_of_the_same_shape_is_refused(engine, tmp_path):
         engine.load(adapter(other, tmp_path)[1])
 
 
+@pytest.mark.parametrize("engine", [OTHER_ROPE], indirect=True, ids=["overridden"])
+def test_a_base_whose_config_was_overridden_is_refused(engine, base, tmp_path):
+    with pytest.raises(RefusedError, match="rope"):
+        engine.load(adapter(base, tmp_path)[1])
+
+
 def test_too_high_a_rank_is_a_refusal(engine, base, tmp_path):
     with pytest.raises(RefusedError, match="--max-lora-rank"):
         engine.load(adapter(base, tmp_path, r=32)[1])
 
 
 def test_a_wrong_key_or_path_is_a_passing_failure(server, base, tmp_path):
+    server.run_with()
     release = adapter(base, tmp_path)[1]
     for options, hint in [
         ({"api_key": "wrong"}, "EPAUP_ENGINE_API_KEY"),
