@@ -95,7 +95,7 @@ class VllmForks:
 
 
 class Forked:
-    """As much of Popen as RealVllm uses, for a process that is not our child."""
+    """As much of Popen as RealServer uses, for a process that is not our child."""
 
     def __init__(self, pid):
         self.pid = pid
@@ -108,11 +108,13 @@ class Forked:
             time.sleep(0.02)
 
 
-class RealVllm:
-    """On loopback, with usage statistics off, and only two slots, so that adapters are evicted."""
+class RealServer:
+    """On loopback. A subclass gives `arguments`, with the flags last, since those override."""
 
-    def __init__(self, model: Path, log: Path, *flags: str, launch=launch_vllm):
-        self.flags, self._launch = flags, launch
+    ready_route = "/health"
+
+    def __init__(self, model: Path, log: Path, *flags: str, launch=None):
+        self.flags, self._launch = flags, launch or self.launch
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.model, self.log, self.url = model, log, f"http://127.0.0.1:{self.port}"
@@ -132,14 +134,7 @@ class RealVllm:
         self.client.close()
 
     def start(self):
-        arguments = [
-            *("--model", str(self.model), "--host", "127.0.0.1", "--port", str(self.port)),
-            *("--api-key", KEY, "--dtype", "float32", "--enforce-eager", "--max-num-seqs", "8"),
-            *("--max-model-len", "1024", "--max-num-batched-tokens", "1024"),
-            *("--enable-lora", "--max-lora-rank", "16", "--max-loras", "2"),
-            *self.flags,
-        ]
-        self.process = self._launch(arguments, self.log)
+        self.process = self._launch(self.arguments(), self.log)
         try:
             self._wait()
         except BaseException:
@@ -164,7 +159,22 @@ class RealVllm:
     def _wait(self):
         while self.process.poll() is None:
             with contextlib.suppress(httpx.TransportError):
-                if self.client.get("/health").is_success:
+                if self.client.get(self.ready_route).is_success:
                     return
             time.sleep(0.2)
-        pytest.fail(f"vLLM did not start:\n{self.log.read_text()[-3000:]}")
+        pytest.fail(f"the server did not start:\n{self.log.read_text()[-3000:]}")
+
+
+class RealVllm(RealServer):
+    """With usage statistics off, and only two slots, so that adapters are evicted."""
+
+    launch = staticmethod(launch_vllm)
+
+    def arguments(self):
+        return [
+            *("--model", str(self.model), "--host", "127.0.0.1", "--port", str(self.port)),
+            *("--api-key", KEY, "--dtype", "float32", "--enforce-eager", "--max-num-seqs", "8"),
+            *("--max-model-len", "1024", "--max-num-batched-tokens", "1024"),
+            *("--enable-lora", "--max-lora-rank", "16", "--max-loras", "2"),
+            *self.flags,
+        ]

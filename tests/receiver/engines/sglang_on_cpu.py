@@ -1,8 +1,9 @@
 """Starts SGLang servers with no GPU. It runs in SGLang's environment, and imports nothing of ours.
 
-SGLang's files are unchanged, and it computes with its own backends in plain torch. Importing it
-takes far longer than starting a tiny model, so this imports once and forks for each server. Each
-line of its input is the JSON of a server's log file and arguments, and it prints that server's id.
+SGLang's files are unchanged. It computes with its own backends in plain torch, except as in
+`do_without_kernels`. Importing it takes far longer than starting a tiny model, so this imports once
+and forks for each server. Each line of its input is the JSON of a server's log file and arguments,
+and it prints that server's id.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import importlib.util
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import traceback
 import types
@@ -95,17 +97,25 @@ def activate(values, settings):
     return ACTIVATIONS[settings.activation](gate) * up
 
 
+def do_without_kernels():
+    from sglang.srt.lora.layers import FusedMoEWithLoRA
+    from sglang.srt.models import llama4
+    from sglang.srt.models.deepseek_common import attention_backend_handler as latent
+
+    FusedMoEWithLoRA._forward_with_lora = run_experts
+    # Its attention in plain torch reads a latent cache only in the form that decoding uses.
+    latent.AttentionBackendRegistry.register("torch_native", latent._dispatch_mla_subtype)
+    # On other devices, Llama 4 counts on a rotary kernel that works in place.
+    llama4._is_npu = True
+
+
 @functools.cache
 def import_sglang():
     sys.meta_path.append(AbsentPackages())
     never_pin_memory()
     for module in ("launch_server", "srt.entrypoints.http_server", "srt.models.registry"):
         importlib.import_module(f"sglang.{module}")
-    layers = importlib.import_module("sglang.srt.lora.layers")
-    layers.FusedMoEWithLoRA._forward_with_lora = run_experts
-    # Its attention in plain torch reads a latent cache only in the form that decoding uses.
-    latent = importlib.import_module("sglang.srt.models.deepseek_common.attention_backend_handler")
-    latent.AttentionBackendRegistry.register("torch_native", latent._dispatch_mla_subtype)
+    do_without_kernels()
     # SGLang asks for "spawn", which CUDA needs, and each of its processes would import it anew.
     multiprocessing.set_start_method("fork")
     multiprocessing.set_start_method = lambda method, force=False: None
@@ -117,6 +127,7 @@ def serve(log, arguments):
     from sglang.srt.server_args import prepare_server_args
 
     os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     # By a file, since torch's other way to meet listens on every interface.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{log}.{os.getpid()}"
@@ -130,6 +141,7 @@ def main():
             os.dup2(file.fileno(), sys.stderr.fileno())
         with contextlib.redirect_stdout(sys.stderr):
             import_sglang()
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that a server's id is gone when it ends.
         server = os.fork()
         if not server:
             try:
