@@ -32,7 +32,10 @@ def llama_environment():
 
 
 def vllm_environment():
+    """With the stand-in for vLLM's kernel for a LoRA on experts."""
+    paths = [str(Path(__file__).parent / "cpu_experts"), os.environ.get("PYTHONPATH")]
     return os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         "HF_HUB_OFFLINE": "1",
@@ -58,13 +61,11 @@ def launch_vllm(arguments, log):
 
 
 class VllmForks:
-    """Launches each server in seconds, with LoRA on experts. Give its `launch` to RealVllm."""
+    """Launches each server in seconds. Give its `launch` to RealVllm."""
 
     def __init__(self, log: Path, **environment: str):
         here = Path(__file__).parent
         environment = vllm_environment() | environment
-        paths = [str(here / "cpu_experts"), *environment.get("PYTHONPATH", "").split(os.pathsep)]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         # Each server would spend seconds on compiling its sampler, and on clearing a whole GiB.
         environment["TORCH_COMPILE_DISABLE"] = "1"

@@ -41,53 +41,48 @@ def run_experts(method, layer, x, topk_weights, topk_ids, **shared_experts):
     lora = kernel._lora_context
     if lora.fully_sharded:
         raise NotImplementedError("the stand-in for experts lacks --fully-sharded-loras")
-    slots = lora.punica_wrapper.token_lora_indices[: len(x)]
-    local_ids = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids.long()]
-    output = torch.zeros_like(x)
-    for expert in local_ids[local_ids >= 0].unique().tolist():
-        tokens, choices = torch.where(local_ids == expert)
-        inputs, weights = x[tokens], topk_weights[tokens, choices, None].to(x.dtype)
-        if layer.apply_router_weight_on_input:
-            inputs, weights = inputs * weights, 1
+    slots = lora.punica_wrapper.token_lora_indices[: len(x), None]
+    has_lora = ((slots >= 0) * lora.adapter_enabled[slots])[..., None].bool()
+    # From here on, the first two axes are the token and which of its experts is meant.
+    experts = (
+        topk_ids.long() if layer.expert_map is None else layer.expert_map[topk_ids.long()].long()
+    )
+    inputs, weights = x[:, None], topk_weights[..., None].to(x.dtype)
+    if layer.apply_router_weight_on_input:
+        inputs, weights = inputs * weights, 1
 
-        inner = project(inputs, layer.w13_weight, kernel.w1_bias, expert)
-        factors = lora.w13_lora_a_stacked, lora.w13_lora_b_stacked
-        change = torch.zeros_like(inner)
-        add_updates(change, inputs, *factors, expert, slots[tokens], lora.adapter_enabled)
-        if layer.activation.value == "swigluoai" and lora.w13_num_slices == 2:
-            change = torch.stack(change.chunk(2, -1), -1).flatten(1)
-        inner = activate(inner + change, layer.activation.value, kernel.activation_config)
+    def project(inputs, matrices, biases):
+        return times(matrices[experts], inputs) + (0 if biases is None else biases[experts])
 
-        outer = project(inner, layer.w2_weight, kernel.w2_bias, expert)
-        factors = lora.w2_lora_a_stacked, lora.w2_lora_b_stacked
-        add_updates(outer, inner, *factors, expert, slots[tokens], lora.adapter_enabled)
-        output.index_add_(0, tokens, outer * weights)
-    return output
-
-
-def project(inputs, weights, biases, expert):
-    return functional.linear(inputs, weights[expert], None if biases is None else biases[expert])
-
-
-def add_updates(outputs, inputs, all_a, all_b, expert, slots, enabled):
-    """Each pair of stacks is (slots, experts, ...), and adds to its own run of the outputs."""
-    for slot in slots.unique().tolist():
-        if slot < 0 or not enabled[slot]:
-            continue
-        rows = slots == slot
-        # A factor that all experts share is stored once.
+    def change(inputs, all_a, all_b):
+        """Each pair of stacks is (slots, experts, ...), and gives its own run of the outputs."""
         parts = [
-            inputs[rows] @ a[slot, expert % a.shape[1]].T @ b[slot, expert % b.shape[1]].T
+            # A factor that all experts share is stored once.
+            times(b[slots, experts % b.shape[1]], times(a[slots, experts % a.shape[1]], inputs))
             for a, b in zip(all_a, all_b, strict=True)
         ]
-        outputs[rows] += torch.cat(parts, -1)
+        return torch.cat(parts, -1).where(has_lora, 0)
+
+    inner = change(inputs, lora.w13_lora_a_stacked, lora.w13_lora_b_stacked)
+    if layer.activation.value == "swigluoai" and lora.w13_num_slices == 2:
+        inner = torch.stack(inner.chunk(2, -1), -1).flatten(2)
+    inner = inner + project(inputs, layer.w13_weight, kernel.w1_bias)
+    inner = activate(inner, layer.activation.value, kernel.activation_config)
+    outer = change(inner, lora.w2_lora_a_stacked, lora.w2_lora_b_stacked)
+    outer = outer + project(inner, layer.w2_weight, kernel.w2_bias)
+    is_here = (experts >= 0)[..., None]
+    return (outer * weights).where(is_here, 0).sum(1).to(x.dtype)
+
+
+def times(matrices, vectors):
+    return (matrices @ vectors[..., None])[..., 0]
 
 
 def activate(x, name, config):
     if name.endswith("_no_mul"):
         return PLAIN[name.removesuffix("_no_mul")](x)
     if name == "swigluoai":  # gpt-oss, whose gate and up take turns.
-        return clamped(x[:, ::2], x[:, 1::2], limit=7.0, alpha=1.702, beta=1.0)
+        return clamped(x[..., ::2], x[..., 1::2], limit=7.0, alpha=1.702, beta=1.0)
     gate, up = x.chunk(2, -1)
     if name == "swigluoai_uninterleave":
         return clamped(gate, up, config.clamp_limit, config.alpha, config.beta)
