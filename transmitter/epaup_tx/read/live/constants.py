@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from epaup.base.config import Settings, differences, effective_config
 from epaup.base.loaded import config_of
@@ -65,7 +65,8 @@ class Constants:
         config = getattr(model, "config", None)
         values = _values_in(config)
         if values != self._config[0]:
-            self._config = values, copy.deepcopy(config), config_of(model)
+            buildable = copy.deepcopy(config) if isinstance(config, PretrainedConfig) else None
+            self._config = values, buildable, config_of(model)
         places = self._attributes.values()
         return Reading(*self._config[1:], [vars(tree.modules[n]).get(key) for n, key in places])
 
@@ -73,7 +74,7 @@ class Constants:
         return [getattr(tree.modules[n], key).flatten() for n, key in self._buffers.values()]
 
     def check(self, reading: Reading, buffers: list[Floats]) -> None:
-        if not isinstance(reading.config, PreTrainedConfig):
+        if reading.config is None:
             return
         settings = effective_config(reading.stated)
         if settings != self._built[0]:
@@ -100,7 +101,7 @@ def _values_in(value: Any) -> Any:
     """A quick copy of a config, to compare with a later one."""
     if isinstance(value, _JSON):
         return value
-    if isinstance(value, PreTrainedConfig):
+    if isinstance(value, PretrainedConfig):
         value = vars(value)
     if isinstance(value, dict):  # A classifier may have thousands of labels.
         return {key: _values_in(each) for key, each in value.items() if "label" not in str(key)}

@@ -145,7 +145,7 @@ class BaseWatch:
                 rows[spot.key] = _Row(spot.shape, row)
         content = b"".join(row.values.tobytes() for row in rows.values())
         last = self._last
-        if last is None or last[:2] != (content, config):
+        if last is None or last[0] != content or last[1] is not config:
             view = dataclasses.replace(self._view, config=config, weights=rows)
             last = self._last = content, config, identify(view, self._rest)
         return last[2]
