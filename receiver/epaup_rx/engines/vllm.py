@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from epaup.base.fingerprint import TrainedOn
 from epaup.base.view import BaseView
 from epaup.errors import RefusedError
 from epaup.lora import Module
@@ -81,6 +82,12 @@ class Vllm(RemoteEngine):
         return experts.complete_fused(corrected)
 
     def choose_form(self, base: BaseView, adapter: Vetted) -> Form:
+        trained_on = TrainedOn.of(adapter.release.base, adapter.release.path)
+        if not base.config and vllm_families.needs_config(trained_on.settings):
+            raise RefusedError(
+                f"vLLM rearranges the weights of {base.names[0]!r}, whose config is unknown here",
+                "put its config.json on this machine at the engine's path, and restart the receiver",
+            )
         reason = self._setup.plugin_problem
         if not reason:
             try:

@@ -34,6 +34,7 @@ _RENAMES = {
     "granitemoe.*": {r"\.router$": ".gate"},
     "hy_v3": {r"\.shared_experts\.": ".shared_mlp."},
     "laguna": {r"\.shared_experts\.": ".shared_expert."},
+    "lfm2_vl": {r"\.conv\.": ".short_conv."},
     "llama4|glmasr|granite_speech.*|voxtral": _LANGUAGE_MODEL_FIRST,
 }
 _NUMBERED_EXPERTS = ("mixtral", "phimoe", "minimax_m2", "lfm2_moe")
@@ -43,6 +44,7 @@ _FUSED_EXPERTS = (
     *("qwen3_5_moe", "qwen3_vl_moe", "qwen3_omni_moe", "qwen3_omni_moe_thinker"),
     "granitemoehybrid",
 )
+_LLAMA4_HEAD_WIDTH = 128  # Where its config gives none.
 _RUN_BY_TRANSFORMERS = ("flex_olmo", "hunyuan_v1_moe", "kolibri1", "mellum")
 
 
@@ -83,6 +85,11 @@ def expert_projections(config: Config) -> Sequence[str]:
     return experts.NUMBERED if config.get("model_type") in _NUMBERED_EXPERTS else experts.NAMED
 
 
+def needs_config(trained_with: Config) -> bool:
+    """Whether the trainer's settings are Llama 4's or Gemma 4's, which `correct` must know of."""
+    return "interleave_moe_layer_step" in trained_with or bool(trained_with.get("attention_k_eq_v"))
+
+
 def correct(config: Config, version: Version, updates: Updates) -> Updates:
     """The same updates, for weights that vLLM rearranges as it loads them. May refuse.
 
@@ -94,7 +101,7 @@ def correct(config: Config, version: Version, updates: Updates) -> Updates:
         if is_in_tower(name):
             corrected[name] = update
             continue
-        if reason := _misapplies(text, version, name):
+        if reason := _misapplies(text, name):
             raise RefusedError(
                 f"vLLM would misapply the LoRA on {name}: {reason}",
                 "train without that module, or serve it with `epaup-rx serve --model BASE`",
@@ -114,21 +121,18 @@ def _family(text: Config) -> str:
     return str(text.get("model_type")).removesuffix("_text")
 
 
-def _misapplies(text: Config, version: Version, name: str) -> str | None:
+def _misapplies(text: Config, name: str) -> str | None:
     """Why no arrangement of this module's factors is sure to be right, if none is."""
     family, leaf = _family(text), name.rpartition(".")[2]
     is_rotated = leaf in ("q_proj", "k_proj")
-    if leaf == "kv_b_proj" and version < (0, 35) and family != "minicpm3":
-        return "before 0.35 it applies that to the prompt alone, and not to the answer"
+    if leaf == "kv_b_proj" and family != "minicpm3":
+        return "its latent attention leaves that LoRA out for some or all tokens"
     if family == "llama4" and is_fused_experts(name):
         return "PEFT's factors are transposed for Llama 4's experts"
     if family == "muse_spark" and (is_rotated or leaf == "router"):
         return "it reorders or rescales that weight, and not its LoRA"
-    if (
-        family == "k2_horizon"
-        and is_rotated
-        and text.get("rope_head_dim") not in (None, _head_width(text))
-    ):
+    turns_whole_heads = text.get("rope_head_dim") in (None, text.get("head_dim"))
+    if family == "k2_horizon" and is_rotated and not turns_whole_heads:
         return "it reorders that weight unless it is quantised, and never its LoRA"
     return None
 
@@ -140,7 +144,7 @@ def _rearranged(
     family = _family(text)
     parent, _, leaf = name.rpartition(".")
     if family == "llama4" and leaf in ("q_proj", "k_proj"):
-        order = halves_from_pairs(update.outputs, _head_width(text))
+        order = halves_from_pairs(update.outputs, text.get("head_dim") or _LLAMA4_HEAD_WIDTH)
         return {name: replace(update, output_order=order)}
     if family.startswith("gemma4") and leaf == "k_proj" and _keys_are_values(text, name):
         return {name: update, f"{parent}.v_proj": update}
@@ -159,10 +163,6 @@ def _rearranged(
         qkv = update.zeros(2 * keys + update.outputs, update.inputs)
         return {f"{parent}.in_proj_qkv": qkv, name: update}
     return {name: update}
-
-
-def _head_width(text: Config) -> int:
-    return int(text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"])
 
 
 def _keys_are_values(text: Config, name: str) -> bool:

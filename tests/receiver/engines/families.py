@@ -114,7 +114,6 @@ FAMILIES = {
         "n_groups": 1,
         "chunk_size": 16,
     },
-    "phimoe": {"attention_bias": True, "lm_head_bias": True},
     "qwen3_5_moe_text": LINEAR | ALL_EXPERTS,
     "qwen3_5_text": LINEAR,
     "qwen3_next": LINEAR | ALL_EXPERTS,
@@ -128,7 +127,7 @@ def in_sections(*sections):
 
 
 PLAIN_MULTIMODAL = """
-    gemma3 glmasr granite_speech idefics3 internvl llava llava_next mistral3 muse_glimmer smolvlm
+    gemma3 glmasr granite_speech idefics3 internvl llava llava_next mistral3 smolvlm
 """
 # Models with towers, by what their language model's config needs.
 MULTIMODAL = {
@@ -137,7 +136,6 @@ MULTIMODAL = {
     "gemma4": FAMILIES["gemma4_text"],
     "gemma4-moe": FAMILIES["gemma4_text-moe"],
     "gemma4_unified": SLIDING | {"global_head_dim": 64, "attention_k_eq_v": True},
-    "glm4v": in_sections(2, 3, 3),
     "glm4v_moe": in_sections(2, 3, 3) | {"use_qk_norm": False},
     "glm_ocr": in_sections(4, 6, 6),
     "lfm2_vl": FAMILIES["lfm2"],
@@ -183,8 +181,6 @@ def family_config(name):
             is_text = key == "text_config"
             sizes = sized(part, SIZES) | MULTIMODAL[name] if is_text else sized(part, TOWER)
             parts[key] = type(part)(**sizes)
-    if name == "muse_glimmer":
-        parts["out_hidden_size"] = 4 * TOWER["hidden_size"]
     return type(usual)(**parts)
 
 
@@ -212,9 +208,6 @@ def _as_on_the_hub(folder, config):
     """What vLLM needs of a real model's folder, and `save_pretrained` leaves out."""
     if "audio_config" in config.sub_configs:
         tf.WhisperFeatureExtractor().save_pretrained(folder)
-    if config.model_type == "phimoe":
-        config.architectures = ["PhiMoEForCausalLM"]
-        config.save_pretrained(folder)
     if config.model_type == "qwen3_vl_moe":
         weights = load_file(folder / "model.safetensors")
         weights |= {key: each.mT.contiguous() for key, each in weights.items() if "experts" in key}

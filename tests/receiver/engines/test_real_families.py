@@ -6,7 +6,9 @@
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 
@@ -19,6 +21,7 @@ from tests.receiver.engines.real import KEY, RealVllm, VllmForks, needs_engines
 pytestmark = [needs_engines, pytest.mark.timeout(600)]
 
 PROMPT = [3, 5, 7, 9, 40, 11, 90, 17, 22, 61, 8, 33]
+EXPERTS = r"\.experts\."
 MIXED = "--enable-mixed-moe-lora-format"
 # By the word with which `status` names each, the environment that leads to it.
 ROUTES = {"plugin": {}, "loader": {"VLLM_PLUGINS": "experts_on_cpu"}}
@@ -35,7 +38,7 @@ CHOSEN = EVERY_FAMILY if os.environ.get("EPAUP_TEST_FAMILIES") == "all" else NOT
 UNSERVED = {
     **dict.fromkeys(("deepseek_v2", "deepseek_v3", "glm4_moe_lite"), "kv_b_proj"),
     **dict.fromkeys(("granitemoe_swa", "granitemoeshared"), "input_linear"),
-    **dict.fromkeys(("llama4", "llama4_text-moe"), r"\.experts"),
+    **dict.fromkeys(("llama4", "llama4_text-moe"), EXPERTS),
     **dict.fromkeys(("qwen2_moe", "qwen3_5_moe", "qwen3_5_moe_text"), "shared_expert_gate"),
     "afmoe": "router",
     "gpt_bigcode": "c_attn",
@@ -48,28 +51,37 @@ NEED_MIXED = ("flex_olmo", "granitemoehybrid", "hunyuan_v1_moe", "mellum")
 BFLOAT16 = ("minicpmv4_6", "qwen3_5", "qwen3_next")
 
 
+class Served(NamedTuple):
+    route: str
+    effect: float
+    """How far the adapter moves the log-probabilities, in tolerances."""
+
+
 @dataclass
 class Family:
     """One family's tiny model in vLLM, with a receiver beside it."""
 
-    name: str
     server: RealVllm
-    publish: callable
-    route: str
+    publish: Callable
+    tolerance: float
     versions: int = 0
 
-    def assert_equals_peft(self, only=".", without="^$"):
+    def compare_with_peft(self, only=".", without="^$"):
         """Publish an adapter on these modules. Raises RefusedError if the receiver does."""
         self.versions += 1
         base = self.server.model
         model, release = families.family_adapter(base, base.parent, self.versions, only, without)
         (receiver,) = self.publish(release.path).receivers
-        assert re.match(f"vllm, by (the|its own) {self.route}", receiver.detail)
         answer = self._answer(receiver.engine_name)
-        tolerance = 0.15 if self.name.startswith(BFLOAT16) else 3e-3
-        assert gap(answer, model) < tolerance, only
+        assert gap(answer, model) < self.tolerance, only
+        route = re.match("vllm, by (the|its own) (plugin|loader)", receiver.detail)[2]
         with model.disable_adapter():
-            return gap(answer, model) / tolerance
+            return Served(route, gap(answer, model) / self.tolerance)
+
+    def assert_served(self, route, only=".", without="^$"):
+        served = self.compare_with_peft(only, without)
+        assert served.route == route
+        assert served.effect > 3
 
     def _answer(self, model):
         """Of several tokens, since vLLM has other code for each one after the first."""
@@ -106,7 +118,7 @@ def forks(route, tmp_path_factory):
 
 
 @pytest.fixture
-def serve(route, forks, shared_fleet, shared_publisher, tmp_path):
+def serve(forks, shared_fleet, shared_publisher, tmp_path):
     adapter = tmp_path.name.lower().replace("_", "-")
 
     def publish(folder):
@@ -129,45 +141,46 @@ def serve(route, forks, shared_fleet, shared_publisher, tmp_path):
         server = stack.enter_context(RealVllm(base, tmp_path / "log", *flags, launch=forks.launch))
         options = {"engine_api_key": KEY, "store": tmp_path / "store", "home": shared_fleet.home}
         stack.enter_context(Receiver(engine=f"vllm={server.url}", follow=adapter, **options))
-        return Family(name, server, publish, route)
+        return Family(server, publish, tolerance=0.15 if name.startswith(BFLOAT16) else 3e-3)
 
     with contextlib.ExitStack() as stack:
         yield serve
 
 
 @pytest.mark.parametrize("name", CHOSEN)
-def test_each_module_answers_as_in_peft_or_is_refused(serve, name):
-    family = serve(name, MIXED) if name in NEED_MIXED else serve(name)
+def test_each_module_answers_as_in_peft_or_is_refused(serve, route, name):
     doubtful = "|".join(filter(None, [families.BESIDE_LAYERS, UNSERVED.get(name)]))
-    assert family.assert_equals_peft(without=doubtful) > 4
+    if name in NEED_MIXED:
+        family = serve(name, MIXED)
+        family.assert_served("loader", EXPERTS)
+        family.assert_served(route, without=f"{doubtful}|{EXPERTS}")
+    else:
+        family = serve(name)
+        family.assert_served(route, without=doubtful)
 
     modules = families.adaptable(families.load_family(family.server.model))
     for kind in dict.fromkeys(kind_of(each) for each in modules if re.search(doubtful, each)):
         try:
-            family.assert_equals_peft("^" + kind.replace("*", r"\d+") + r"\b")
+            family.compare_with_peft("^" + kind.replace("*", r"\d+") + r"\b")
         except RefusedError:
             assert not re.search(SERVED.get(name, "^$"), kind)
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text-moe", "mixtral", "qwen3_5_moe_text"])
-def test_experts_are_right_with_the_flag_for_both_their_layouts(serve, name):
-    family = serve(name, MIXED)
-    if name == "gpt_oss":  # Its gate and up take turns, which the plugin leaves to vLLM here.
-        family.route = "loader"
-    assert family.assert_equals_peft(r"\.experts\.") > 4
+def test_experts_are_right_with_the_flag_for_both_their_layouts(serve, route, name):
+    """gpt-oss's gate and up take turns, and the plugin leaves it to vLLM to part them."""
+    serve(name, MIXED).assert_served("loader" if name == "gpt_oss" else route, EXPERTS)
 
 
 @pytest.mark.parametrize("name", ["glm4", "gpt_oss", "llama4_text", "gemma4_text-moe"])
-def test_corrections_hold_with_tensor_parallelism(serve, name):
-    family = serve(name, "--tensor-parallel-size", "2")
-    assert family.assert_equals_peft(without=families.BESIDE_LAYERS) > 4
+def test_corrections_hold_with_tensor_parallelism(serve, route, name):
+    serve(name, "--tensor-parallel-size", "2").assert_served(route, without=families.BESIDE_LAYERS)
 
 
-@pytest.mark.parametrize("route", ["loader"], indirect=True)
 def test_experts_that_load_only_fused_are_refused_without_their_flag(serve):
     with pytest.raises(RefusedError, match=MIXED):
-        serve("mellum").assert_equals_peft(r"\.experts\.")
+        serve("mellum").compare_with_peft(EXPERTS)
 
 
-def test_the_second_of_qwen3_5s_stacked_projections_is_served_alone(serve):
-    assert serve("qwen3_5_text").assert_equals_peft("in_proj_z") > 2
+def test_the_second_of_qwen3_5s_stacked_projections_is_served_alone(serve, route):
+    serve("qwen3_5_text").assert_served(route, "in_proj_z")

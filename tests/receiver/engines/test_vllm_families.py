@@ -64,8 +64,8 @@ def test_llama4s_tower_is_not_reordered():
 )
 def test_a_module_that_vllm_would_misapply_is_refused(config, module):
     with pytest.raises(RefusedError, match=f"misapply the LoRA on {LAYER}.{module}"):
-        vllm_families.correct(config, (0, 34), {f"{LAYER}.{module}": update()})
-    assert is_left_alone(config, (0, 34), f"{LAYER}.self_attn.o_proj")
+        vllm_families.correct(config, (0, 36), {f"{LAYER}.{module}": update()})
+    assert is_left_alone(config, (0, 36), f"{LAYER}.self_attn.o_proj")
 
 
 def test_k2_horizon_is_served_if_its_whole_heads_turn():
@@ -77,7 +77,6 @@ def test_k2_horizon_is_served_if_its_whole_heads_turn():
     [
         ("vaultgemma", "model.embed_tokens", (0, 34)),
         ("qwen3_5_text", f"{LAYER}.linear_attn.in_proj_z", (0, 34)),
-        ("deepseek_v3", f"{LAYER}.self_attn.kv_b_proj", (0, 35)),
     ],
 )
 def test_what_vllm_has_mended_is_left_alone(model_type, module, mended_in):

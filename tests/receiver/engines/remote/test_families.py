@@ -1,5 +1,7 @@
 """Mixtures of experts, multimodal models and GPT-2, before each server's stand-in."""
 
+import shutil
+
 import numpy as np
 import pytest
 import transformers as tf
@@ -66,6 +68,16 @@ def test_experts_that_vllm_keeps_fused_are_declared_so(engine, server, tmp_path)
     assert not read["model.layers.0.mlp.experts"].any()
     loads = [body for path, body in server.calls if path == engine.load_route]
     assert all(body["is_3d_lora_weight"] for body in loads)
+
+
+@pytest.mark.parametrize("name", ["llama4_text", "gemma4_text-moe"])
+def test_a_rearranged_family_is_refused_without_its_config(engine, server, tmp_path, name):
+    base = families.save_family(tmp_path / "base", name)
+    release = families.family_adapter(base, tmp_path, only="k_proj")[1]
+    server.base = str(base)
+    shutil.rmtree(base)
+    with pytest.raises(RefusedError, match="whose config is unknown here"):
+        engine.load(release)
 
 
 def test_ignored_experts_are_refused(engine, server, tmp_path):
