@@ -245,6 +245,16 @@ def test_modules_that_are_not_as_their_config_says_are_refused(cause):
             take(each, model)
 
 
+def test_a_module_that_is_saved_whole_is_judged_by_its_copy():
+    model = adapted(modules_to_save=["model.norm"])
+    norm = model.model.model.norm
+    norm.original_module.variance_epsilon = 0.1
+    read_adapter(model)
+    norm.modules_to_save["default"].variance_epsilon = 0.2
+    with pytest.raises(InputError, match=r"model\.norm\.variance_epsilon is 0\.2"):
+        read_adapter(model)
+
+
 def test_rope_that_follows_the_inputs_length_or_was_rounded_passes():
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
     base = tiny.base(rope_parameters=rope, max_position_embeddings=4).bfloat16()

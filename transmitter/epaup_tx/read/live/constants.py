@@ -44,7 +44,7 @@ class Reading:
 class Constants:
     """It finds modules by their places in the tree. Any thread may call `check`."""
 
-    def __init__(self, tree: Tree, base: LiveBase) -> None:
+    def __init__(self, tree: Tree, adapter: str, base: LiveBase) -> None:
         self._place = tree.modules.index(base.model)
         self._class = type(base.model)
         self._fixed: Settings = {}
@@ -52,7 +52,8 @@ class Constants:
         self._buffers: dict[str, tuple[int, str]] = {}
         for place, (prefix, module) in enumerate(zip(tree.prefixes, tree.modules, strict=True)):
             if prefix.startswith(base.prefix):
-                path = base.plain(prefix)
+                # A module that the adapter has a copy of comes first, and the copy then replaces it.
+                path = base.plain(prefix).replace(f"modules_to_save.{adapter}.", "")
                 self._fixed |= _structure(module, path)
                 self._attributes |= {path + key: (place, key) for key in _attributes(module)}
                 loaded = [key for key in _buffers(module) if not getattr(module, key).is_meta]

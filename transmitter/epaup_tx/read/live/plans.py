@@ -180,7 +180,7 @@ class _Judge:
         history: History,
     ) -> None:
         self._layers = Layers(weights.tree, adapter, live)
-        self._constants = Constants(weights.tree, live)
+        self._constants = Constants(weights.tree, adapter, live)
         self._base = BaseWatch(live, weights, shipped, history)
         self.windows = self._base.windows
         self._passed: tuple[bytes, Adapter] | None = None

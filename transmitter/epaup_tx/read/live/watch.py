@@ -30,7 +30,7 @@ from epaup_tx.read.live.layers import Layer
 from epaup_tx.read.live.sharding import Weights
 from epaup_tx.read.live.windows import EDGE_COLUMNS, Window, edge_rows, read_rows, share_rewritten
 
-# Of an update that is taken out of a weight. Its A and B may have been cast to 16 bits.
+# Of what is taken out of a weight. It comes from an SVD, or from factors that were cast.
 _UPDATE_ERROR = 2**-7
 
 
@@ -140,8 +140,7 @@ class BaseWatch:
             for spot in self._spots[window.name]:
                 row = by_row[None, window.rows.index(spot.row)]
                 if ".base_layer." in window.name:
-                    row = updates.taken_out(self._plain[window.name], spot.row, row)
-                    row = self._without_drift(window.name, spot, row, updates)
+                    row = self._unadapted(window.name, spot, row, updates)
                 rows[spot.key] = _Row(spot.shape, row)
         content = b"".join(row.values.tobytes() for row in rows.values())
         last = self._last
@@ -150,11 +149,12 @@ class BaseWatch:
             last = self._last = content, config, identify(view, self._rest)
         return last[2]
 
-    def _without_drift(self, name: str, spot: _Spot, row: Floats, updates: "_Updates") -> Floats:
-        """The values in the files or at an earlier step, if only rounding has moved it from them."""
+    def _unadapted(self, name: str, spot: _Spot, held: Floats, updates: "_Updates") -> Floats:
+        """A row without its update, and as it was if only rounding has moved it since."""
+        row = updates.taken_out(self._plain[name], spot.row, held)
         history = self._history
         rounding = torch.finfo(self._dtypes[name]).eps
-        error = _UPDATE_ERROR if updates.is_inside(self._plain[name]) else 0
+        error = 0 if row is held else _UPDATE_ERROR * _root_mean_square(row - held)
         span = range(spot.row_in_files, spot.row_in_files + 1)
         for known in self._known(spot.key, [span], row):
             if np.array_equal(known, row):
@@ -208,10 +208,6 @@ class _Updates:
     @property
     def size(self) -> float:
         return self._trained.size
-
-    def is_inside(self, name: str) -> bool:
-        """Whether the layer's weight has been merged with its update, or was split to make it."""
-        return name in self._layers
 
     def taken_out(self, name: str, row: int, values: Floats) -> Floats:
         """What the layer computes with, less what ships. That is the weight that a receiver needs."""
@@ -270,7 +266,8 @@ def _is_drift(row: Floats, known: Floats, update: float, rounding: float, error:
     """Whether merging and unmerging an update of that size, even many times, explains the change.
 
     Rounding moves large values by a step or so, up as often as down, and leaves small ones nearly
-    where they were. An update that stays in the weight moves those by its full size.
+    where they were. An update that stays in the weight moves those by its full size. Each value may be off by
+    `error` as well.
     """
     typical = _root_mean_square(known)
     update = update or typical / 32
@@ -278,10 +275,10 @@ def _is_drift(row: Floats, known: Floats, update: float, rounding: float, error:
     smallest = np.argsort(np.abs(known))[: len(known) // 8 + 1]
     outwards = moved * np.sign(known)
     rescaling = max(np.median(outwards - steps), np.median(-outwards - steps))
-    of_the_update = (16 * rounding + error) * update
+    of_the_update = 16 * rounding * update + error
     return bool(
         np.median((np.abs(moved) - steps)[smallest]) <= of_the_update
-        and rescaling <= (rounding + error) * update
+        and rescaling <= rounding * update + error
         and _root_mean_square(moved) <= 2 * (rounding * typical + of_the_update)
     )
 
