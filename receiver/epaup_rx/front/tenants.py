@@ -5,6 +5,7 @@ each such id is made the caller's own, or refused where that cannot be done.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from epaup.errors import ScopeError
@@ -22,6 +23,7 @@ _OPERATORS_FIELDS = (
     "rid",
     "custom_logit_processor",
 )
+_SESSION_HEADER = "x-session-id"
 
 
 def confine(request: ModelRequest, caller: Caller) -> ModelRequest:
@@ -35,12 +37,16 @@ def confine(request: ModelRequest, caller: Caller) -> ModelRequest:
 
     # Without a salt, how much of a prompt was cached tells what others have sent.
     fields: dict[str, Any] = {"cache_salt": own(request.get("cache_salt"))}
-    if request.get("session_id"):
-        fields["session_id"] = own(request.get("session_id"))
+    # vLLM takes a session's id from any of three places.
+    if session := request.get("session_id"):
+        fields["session_id"] = own(session)
+    if session := request.headers.get(_SESSION_HEADER):
+        request = replace(request, headers={**request.headers, _SESSION_HEADER: own(session)})
+    if session := _object_in(request, "vllm_xargs").get("session_id"):
+        fields["vllm_xargs"] = request.get("vllm_xargs") | {"session_id": own(session)}
     # vLLM caches an image or a sound by its uuid, or by the hash that the client gives for it.
     for key in request.fields.keys() - {"metadata", "chat_template_kwargs", "model", *fields}:
-        encoded = request.encoded(key)
-        if b"uuid" in encoded or b"\\u00" in encoded:  # Most fields need not be decoded.
+        if _may_have_uuid(request.encoded(key)):
             value = request.get(key)
             for part in _parts(value):
                 if part.get("uuid") is not None:
@@ -59,6 +65,11 @@ def _check_fields(request: ModelRequest) -> None:
         for key in _OPERATORS_FIELDS:
             if place.get(key) not in (None, {}):
                 raise ScopeError(f"{key} needs an API key that may use every name", "leave it out")
+
+
+def _may_have_uuid(encoded: bytes) -> bool:
+    """As a key, or with a letter escaped. Text cannot match, so most fields are never decoded."""
+    return any(mark in encoded for mark in (b'"uuid"', b"\\u006", b"\\u007"))
 
 
 def _parts(value: Any) -> Iterator[dict[str, Any]]:

@@ -1,15 +1,20 @@
 """The front before a real receiver and an external engine: routes, versions, keys and metrics."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from epaup.errors import RefusedError
+from epaup.limits import LIMITS
 from epaup.transport.http import serve_monitoring
-from epaup.transport.inference.access import Access
+from epaup.transport.inference.access import Access, Caller
+from epaup.transport.inference.request import ModelRequest
 from epaup.transport.inference.routes import FORM_ROUTES, INFERENCE_ROUTES
+from epaup_rx.front.tenants import confine
 from epaup_tx import Publisher
 from tests.fleet import Fleet
 from tests.samplers import Sampler, http_client, save_adapter, save_base
@@ -263,6 +268,30 @@ def test_what_an_engine_caches_by_a_clients_id_is_kept_apart_by_key(platform):
     assert ids(ALICE) == ids(ALICE) and len(ids(ALICE) | ids(BOB) | ids(OPERATOR)) == 12
     salts = {passed_on(platform, key, "/v1/messages")["cache_salt"] for key in (ALICE, BOB)}
     assert len(salts) == 2
+
+
+def test_a_sessions_id_is_the_keys_own_wherever_vllm_looks_for_it():
+    fields = {"session_id": "1", "vllm_xargs": {"session_id": "1", "other": 2}}
+    request = ModelRequest("/v1/completions", fields, {"x-session-id": "1"})
+
+    def ids(tenant):
+        sent = confine(request, Caller(("a",), tenant))
+        extras = sent.get("vllm_xargs")
+        assert extras["other"] == 2
+        return {sent.get("session_id"), sent.headers["x-session-id"], extras["session_id"]}
+
+    assert len(ids(b"alice")) == 1 and len(ids(b"alice") | ids(b"bob") | {"1"}) == 3
+
+
+def test_text_is_not_decoded_in_the_search_for_a_uuid_but_an_escaped_key_is_found():
+    caller = Caller(("a",), b"alice")
+    # Past the limit on what may be decoded.
+    text = json.dumps('café "uuid" ' + "," * (LIMITS.request_items + 1)).encode()
+    image = b'[{"content": [{"uu\\u0069d": "scan"}]}]'
+    fields = {"prompt": msgspec.Raw(text), "messages": msgspec.Raw(image)}
+    sent = confine(ModelRequest("/v1/completions", fields), caller)
+    assert sent.encoded("prompt") == text
+    assert sent.get("messages")[0]["content"][0]["uuid"] != "scan"
 
 
 @pytest.mark.parametrize(
