@@ -19,52 +19,54 @@ _VARIABLES = (
     "HF_TOKEN",
     "PGPASSWORD",
 )
-_SHORTEST_VALUE = 10  # Or the password "postgres" would be struck from every URL.
 
 # Base64, which may have been wrapped, joined, escaped or cut short.
 _BASE64_LINES = r"(?:(?:\s|\\+[nr])*[\w+/=-]{16,})+(?:(?:\n|\\+n)[\w+/=-]+)?"
 # PEM's header, how a P-256 key begins without it, and the header as Kubernetes encodes it.
 _KEY_STARTS = "PRIVATE KEY-+|MIGHAgEA|MHcCAQEE|LS0tLS1CRUdJ"
 _LOGIN = r"\w:/{1,2}[\w.%+-]*:(?!(?:[0-9]{1,5}|PORT)(?![\w@]))(?!\s)"  # As far as "://user:".
+# Each is compiled at its first use, so that a command that does not fail never pays for it.
 _SURE_FORMS = {
-    "a private key": re.compile(rf"(?:{_KEY_STARTS})(?P<secret>{_BASE64_LINES})"),
-    "an invite": re.compile(rf"epaup1_(?P<secret>{_BASE64_LINES})"),
-    "a password": re.compile(rf"""{_LOGIN}(?P<secret>[^"\n@]{{0,200}}(?:@[^\s"]*)?)@"""),
+    "a private key": rf"(?:{_KEY_STARTS})(?P<secret>{_BASE64_LINES})",
+    "an invite": rf"epaup1_(?P<secret>{_BASE64_LINES})",
+    "a password": rf"""{_LOGIN}(?P<secret>[^"\n@]{{0,200}}(?:@[^\s"]*)?)@""",
 }
 _LIKELY_FORMS = (
-    re.compile(rf"""{_LOGIN}(?P<secret>[^\s"'\\@]++)(?!@)"""),  # It was cut short.
+    rf"""{_LOGIN}(?P<secret>[^\s"'\\@]++)(?!@)""",  # It was cut short.
     # A login with no scheme, or a mistyped one. What follows the @ is a host, and no version.
-    re.compile(r"""(?<!\S)(?>[^\s"]*?:(?!//))(?P<secret>[^\s"]+)@(?=[A-Za-z\[]|[0-9]+\.[0-9])"""),
-    re.compile(r"://(?P<secret>[^\s/@]{16,})@"),
-    re.compile(r"""(?i)(?:password|[?&][\w-]{0,20}(?:key|token|secret|sig))\w{0,9}=(?P<secret>[^\s"\\]+)"""),
-    re.compile(r"\b(?:hf_|sk-)(?P<secret>(?=[\w-]{0,30}[0-9A-Z])[\w-]{16,})"),
+    r"""(?<!\S)(?>[^\s"]*?:(?!//))(?P<secret>[^\s"]+)@(?!sha256:)(?=[A-Za-z\[]|[0-9]+\.[0-9])""",
+    r"://(?P<secret>[^\s/@]{16,})@",
+    r"""(?i)(?:password|[?&][\w-]{0,20}(?:key|token|secret|sig))\w{0,9}=(?P<secret>[^\s"\\]+)""",
+    r"\b(?:hf_|sk-)(?P<secret>[\w-]{0,20}[A-Za-z0-9]{16}[\w-]*)",
     # A key in hex. A folder or a version may be named so too, and a commit has 40 digits.
-    re.compile(r"(?<![\w-])[0-9a-f]{4}(?P<secret>[0-9a-f]{20,35})(?![\w@/-])"),
-    re.compile(r"(?<![\w/-])[0-9a-f]{8}(?P<secret>[0-9a-f]{33,})(?![\w@/-])"),
-)  # fmt: skip
-_LONG_WORDS = (re.compile(r"[\w+/=-]{40,}"), re.compile(r"[\w+=-]{24,}"))
+    r"(?<![\w-])[0-9a-f]{4}(?P<secret>[0-9a-f]{20,35})(?![\w@/-])",
+    r"(?<![\w/-])(?<!sha256:)[0-9a-f]{8}(?P<secret>[0-9a-f]{33,})(?![\w@/-])",
+)
+_LONG_WORDS = (r"[\w+/=-]{40,}", r"[\w+=-]{24,}")
+# A value such as "postgres" or "1" cannot be struck from every sentence, only where it is quoted.
+_ORDINARY = r"[A-Za-z]{,9}|[0-9]{,9}|.{,5}"
 
 
 def hide_secrets(text: str) -> str:
     for variable in _VARIABLES:
-        value = os.environ.get(variable, "").strip()
-        if len(value) >= _SHORTEST_VALUE:
-            text = text.replace(value, _HIDDEN)
+        if value := os.environ.get(variable, "").strip():
+            quote = "'" if re.fullmatch(_ORDINARY, value) else ""
+            text = text.replace(quote + value + quote, _HIDDEN)
     for form in (*_SURE_FORMS.values(), *_LIKELY_FORMS):
-        text = form.sub(_without_secret, text)
+        text = re.sub(form, _without_secret, text)
     for word in _LONG_WORDS:
-        text = word.sub(lambda found: _HIDDEN if _is_random(found[0]) else found[0], text)
+        text = re.sub(word, lambda found: _HIDDEN if _is_random(found[0]) else found[0], text)
     return text
 
 
 def secret_in(text: str) -> str | None:
     """What kind of secret the text holds, if its form leaves no doubt."""
-    return next((kind for kind, form in _SURE_FORMS.items() if form.search(text)), None)
+    return next((kind for kind, form in _SURE_FORMS.items() if re.search(form, text)), None)
 
 
 def name_of_secret_file(path: Path) -> str:
     """What to call a file of secrets that cannot be read. Its "name" may be the secret itself."""
-    has_suffix = re.fullmatch(r"\.[a-z]{1,5}", path.suffix)
+    has_suffix = path.suffix in (".pem", ".key", ".txt", ".invite")
     is_in_a_folder = len(path.parts) > 1 and os.path.isdir(path.parent)  # noqa: PTH112 (never raises)
     return str(path) if has_suffix or is_in_a_folder else "the path given"
 
@@ -75,7 +77,9 @@ def _without_secret(found: re.Match[str]) -> str:
 
 
 def _is_random(word: str) -> bool:
-    """Base64 has as many capitals as small letters, and mixes them as no name does."""
-    capitals, small = sum(map(str.isupper, word)), sum(map(str.islower, word))
-    is_mixed = len(re.findall("[a-z][A-Z]", word)) >= 3
-    return is_mixed and 2 * capitals >= small and bool(re.search("[A-Za-z0-9]{14}", word))
+    """A name is made of words, acronyms and numbers. In base64 those are under 2 characters long."""
+    unbroken = "".join(re.findall("[A-Za-z0-9]{8,}", word))
+    pieces = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+", unbroken)
+    rarer_case = min(sum(map(str.isupper, unbroken)), sum(map(str.islower, unbroken)))
+    is_mixed = 6 * rarer_case > len(unbroken)  # Unlike a path that holds a digest.
+    return is_mixed and 14 <= len(unbroken) < 2.6 * len(pieces)

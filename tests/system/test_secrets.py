@@ -153,9 +153,36 @@ def test_a_secret_is_never_signed_or_made_a_folders_name(fleet, tmp_path, monkey
     assert not list(Path().iterdir())
 
 
-def test_a_key_of_any_form_is_hidden_if_the_environment_has_it(monkeypatch):
-    monkeypatch.setenv("EPAUP_ENGINE_API_KEY", "open-sesame-now\n")
-    assert str(EpaupError("no open-sesame-now here")) == "no [hidden] here"
+@pytest.mark.parametrize(
+    ("value", "said", "shown"),
+    [
+        ("open-sesame-now\n", "no open-sesame-now here", "no [hidden] here"),
+        ("hunter2", "no file /etc/hunter2", "no file /etc/[hidden]"),
+        ("postgres", "'postgres' is no postgres:// URL", "[hidden] is no postgres:// URL"),
+    ],
+)
+def test_a_key_of_any_form_is_hidden_if_the_environment_has_it(monkeypatch, value, said, shown):
+    monkeypatch.setenv("PGPASSWORD", value)
+    assert str(EpaupError(said)) == shown
+
+
+@pytest.mark.parametrize("password", ["hunter2", "pass.word"])
+def test_a_short_password_is_not_repeated_where_a_secrets_file_belongs(
+    fleet, password, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    with contextlib.ExitStack() as stack:
+        places = calls(fleet, stack)
+        for place in ("invite", "key", "root key", "catalog"):
+            with pytest.raises(EpaupError) as caught:
+                places[place](password)
+            assert password not in str(caught.value), place
+
+
+def test_most_random_tokens_of_32_characters_are_known_by_their_form_alone():
+    draws = random.Random(0)
+    tokens = [base64.urlsafe_b64encode(draws.randbytes(24)).decode() for _ in range(1000)]
+    assert sum(hide_secrets(token) == token for token in tokens) < 70
 
 
 @pytest.mark.parametrize(
@@ -169,6 +196,10 @@ def test_a_key_of_any_form_is_hidden_if_the_environment_has_it(monkeypatch):
         "TheBloke/CodeLlama-34B-Instruct-GPTQ, GPTBigCodeForSequenceClassification",
         f"mlruns/0/{HEX}/artifacts, {HEX}@3, revision {HEX}01234567, blobs/{HEX}{HEX}",
         "task-specific-adapter-number-12, hf_hub_download_with_retries",
+        f"/models--HuggingFaceTB--SmolVLM2/snapshots/{'a1b2' * 10}/config.json",
+        "GPTNeoXForCausalLMWithValueHead, SeamlessM4TForTextToSpeechWithLoRA",
+        "/data/hf_Llama3_8B_instruct_v2/Llama-3-8B-SFT-r16-a32-20240101123456, sk-support-chat-2024",
+        f"sha256:{HEX}{HEX} is ghcr.io/acme/base:v1@sha256:{HEX}{HEX}",
     ],
 )
 def test_what_only_resembles_a_secret_is_shown(text):
