@@ -68,7 +68,7 @@ class _Run:
     """Names whose unload failed. The server may list them no longer, and still hold them."""
     takes_templates: bool | None = None
     is_in_doubt: bool = False
-    """It was unreachable, or failed a load."""
+    """It was unreachable, or lacked the route for loading."""
 
     def goes_on(self, source: str, name: str, loaded: set[Claim], listed: set[str]) -> bool:
         """Whether the server that now has this base, and lists these names, is still this run."""
@@ -281,7 +281,8 @@ class RemoteEngine:
         try:
             cards = response.json()["data"]
             base = next(card for card in cards if card["id"] and not card.get("parent"))
-            ours = {card["id"] for card in cards if card.get("root") == str(seen_as / card["id"])}
+            roots = {card["id"]: card.get("root") for card in cards if card is not base}
+            ours = {name for name, root in roots.items() if root == str(seen_as / name)}
         except (ValueError, LookupError, TypeError, StopIteration):
             raise UnavailableError(
                 f"{self.server.title} lists no model at /v1/models: {complaint(response)}",
@@ -328,13 +329,13 @@ class RemoteEngine:
             )
         elif response.status_code in (404, 405) or _SET_UP.search(said):
             hint = self.set_up
+            if self._run:
+                self._run.is_in_doubt = True  # It may have come back with other routes.
         elif self.is_fault_of(adapter, response):
             raise RefusedError(problem, "change the adapter, or the engine's LoRA settings")
         else:
             hint = "read its log"
             self._ask_to_unload(name)  # What is half there can block the next try.
-        if self._run:
-            self._run.is_in_doubt = True
         raise UnavailableError(problem, hint)
 
     @contextmanager

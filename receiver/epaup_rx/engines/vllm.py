@@ -30,8 +30,8 @@ from epaup_rx.engines.convert.plan import Unmappable, buffer_of, make_plan
 from epaup_rx.engines.forms import Form, peft_form
 from epaup_rx.engines.protocol import EngineFacts
 from epaup_rx.engines.remote import ASK_SECONDS, LOAD_SECONDS, RemoteEngine
-from epaup_rx.engines.vllm_setup import Setup, has_one_worker, read_setup
-from epaup_rx.engines.vllm_traffic import Traffic
+from epaup_rx.engines.vllm_setup import Setup, read_parallelism, read_setup
+from epaup_rx.engines.vllm_traffic import SETTLE_SECONDS, Traffic
 from epaup_rx.vllm_plugin import protocol as plugin
 
 _MIXED_FLAG = "--enable-mixed-moe-lora-format"
@@ -78,7 +78,14 @@ class Vllm(RemoteEngine):
         return experts.missing_projections([module.name for module in modules])
 
     def lay_out(self, base: BaseView, updates: Updates) -> Updates:
-        corrected = vllm_families.correct(base.config, self._setup.version, updates)
+        corrected = vllm_families.correct(base.config, self._version, updates)
+        if self._setup.version is None:
+            for_oldest = vllm_families.correct(base.config, plugin.OLDEST, updates)
+            if _scales(for_oldest) != _scales(corrected):
+                raise RefusedError(
+                    "vLLM's versions need this adapter in different forms, and it does not say which it is",
+                    "let the receiver reach its /version, or pip install epaup beside it",
+                )
         return experts.complete_fused(corrected)
 
     def choose_form(self, base: BaseView, adapter: Vetted) -> Form:
@@ -130,7 +137,8 @@ class Vllm(RemoteEngine):
         """It reads an adapter's folder again after evicting it, even once the name is unloaded."""
         if self._setup.plugin_problem:
             return self._traffic.finished_with(dropped, base)
-        response = self.server.call(plugin.FREE_ROUTE, {"names": [*dropped]}, timeout=ASK_SECONDS)
+        names = {name: age >= SETTLE_SECONDS for name, age in dropped.items()}
+        response = self.server.call(plugin.FREE_ROUTE, {"names": names}, timeout=ASK_SECONDS)
         return dropped.keys() & response.json()["names"] if response.is_success else ()
 
     def _plugins_form(self, base: BaseView, adapter: Vetted) -> Form:
@@ -157,15 +165,19 @@ class Vllm(RemoteEngine):
     def _own_form(self, base: BaseView, adapter: Vetted, reason: str) -> Form:
         """vLLM takes our word for the experts' layout, and loads fused ones many times faster."""
         lay_out, route = partial(self.lay_out, base), f"by its own loader ({reason})"
+        parallelism = None
+        if experts.count(adapter.structure.modules):
+            parallelism = read_parallelism(self.server, self._base_name)
+            _check_equal_shares(adapter, parallelism or {})
         names = [each.name for each in adapter.structure.modules if is_fused_experts(each.name)]
         if not names:
             return peft_form(adapter, lay_out, route=route)
         fused = peft_form(adapter, lay_out, route=route, load_options={"is_3d_lora_weight": True})
-        if vllm_families.reads_fused_experts(base.config, self._setup.version):
+        if vllm_families.reads_fused_experts(base.config, self._version):
             return fused
         has_flag = self._setup.settings.lora_config.enable_mixed_moe_lora_format
         # After a load that fails on several workers, vLLM mixes up their later answers.
-        if has_flag is None and has_one_worker(self.server, self._base_name):
+        if has_flag is None and parallelism == {}:
             has_flag = self._loads(adapter, fused, kind_of(names[0]))
         if has_flag:
             return fused
@@ -183,9 +195,28 @@ class Vllm(RemoteEngine):
         except RefusedError:
             return False
 
+    @property
+    def _version(self) -> vllm_families.Version:
+        return self._setup.version or plugin.NEWEST
+
     @cached_property
     def _traffic(self) -> Traffic:
         return Traffic(self.server)
+
+
+def _scales(updates: Updates) -> dict[str, float]:
+    return {name: update.scale for name, update in updates.items()}
+
+
+def _check_equal_shares(adapter: Vetted, parallelism: Mapping[str, int]) -> None:
+    """Otherwise vLLM's own loader gives a worker the factors of other experts than it runs."""
+    count = experts.count(adapter.structure.modules)
+    workers = parallelism.get("tp", 1) * parallelism.get("dp", 1)
+    if "ep" in parallelism and count % workers:
+        raise RefusedError(
+            f"vLLM's own loader would misplace {count} experts on {workers} workers",
+            "pip install epaup beside vLLM, or start it without --enable-expert-parallel",
+        )
 
 
 def _has_module_like(adapter: Vetted, name: str) -> bool:

@@ -16,12 +16,10 @@ from epaup.lora.experts import is_fused_experts
 from epaup_rx.engines.convert import experts
 from epaup_rx.engines.convert.low_rank import LowRank, Updates
 from epaup_rx.engines.convert.orders import halves_from_pairs
+from epaup_rx.vllm_plugin.protocol import NEWEST
 
 Config = Mapping[str, Any]
 Version = tuple[int, int]
-
-NEWEST: Version = (0, 36)
-"""The last whose loaders were read."""
 
 # The tables go by model type. vLLM keeps the names that a model has in its files, where
 # transformers 5 has changed them.
@@ -147,7 +145,8 @@ def _rearranged(
         order = halves_from_pairs(update.outputs, text.get("head_dim") or _LLAMA4_HEAD_WIDTH)
         return {name: replace(update, output_order=order)}
     if family.startswith("gemma4") and leaf == "k_proj" and _keys_are_values(text, name):
-        return {name: update, f"{parent}.v_proj": update}
+        # From 0.36, vLLM packs k's LoRA twice by itself.
+        return {name: update, f"{parent}.v_proj": update} if version < (0, 36) else {name: update}
     if family == "glm4" and leaf == "gate_up_proj":
         half = update.outputs // 2
         return {

@@ -19,7 +19,8 @@ log = logging.getLogger("epaup.engine")
 
 @dataclass(frozen=True)
 class Setup:
-    version: Version
+    version: Version | None
+    """None if it does not say."""
     settings: Settings
     plugin_problem: str
     """Why the plugin cannot be used. Empty if it can."""
@@ -28,9 +29,10 @@ class Setup:
 
 
 def read_setup(server: Upstream) -> Setup:
-    found = re.search(r'"version":\s*"([^"]*)', _ask(server, "/version"))
-    version = read_version(found[1] if found else "")
     said = _ask(server, SETTINGS_ROUTE)
+    # A proxy may pass on only the routes under /v1.
+    found = re.search(r'"version":\s*"([^"]+)', said + _ask(server, "/version"))
+    version = read_version(found[1]) if found else None
     if not said:
         problem = "no plugin: pip install epaup beside vLLM"
         return Setup(version, _developer_settings(server), problem)
@@ -48,11 +50,13 @@ def read_setup(server: Upstream) -> Setup:
     return Setup(version, _developer_settings(server), f"the plugin stands down: {problem}")
 
 
-def has_one_worker(server: Upstream, base: str) -> bool:
-    """An answer's fingerprint names each kind of parallelism, as in vllm-0.32.0-tp2-1a2b3c4d."""
+def read_parallelism(server: Upstream, base: str) -> dict[str, int] | None:
+    """Such as {"tp": 2, "ep": 1}, from an answer's fingerprint, vllm-0.32.0-tp2-ep-1a2b3c4d."""
     answer = ask_server(server, base, ABOUT_TEXT, LOAD_SECONDS).text
     found = re.search(r'"system_fingerprint":\s*"(vllm-[^"]+)', answer)
-    return bool(found and not re.search(r"-[a-z]+p\d+-", found[1]))
+    if not found:
+        return None
+    return {kind: int(size or 1) for kind, size in re.findall(r"-([a-z]p)(\d*)(?=-)", found[1])}
 
 
 def _developer_settings(server: Upstream) -> Settings:
@@ -70,7 +74,9 @@ def _ask(server: Upstream, route: str) -> str:
     try:
         # The plugin's workers answer between two steps, and a first step can take long.
         response = server.call(route, timeout=LOAD_SECONDS)
-    except UnavailableError:
+    except UnavailableError as error:
+        if re.search("is not ready|timed out", error.message):
+            raise
         server.call("/v1/models", timeout=ASK_SECONDS)  # Raises if the server itself is away.
         return ""
-    return response.text if response.is_success else ""
+    return "" if response.status_code == 404 else response.text

@@ -7,6 +7,9 @@ from msgspec import Struct
 PROTOCOL = 1
 """Raised with any change to this file that an earlier reader would get wrong."""
 
+OLDEST, NEWEST = (0, 32), (0, 36)
+"""The versions of vLLM whose loaders and LoRA manager are known."""
+
 SETTINGS_ROUTE = "/v1/epaup/settings"
 CHECK_ROUTE = "/v1/epaup/check"
 LOAD_ROUTE = "/v1/epaup/load"
@@ -46,6 +49,8 @@ class Greeting(Settings):
     """The answer at SETTINGS_ROUTE."""
 
     protocol: int = PROTOCOL
+    version: str = ""
+    """vLLM's."""
     problem: str = ""
     """Why the plugin stands down, if it does."""
     fuses_gate_and_up: bool = False

@@ -15,9 +15,6 @@ from vllm.lora.request import LoRARequest
 
 from epaup_rx.vllm_plugin import protocol
 
-OLDEST, NEWEST = (0, 32), (0, 36)
-"""The versions of vLLM whose LoRA manager the plugin is known to fit."""
-
 _TRIES = 4
 
 
@@ -46,11 +43,11 @@ def add_routes(router: APIRouter) -> None:
 
 async def settings(request: Request) -> JSONResponse:
     engine = request.app.state.engine_client
-    greeting = protocol.Greeting()
+    greeting = protocol.Greeting(version=vllm.__version__)
     lora, model = engine.vllm_config.lora_config, engine.vllm_config.model_config
     if lora is None:
         greeting.problem = "vLLM has no --enable-lora"
-    elif not OLDEST <= vllm.__version_tuple__[:2] <= NEWEST:
+    elif not protocol.OLDEST <= vllm.__version_tuple__[:2] <= protocol.NEWEST:
         greeting.problem = f"it does not know vLLM {vllm.__version__}"
     else:
         greeting.lora_config = protocol.LoraSettings(
@@ -97,8 +94,14 @@ async def load(request: Request, adapter: LoadLoRAAdapterRequest) -> JSONRespons
     return JSONResponse({})
 
 
-async def free(request: Request, names: Annotated[list[str], Body(embed=True)]) -> JSONResponse:
-    """Have the workers drop those of these adapters that nothing can use again, and name them."""
+async def free(
+    request: Request, names: Annotated[dict[str, bool], Body(embed=True)]
+) -> JSONResponse:
+    """Have the workers drop those of these adapters that nothing can use again, and name them.
+
+    Each name comes with whether a request for it has had time to reach the scheduler. That
+    matters only for one that came by vLLM's own route, as from an older receiver.
+    """
     models = request.app.state.openai_serving_models
     running = models.engine_client.output_processor.request_states
 
@@ -107,7 +110,7 @@ async def free(request: Request, names: Annotated[list[str], Body(embed=True)]) 
             return True
         if name in _loaded:
             return _loaded[name][1]() is not None
-        return any(each.lora_name == name for each in running.values())  # An older receiver's.
+        return not names[name] or any(each.lora_name == name for each in running.values())
 
     if not running and any(map(is_used, names)):
         gc.collect()  # A request that failed leaves its frames in a cycle.

@@ -22,7 +22,7 @@ from vllm.lora.lora_weights import LoRALayerWeights
 from vllm.lora.utils import parse_fine_tuned_lora_name
 
 from epaup_rx.vllm_plugin.protocol import PLAN, WEIGHTS, Plan, Update
-from epaup_rx.vllm_plugin.views import MappedFile, Views
+from epaup_rx.vllm_plugin.views import Experts, MappedFile, Views
 
 _REMEMBERED = 16
 
@@ -38,7 +38,7 @@ class Filling:
     parts: Sequence[Update | None]
     is_packed: bool
     """Whether the layer takes lists of factors."""
-    experts: slice | None = None
+    experts: Experts = None
     """Those that this worker runs."""
 
 
@@ -179,8 +179,19 @@ def _of_experts(manager: Any, name: str, layer: Any, parts: list[Any]) -> Fillin
         raise Unsure(f"the adapter lacks a projection of {name}")
     if len(parts) == 2 and not isinstance(layer, FusedMoE3DWithLoRA):
         parts = [*parts, parts[0]]  # Experts with no gate: the layer takes a third, and skips it.
-    first = layer.ep_rank * layer.local_num_experts
-    return Filling(parts, True, slice(first, first + layer.local_num_experts))
+    return Filling(parts, True, _own_experts(layer))
+
+
+def _own_experts(layer: Any) -> Experts:
+    """By the map that the kernels follow. vLLM's own loader takes every share to be equal."""
+    places = layer.base_layer.routed_experts.expert_map_manager.expert_map
+    if places is None:
+        return None
+    by_place = {place: expert for expert, place in enumerate(places.tolist()) if place >= 0}
+    own = [by_place[place] for place in range(layer.local_num_experts)]
+    if own[-1] >= layer.global_num_experts:
+        raise Unsure("vLLM runs shared experts among the routed ones")
+    return slice(own[0], own[-1] + 1) if own == list(range(own[0], own[-1] + 1)) else own
 
 
 def _check_fit(manager: Any, layer: Any, plan: Plan, update: Update) -> None:

@@ -190,11 +190,12 @@ def model_class(config):
 
 
 @torch.no_grad()
-def save_family(folder, name):
+def save_family(folder, name, **sizes):
     """With the tiny Llama's tokenizer. No norm is left at one, and no bias or router at zero."""
     models.save_model(folder)
     torch.manual_seed(0)
     config = family_config(name)
+    config.update(sizes)
     model = model_class(config).from_config(config, dtype=torch.float32)
     for weight in model.parameters():
         if weight.ndim == 1 or not weight.any():

@@ -149,7 +149,7 @@ def test_more_adapters_than_slots_and_cache_take_turns_beside_a_strangers(
         assert distance(engine, loaded, model) < TOLERANCE
         assert distance(engine, None, strangers_model, "stranger") < TOLERANCE
     assert not engine.lost([loaded for loaded, _ in running])
-    assert server.client.post(protocol.FREE_ROUTE, json={"names": ["stranger"]}).json() == {
+    assert server.client.post(protocol.FREE_ROUTE, json={"names": {"stranger": True}}).json() == {
         "names": []
     }
     server.client.post("/v1/unload_lora_adapter", json=request).raise_for_status()
@@ -240,6 +240,22 @@ def test_experts_are_mapped_fused_or_one_by_one(forks, mixture, tmp_path, flags)
             loaded = live(engine, release)
             assert_equals_peft(engine, loaded, model)
             assert_maps_its_own_file(server, loaded, release, workers=2 if "2" in flags else 1)
+
+
+@pytest.mark.parametrize("launcher", ["forks", "forks_without_plugin"])
+def test_unequal_shares_of_experts_are_right_or_refused(request, launcher, tmp_path):
+    base = families.save_family(tmp_path / "base", "qwen3_moe", num_experts=5)
+    model, release = families.family_adapter(base, tmp_path, only=EXPERTS_AND_ATTENTION)
+    flags, launch = (*TWO, "--enable-expert-parallel"), request.getfixturevalue(launcher).launch
+    with (
+        RealVllm(base, tmp_path / "log", *flags, launch=launch) as server,
+        opened(f"vllm={server.url}", tmp_path) as engine,
+    ):
+        if launcher == "forks":
+            assert_equals_peft(engine, live(engine, release), model)
+        else:
+            with pytest.raises(RefusedError, match="misplace 5 experts on 2 workers"):
+                engine.load(release)
 
 
 def test_the_stages_of_a_pipeline_each_take_their_own_layers(forks, base, tmp_path):

@@ -83,7 +83,7 @@ def test_any_layout_gives_the_update_that_was_saved(tmp_path, seed, device):
     orders = {"output_order": np.array(rows), "input_order": np.array(columns)}
     updates["k_proj"] = updates["q_proj"].zeros(3, 2)
     updates["q_proj"] = replace(updates["q_proj"], **orders)
-    mine = slice(count // 2, count)
+    mine = choose.choice([slice(count // 2, count), list(range(count))[::2]])
     if is_fused:
         gate_up, down = (change(updates[f"{EXPERTS}.{n}_proj"]) for n in ("gate_up", "down"))
         parts = {"gate": gate_up[:, :narrow], "up": gate_up[:, narrow:], "down": down}
@@ -127,15 +127,21 @@ def test_what_is_not_a_view_of_the_file_is_left_to_vllms_own_loader(tmp_path):
             make_plan(dict(some), buffer_of(updates), NAMED)
 
 
-@pytest.mark.parametrize("fault", [torch.OutOfMemoryError("no room"), FileNotFoundError()])
-def test_a_gpu_that_cannot_take_the_whole_file_is_filled_from_the_mapping(
-    tmp_path, monkeypatch, fault
-):
-    (tmp_path / "file").write_bytes(b"0123456789")
-    file = views.MappedFile(tmp_path / "file")
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError("no room"), FileNotFoundError(), None])
+def test_a_gpu_with_no_room_is_filled_from_the_mapping(tmp_path, monkeypatch, fault):
+    """With None, the file fits and nothing else does. A stand-in plays the GPU."""
+    updates = saved(tmp_path / "file", {"q_proj": (4, 6, 2, 1)}, scale=3.0)
+    plan, file = make_plan(updates, buffer_of(updates), None), views.MappedFile(tmp_path / "file")
 
-    def fail(*arguments):
-        raise fault
+    class OnFullGpu(torch.Tensor):
+        def __mul__(self, other):
+            raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr(views, "load_bytes", fail)
-    assert file.on(torch.device("cuda:0"), 2, 5).numpy().tobytes() == b"234"
+    def upload(path, start, end, device):
+        if fault:
+            raise fault
+        return file.data[start:end].clone().as_subclass(OnFullGpu), "dma"
+
+    monkeypatch.setattr(views, "load_bytes", upload)
+    a, b = views.Views(file, plan, torch.device("cuda:0"), torch.float32).factors(*plan.updates)
+    np.testing.assert_allclose(b @ a, change(updates["q_proj"])[0], atol=1e-5)

@@ -14,14 +14,17 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from epaup.errors import RefusedError, UnavailableError
 from epaup.lora.compatibility import is_in_tower
+from epaup.transport.inference.client import Response
 from epaup_rx.engines.checks.questions import (
     ABOUT_TEXT,
     Ask,
+    Scores,
     about_an_image,
     distance,
     is_finite,
@@ -101,9 +104,14 @@ class Prober:
             return
         # Not against the base: in a batch, vLLM's CPU kernels give the base some adapter.
         with subject.trial(kinds[0], False) as unchanged:
+            first_answers: dict[str, Scores] = {}
             for kind in kinds:
+                question = about_an_image() if is_in_tower(kind) else ABOUT_TEXT
+                if question.route not in first_answers:
+                    first_answers[question.route] = read_scores(unchanged(question))
                 with subject.trial(kind, True) as changed:
-                    is_applied = _answers_differ(kind, changed, unchanged)
+                    asks = partial(changed, question), partial(unchanged, question)
+                    is_applied = _answers_differ(*asks, first_answers[question.route])
                 if not is_applied:
                     self._proven.discard(kind)
                     raise RefusedError(
@@ -147,16 +155,20 @@ def _with_few_experts(updates: Updates, kind: str) -> Updates:
     return {name: up for name, up in updates.items() if name not in layers or layers[name] in few}
 
 
-def _answers_differ(kind: str, changed: Ask, unchanged: Ask) -> bool:
-    question = about_an_image() if is_in_tower(kind) else ABOUT_TEXT
-    with_change, without = [], []
+def _answers_differ(
+    changed: Callable[[], Response], unchanged: Callable[[], Response], first_without: Scores
+) -> bool:
+    with_change, without = [], [first_without]
     # In turns, so that other requests in the batch cannot disturb one side alone.
-    for _ in range(_REPEATS):
-        without.append(read_scores(unchanged(question)))
-        with_change.append(read_scores(changed(question)))
+    for repeat in range(_REPEATS):
+        if repeat:
+            without.append(read_scores(unchanged()))
         if not is_finite(without[-1]):
             raise _base_is_broken()
-        if distance(with_change[-1], without[-1]) > _BEYOND_ROUNDING:
+        with_change.append(read_scores(changed()))
+        # Where all tokens are about as likely, a large change shows in which of them lead.
+        has_other_tokens = with_change[-1].keys().isdisjoint(without[-1])
+        if has_other_tokens or distance(with_change[-1], without[-1]) > _BEYOND_ROUNDING:
             return True
     repeats = [*itertools.combinations(with_change, 2), *itertools.combinations(without, 2)]
     noise = max(distance(*pair) for pair in repeats)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from epaup.lora import Module
 from epaup.lora.experts import DOWN, GATE_UP, is_fused_experts
 from epaup_rx.engines.convert.low_rank import LowRank, Updates
 
@@ -64,6 +65,13 @@ def split_fused(updates: Updates, projections: Sequence[str]) -> Updates:
 def one_expert(name: str) -> OneExpert | None:
     match = _ONE_EXPERT.fullmatch(name)
     return OneExpert(match[1], int(match[2]), match[3]) if match else None
+
+
+def count(modules: Sequence[Module]) -> int:
+    """How many experts a layer of this adapter has, in either layout. 0 if it adapts none."""
+    fused = [each.experts for each in modules if is_fused_experts(each.name)]
+    single = [expert.number + 1 for each in modules if (expert := one_expert(each.name))]
+    return max(fused + single, default=0)
 
 
 def missing_projections(names: Sequence[str]) -> list[str]:

@@ -181,6 +181,32 @@ def test_a_proxy_that_forbids_routes_it_does_not_know_is_no_fault(engine, server
     assert "no plugin" in live(engine, make()).detail
 
 
+def test_a_busy_server_is_not_taken_to_lack_the_plugin(engine, server, make):
+    server.faults["/v1/epaup/settings"] = 503, "busy"
+    with pytest.raises(UnavailableError, match="not ready"):
+        engine.load(make())
+
+
+def test_one_failed_load_does_not_cost_another_its_place(engine, server, make):
+    failing, route = make(1), server.route
+
+    def fail_another_meanwhile(path, body):
+        if path == engine.load_route:
+            server.route, server.faults[path] = route, server.error(500, "Internal Server Error")
+            with pytest.raises(UnavailableError):
+                engine.load(failing)
+            engine.lost([])
+        return route(path, body)
+
+    server.route = fail_another_meanwhile
+    assert not engine.lost([engine.load(make(2))])
+
+
+def test_the_base_is_never_taken_for_an_adapter_of_ours(engine, server):
+    engine.lost([])
+    assert engine.unload_route not in dict(server.calls)
+
+
 def test_another_base_is_told_before_any_weights_are_here(connect, base, tmp_path):
     other = identify_saved(str(models.save_model(tmp_path / "other" / "tiny", seed=1))).base
     connect().check_base(identify_saved(str(base)).base)

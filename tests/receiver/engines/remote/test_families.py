@@ -80,6 +80,14 @@ def test_a_rearranged_family_is_refused_without_its_config(engine, server, tmp_p
         engine.load(release)
 
 
+def test_what_depends_on_a_version_that_vllm_does_not_tell_is_refused(engine, server, tmp_path):
+    base = families.save_family(tmp_path / "base", "gemma3_text")
+    server.base, server.faults["/version"] = str(base), (404, "Not Found")
+    assert live(engine, models.adapter(base, tmp_path, target_modules=["q_proj"])[1])
+    with pytest.raises(RefusedError, match="/version"):
+        engine.load(models.adapter(base, tmp_path, 2, target_modules=["embed_tokens"])[1])
+
+
 def test_ignored_experts_are_refused(engine, server, tmp_path):
     server.ignored_modules = [".experts."]
     with pytest.raises(RefusedError, match="add experts to --lora-target-modules"):
