@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from epaup.base.view import BaseView
-from epaup.errors import UnavailableError
+from epaup.errors import RefusedError, UnavailableError
 from epaup.lora import Module
 from epaup.lora.compatibility import missing_partners
 from epaup.transport.inference.client import Response, complaint
@@ -15,6 +15,9 @@ from epaup_rx.engines import sglang_families
 from epaup_rx.engines.checks.vetting import Vetted
 from epaup_rx.engines.convert.low_rank import Updates
 from epaup_rx.engines.remote import ASK_SECONDS, RemoteEngine
+
+# It looks for an adapter's weights in the base's format. These may also reorder q and k.
+_FORMATS_WITHOUT_LORA = ("gguf", "mistral")
 
 
 class Sglang(RemoteEngine):
@@ -48,9 +51,14 @@ class Sglang(RemoteEngine):
         return missing_partners(module.name for module in modules)
 
     def lay_out(self, base: BaseView, updates: Updates) -> Updates:
-        """It chooses its code by the architecture, which it tells if the base is not here."""
-        config = base.config if base.config.get("architectures") else self._read("/model_info")
-        architectures = config.get("architectures")
+        """It chooses its code by the architecture, which it tells even if the base is not here."""
+        told = self._read("/model_info")
+        if told.get("load_format") in _FORMATS_WITHOUT_LORA:
+            raise RefusedError(
+                f"SGLang loads no adapter on a base in the format {told['load_format']!r}",
+                "run it on the base's files in the format of transformers",
+            )
+        architectures = told.get("architectures") or base.config.get("architectures")
         architecture = str(architectures[0]) if architectures else "this model"
         return sglang_families.lay_out(architecture, base, updates)
 

@@ -53,7 +53,7 @@ _MISREAD = (
     Misread("NemotronH", r"\.experts\.", "it takes only gated experts by their usual names"),
     Misread("HunYuan", r"\.qkv_proj$", "it regroups that layer's rows"),
     Misread("HYV4", r"indexer\.(wq_b|wk)$", "it reorders that layer's rows"),
-    Misread("MuseSpark", _Q_OR_K, "it reorders that layer's rows"),
+    Misread("Muse", _Q_OR_K, "it may hold that layer's rows in another order"),
     Misread("Grok1", "lm_head$", "it scales that layer's weight"),
     Misread("(Vault)?Gemma", "embed_tokens$", "it scales the embedding, but not the update"),
     Misread("Muse|Inkling", "embed_tokens$", "it adds the update before the embedding's norm"),

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 from typing import NamedTuple
 
 import httpx
@@ -86,6 +87,16 @@ FAMILIES = {
     "opt": Family({"embed_|out_proj|fc[12]|lm_head": NO_SLOT}, "qkv_proj", on_the_hub=ALL_HEADS),
     "phi": Family({r"\.dense|fc[12]": NO_SLOT, "lm_head": "whole weights"}, sizes=ALL_HEADS),
     "starcoder2": Family({"c_fc|c_proj": NO_SLOT}),
+}
+MISTRALS_FIELDS = {
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "head_dim": "head_dim",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "norm_eps": "rms_norm_eps",
+    "vocab_size": "vocab_size",
 }
 
 
@@ -171,6 +182,21 @@ def test_half_of_what_it_fuses_is_completed_with_zeros(shared_fleet, tmp_path, m
         model, release = families.family_adapter(base, tmp_path, only=rf"\.{leaf}")
         publish(release)
         assert distance(front, leaf, model) < TOLERANCE
+
+
+def test_a_base_in_mistrals_own_format_is_the_cause_of_a_refusal(shared_fleet, tmp_path):
+    trained_on = families.save_family(tmp_path / "tiny", "mistral")
+    release = families.family_adapter(trained_on, tmp_path)[1]
+    base = shutil.copytree(trained_on, tmp_path / "served" / "tiny")
+    config = json.loads((base / "config.json").read_text())
+    params = {key: config[field] for key, field in MISTRALS_FIELDS.items()}
+    (base / "params.json").write_text(json.dumps(params | {"rope_theta": 1e4, "max_seq_len": 1024}))
+    (base / "model.safetensors").rename(base / "consolidated.safetensors")
+    with (
+        serving(shared_fleet, base, "native", "all") as (publish, _),
+        pytest.raises(RefusedError, match="in the format 'mistral'"),
+    ):
+        publish(release)
 
 
 def test_a_llama4_without_its_wrapper_is_refused(shared_fleet, tmp_path, monkeypatch):

@@ -81,7 +81,7 @@ def test_numbered_experts_get_the_names_that_its_slots_have(engine, server, tmp_
         ("LongcatFlashForCausalLM", [f"{LAYER}.mlps.1.down_proj"], "share each slot"),
         ("Gemma4ForConditionalGeneration", QV, "widths"),
         ("NemotronHForCausalLM", ["backbone.layers.0.mixer.in_proj"], "only a part"),
-        ("MuseSparkForConditionalGeneration", QV, "reorders"),
+        ("MuseSparkForConditionalGeneration", QV, "another order"),
     ],
 )
 def test_what_it_would_misread_is_refused_with_the_cause(architecture, names, cause):
