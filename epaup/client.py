@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import math
 import os
-import time
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -17,7 +15,7 @@ from epaup.status import HeadInfo, NameStatus, describe_fleet, describe_head, in
 from epaup.store import Store
 from epaup.system.home import given_path, make_home
 from epaup.system.progress import Progress, silent
-from epaup.system.retry import backoff
+from epaup.system.retry import Reconnection
 from epaup.transport.locator import Locator
 from epaup.trust.invite import InviteSource, anchor_of, given_invite
 from epaup.trust.rules import TrustedKeyring, accept_head, accept_keyring, raise_floor
@@ -134,21 +132,17 @@ class Client:
 
     def _states(self, request: pb.WatchRequest) -> Generator[pb.State, None, None]:
         connection = self._locator.connection
-        give_up_at = -math.inf  # An address that has never answered is more likely wrong.
-        failures = 0
+        reconnection = Reconnection(_RECONNECT_SECONDS)
         while True:
             try:
                 with contextlib.closing(connection.watch(request)) as states:
                     for state in states:
                         yield state
-                        give_up_at = math.inf
-                        failures = 0
-            except UnavailableError:
-                give_up_at = min(give_up_at, time.monotonic() + _RECONNECT_SECONDS)
-                if connection.is_closed or time.monotonic() >= give_up_at:
+                        reconnection.note_progress()
+            except UnavailableError as error:
+                if connection.is_closed:
                     raise
-            failures += 1
-            time.sleep(backoff(failures, 1))
+                reconnection.pause_or_raise(error)
 
     def _trust(self, offered: Sequence[Envelope]) -> TrustedKeyring:
         if offered or self._keyring is None:

@@ -14,7 +14,7 @@ from epaup.store import Store, receiver_id
 from epaup.system import disk, ownership
 from epaup.system.claims import Claim
 from epaup.system.progress import Progress
-from epaup.system.retry import backoff, retry
+from epaup.system.retry import Reconnection, retry
 from epaup.transport.connection import LinkError
 from epaup.transport.origin import Origin, find_version
 from epaup.trust.rules import Anchor
@@ -101,23 +101,18 @@ def _fetch(
 ) -> tuple[Release, int]:
     """Carry on across a link that drops, for as long as it keeps giving something."""
     fetched_bytes = 0
-    failures = 0
-    give_up_at = time.monotonic()
+    reconnection = Reconnection(_OUTAGE_SECONDS)
     while True:
         fetcher = Fetcher(origin, store, name, progress=progress)
         try:
             with origin.hold(name, pointer.record):
                 release = fetcher.run(pointer)
             return release, fetched_bytes + fetcher.fetched_bytes
-        except LinkError:
+        except LinkError as error:
             fetched_bytes += fetcher.fetched_bytes
             if fetcher.blob_bytes >= LIMITS.stall_bytes:
-                failures = 0
-                give_up_at = time.monotonic() + _OUTAGE_SECONDS
-            if time.monotonic() >= give_up_at:
-                raise
-        failures += 1
-        time.sleep(backoff(failures, 1))
+                reconnection.note_progress()
+            reconnection.pause_or_raise(error)
 
 
 def _claim(store: Store, release: Release) -> Path:

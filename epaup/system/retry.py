@@ -1,5 +1,6 @@
 """Trying again after a passing fault."""
 
+import math
 import random
 import time
 from collections.abc import Callable
@@ -38,3 +39,27 @@ def retry(
                 before_pause(error)
             failures += 1
             time.sleep(min(left, backoff(failures, longest_pause)))
+
+
+class Reconnection:
+    """Pauses between attempts on a link, until it has given nothing for `seconds`.
+
+    One that has never worked is given up at once, since its address is more likely wrong.
+    """
+
+    def __init__(self, seconds: float, fewest_attempts: int = 1) -> None:
+        self._seconds = seconds
+        self._fewest_attempts = fewest_attempts
+        self._failures = 0
+        self._give_up_at = -math.inf
+
+    def note_progress(self) -> None:
+        self._failures = 0
+        self._give_up_at = math.inf
+
+    def pause_or_raise(self, error: EpaupError) -> None:
+        self._failures += 1
+        self._give_up_at = min(self._give_up_at, time.monotonic() + self._seconds)
+        if self._failures >= self._fewest_attempts and time.monotonic() >= self._give_up_at:
+            raise error
+        time.sleep(backoff(self._failures, 1))

@@ -61,6 +61,8 @@ def test_a_watch_carries_on_after_a_restart_and_raises_if_none_comes(fleet, publ
             publish()
             assert second.result().version == 2
         monkeypatch.setattr(client, "_RECONNECT_SECONDS", 0.2)
+        heads = watcher.watch("a")
+        next(heads)
         fleet.server.stop()
         with pytest.raises(UnavailableError):
             next(heads)

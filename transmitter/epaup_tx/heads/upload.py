@@ -1,12 +1,11 @@
 """Uploading a blob over a link that may drop."""
 
 import functools
-import time
 from pathlib import Path
 
 from epaup.errors import ConflictError
 from epaup.formats.release import blob_id
-from epaup.system.retry import backoff, retry
+from epaup.system.retry import Reconnection, retry
 from epaup.transport.connection import Connection, LinkError
 from epaup_proto.v1.release_pb2 import Recipe
 
@@ -23,21 +22,17 @@ def upload_blob(connection: Connection, name: str, recipe: Recipe, blob: Path) -
     if blob.stat().st_size > _LARGE_BLOB:
         offset = ask_offset()
     furthest = offset
-    stalls = 0
-    give_up_at = time.monotonic() + _RECONNECT_SECONDS
+    # A busy server loses what it has yet to read, so quick stalls prove nothing.
+    reconnection = Reconnection(_RECONNECT_SECONDS, _MOST_STALLS)
+    reconnection.note_progress()
     while True:
         try:
             connection.upload(name, recipe, blob, offset)
             return
-        except (LinkError, ConflictError):  # The second, if another replica has the first part.
+        except (LinkError, ConflictError) as error:  # A conflict: another replica has the start.
             offset = retry(ask_offset, _RECONNECT_SECONDS, on=LinkError)
             if offset > furthest:
                 furthest = offset
-                stalls = 0
-                give_up_at = time.monotonic() + _RECONNECT_SECONDS
-                continue
-            # A busy server loses what it has yet to read, so quick stalls prove nothing.
-            stalls += 1
-            if stalls >= _MOST_STALLS and time.monotonic() > give_up_at:
-                raise
-            time.sleep(backoff(stalls, 1))
+                reconnection.note_progress()
+            else:
+                reconnection.pause_or_raise(error)
