@@ -16,7 +16,7 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -24,9 +24,7 @@ from epaup.client import Client
 from epaup.errors import NotFoundError
 from epaup.status import NameStatus, ReceiverInfo
 from epaup.system import disk
-from epaup.system.progress import Progress, silent
 from epaup.trust.invite import InviteSource, given_invite
-from epaup.trust.labels import Labels
 from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.heads import moves
 from epaup_tx.heads.commit import Committed, commit_release
@@ -38,7 +36,7 @@ from epaup_tx.publishing.published import Published as Published
 from epaup_tx.publishing.published import describe_commit
 from epaup_tx.publishing.request import Request
 from epaup_tx.publishing.submissions import Submissions, left_to_first_rank
-from epaup_tx.reduce.budget import EXACT, Budget
+from epaup_tx.reduce.budget import EXACT
 from epaup_tx.reduce.reducer import reduce_adapter
 
 if TYPE_CHECKING:
@@ -47,7 +45,6 @@ if TYPE_CHECKING:
     from epaup_tx.read.adapter import Adapter
     from epaup_tx.read.live.snapshot import Snapshot
     from epaup_tx.read.reader import Reader, Source
-    from epaup_tx.reduce.check import Check
 
 log = logging.getLogger("epaup.publisher")
 
@@ -77,22 +74,7 @@ class Publisher(Client):
         super().close()
 
     def publish(
-        self,
-        source: Source,
-        name: str | None = None,
-        *,
-        base: str | None = None,
-        include: Sequence[str] = (),
-        tokenizer: Any = None,
-        budget: Budget = EXACT,
-        check: Check | None = None,
-        canary: str | float | None = None,
-        expires: str | float | None = None,
-        labels: Labels | None = None,
-        reason: str = "",
-        wait: bool = False,
-        timeout: float = 60,
-        progress: Progress = silent,
+        self, source: Source, name: str | None = None, *, tokenizer: Any = None, **options: Any
     ) -> Published:
         """Sign an adapter and make it the name's next version.
 
@@ -112,24 +94,15 @@ class Publisher(Client):
             labels: Signed notes on this version, such as {"step": 120}.
             reason: Why it is published, for the history.
             wait: Return once every receiver that follows the name runs it, within `timeout` seconds.
+            timeout: By default, 60.
+            progress: Called with each task's name, how much of it is done, and its total.
         """
-        request = Request(
-            name=name,
-            base=base,
-            include=include,
-            budget=budget,
-            check=check,
-            canary=canary,
-            expires=expires,
-            labels=labels,
-            reason=reason,
-            wait=wait,
-            timeout=timeout,
-            progress=progress,
-        )
+        request = Request(name, **options)
         if isinstance(source, str) and is_version(source):
             return self._copy(source, request)
-        snapshot = self._reader.snapshot(source, base, progress, include, request.plain_cast)
+        snapshot = self._reader.snapshot(
+            source, request.base, request.progress, request.include, request.plain_cast
+        )
         snapshot = self._reader.with_tokenizer(snapshot, tokenizer)
         return snapshot.run_once(functools.partial(self._send_now, snapshot, request))
 
