@@ -150,7 +150,9 @@ def test_a_trainers_state_and_other_saves_stay_and_unknown_tensors_get_a_note(fo
     layer(torch.ones(2)).sum().backward()
     optimiser.step()
     add(folder, {"config.json": "{}", "merged/config.json": "{}", "tokens.bin": "abc"})
-    add(folder, {"optimizer.pt": "version https://git-lfs.github.com/spec/v1"})
+    add(folder, {f"cache/{number}.npy": "" for number in range(3)})
+    pointer = "version https://git-lfs.github.com/spec/v1"
+    add(folder, {"optimizer.pt": pointer, "scaler.pt": pointer})
     save(lora_of(random_factors()), folder / "checkpoint-5")
     for name, content in {
         "opt_state.pt": optimiser.state_dict(),
@@ -171,7 +173,7 @@ def test_a_trainers_state_and_other_saves_stay_and_unknown_tensors_get_a_note(fo
 
     assert set(adapter.files) == {CONFIG, WEIGHTS}
     noted = [note.split()[0] for note in adapter.changes]
-    assert noted == ["merged/", "model_head.pkl", "scales.pt", "trainables.pt"]
+    assert noted == ["cache/", "merged/", "model_head.pkl", "scales.pt", "trainables.pt"]
 
 
 @pytest.mark.parametrize("indexed", [False, True])

@@ -17,7 +17,7 @@ from epaup_tx.read.files import refuse_pointer
 
 TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt")
 TRAINERS_OWN = (
-    *("optimizer*", "scheduler*", "rng_state*", "random_states*"),
+    *("optimizer*", "scheduler*", "scaler*", "rng_state*", "random_states*"),
     *("training_args*", "*_states.pt"),
 )
 ADAPTER_AGAIN = ("adapter_model*", "pytorch_model_fsdp*")
@@ -34,20 +34,22 @@ _MOST_OPCODES = 1_000_000
 def check_beside(folder: Path, used: Collection[Path]) -> list[str]:
     """Refuse to leave a layer's weights behind. Gives a note for each other file of tensors."""
     inner = [path for path in sorted(folder.glob("[!.]*/")) if not os.path.lexists(path / CONFIG)]
-    unsent = []
-    for place, glob in itertools.product([folder, *inner], TENSOR_FILES + _OTHER_ARRAYS):
-        for path in sorted(place.glob(f"[!.]{glob}")):
-            if path.absolute() in used or matches(path.name, TRAINERS_OWN + ADAPTER_AGAIN):
-                continue
-            if matches(path.name, WHOLE_MODEL) and os.path.lexists(place / "config.json"):
-                # At the top it is the base, or the merged model. Further down it may be a part.
-                unsent += [f"{place.name}/"] if place != folder else []
-            elif glob in _OTHER_ARRAYS or _holds_other_values(path, folder):
-                unsent.append(str(path.relative_to(folder)))
-    return [
-        f"{name} may hold trained values, and is not sent without --include"
-        for name in sorted({*unsent})
-    ]
+    unsent = set()
+    for path in sorted(path for place in [folder, *inner] for path in place.glob("[!.]*")):
+        place, kind = path.parent, f"*{path.suffix}"
+        if kind not in TENSOR_FILES + _OTHER_ARRAYS:
+            continue
+        if path.absolute() in used or matches(path.name, TRAINERS_OWN + ADAPTER_AGAIN):
+            continue
+        if matches(path.name, WHOLE_MODEL) and os.path.lexists(place / "config.json"):
+            # At the top it is the base, or the merged model. Further down it may be a part.
+            is_in_doubt = place != folder
+        else:
+            is_in_doubt = kind in _OTHER_ARRAYS or _holds_other_values(path, folder)
+        if is_in_doubt:  # Notes are signed into the release, so a folder gets only one.
+            unsent.add(path.name if place == folder else f"{place.name}/")
+    note = "may hold trained values, and is not sent without --include"
+    return [f"{name} {note}" for name in sorted(unsent)]
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:
