@@ -25,8 +25,8 @@ from epaup.trust.invite import decode_invite, encode_invite
 from epaup.trust.rules import Anchor, accept_head, accept_keyring
 from epaup_proto.v1.release_pb2 import Pointer, Record
 from epaup_proto.v1.trust_pb2 import Head, Invite, Keyring, PublisherKey
-from epaup_tx.heads.units import parse_duration, parse_share
 from epaup_tx.pack.packer import pack
+from epaup_tx.publishing.request import parse_duration, parse_share
 from epaup_tx.read.adapter import Adapter
 
 KEY, FLEET = new_key(), "f" * 64
@@ -173,7 +173,7 @@ def main():
     for module in [
         module
         for name, module in sys.modules.items()
-        if name.startswith(("epaup.", "epaup_tx.heads.units"))
+        if name.startswith(("epaup.", "epaup_tx.publishing.request"))
     ]:
         for item in vars(module).values():
             for function in vars(item).values() if isinstance(item, type) else [item]:

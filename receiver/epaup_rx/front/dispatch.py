@@ -15,8 +15,7 @@ from epaup.transport.inference.request import ModelRequest
 from epaup.transport.inference.routes import OPENAI_ROUTES
 from epaup_rx.engines.protocol import Endpoint, EngineFacts, Relaying, ServesBase
 from epaup_rx.front.tenants import confine
-from epaup_rx.front.traffic import BASE, CANARY, STABLE, Traffic
-from epaup_rx.front.usage import ask_for_usage
+from epaup_rx.front.traffic import BASE, CANARY, STABLE, Traffic, ask_for_usage
 
 if TYPE_CHECKING:
     from epaup_rx.lease import Lease

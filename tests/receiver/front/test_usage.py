@@ -5,7 +5,7 @@ import json
 import pytest
 
 from epaup.transport.inference.request import ModelRequest
-from epaup_rx.front.usage import ask_for_usage, tokens_in, without_usage_event
+from epaup_rx.front.traffic import ask_for_usage, tokens_in, without_usage_event
 
 DETAILS = {"prompt_tokens_details": {"cached_tokens": 2}}
 

@@ -11,7 +11,7 @@ import pytest
 from epaup.errors import ConflictError
 from epaup.transport.connection import Connection, LinkError
 from epaup_tx import Admin
-from epaup_tx.heads import session, upload
+from epaup_tx.heads import session
 from tests.synthetic import Training, square, weights_of
 from tests.system.test_faults import brittle_link
 from tests.transmitter.steps import Trainer
@@ -73,7 +73,7 @@ def test_an_upload_outlasts_drops_that_gain_nothing_until_its_time_is_up(
 
     monkeypatch.setattr(Connection, "upload", drop_at_first)
     monkeypatch.setattr(session, "RETRY_SECONDS", 0)
-    monkeypatch.setattr(upload, "_RECONNECT_SECONDS", 600 if has_time else 0)
+    monkeypatch.setattr(session, "_RECONNECT_SECONDS", 600 if has_time else 0)
     with (
         Admin() as admin,
         Trainer(

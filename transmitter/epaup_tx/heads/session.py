@@ -11,7 +11,8 @@ from epaup.formats.release import blob_id
 from epaup.store import Store
 from epaup.system import disk
 from epaup.system.home import given_path, make_home
-from epaup.system.retry import retry
+from epaup.system.retry import Reconnection, retry
+from epaup.transport.connection import Connection, LinkError
 from epaup.trust.dsse import PrivateKey
 from epaup.trust.invite import anchor_of
 from epaup.trust.rules import TrustedHead, TrustedKeyring
@@ -20,11 +21,14 @@ from epaup_proto.v1.transmitter_pb2 import CommitRequest, State
 from epaup_tx.fleet.key_files import load_key
 from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.heads.next_head import CurrentHead, Target, current_head
-from epaup_tx.heads.upload import upload_blob
 from epaup_tx.heads.versions import KeptVersion, trusted_versions
 
 # Long enough for a transmitter to restart. Every call that is retried is safe to repeat.
 RETRY_SECONDS = 4
+
+_RECONNECT_SECONDS = 30
+_LARGE_BLOB = 64 << 20
+_MOST_STALLS = 5
 
 
 class Signer:
@@ -109,7 +113,7 @@ class Session:
 
     def upload(self, recipe: Recipe, blob: Path) -> None:
         if self.locator.given:
-            send = functools.partial(upload_blob, self.locator.connection, self.name, recipe, blob)
+            send = functools.partial(_upload_blob, self.locator.connection, self.name, recipe, blob)
         else:
             send = functools.partial(self.locator.blobs().put, self.name, blob_id(recipe), blob)
         retry(send, RETRY_SECONDS)
@@ -153,3 +157,27 @@ def _lock(stack: contextlib.ExitStack, folder: Path) -> None:
             f"another publish of {folder.name!r} from this account has not ended",
             "if that program is suspended, resume or stop it; or give a longer --timeout",
         ) from None
+
+
+def _upload_blob(connection: Connection, name: str, recipe: Recipe, blob: Path) -> None:
+    """Resume after each drop, for as long as the attempts get further."""
+    ask_offset = functools.partial(connection.uploaded, name, blob_id(recipe))
+    offset = 0
+    # An earlier run may have left a part. Only a large one is worth the round trip to ask.
+    if blob.stat().st_size > _LARGE_BLOB:
+        offset = ask_offset()
+    furthest = offset
+    # A busy server loses what it has yet to read, so quick stalls prove nothing.
+    reconnection = Reconnection(_RECONNECT_SECONDS, _MOST_STALLS)
+    reconnection.note_progress()
+    while True:
+        try:
+            connection.upload(name, recipe, blob, offset)
+            return
+        except (LinkError, ConflictError) as error:  # A conflict: another replica has the start.
+            offset = retry(ask_offset, _RECONNECT_SECONDS, on=LinkError)
+            if offset > furthest:
+                furthest = offset
+                reconnection.note_progress()
+            else:
+                reconnection.pause_or_raise(error)

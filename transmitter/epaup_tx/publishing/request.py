@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from epaup.errors import InputError
 from epaup.names import check_name
 from epaup.system.progress import Progress, silent
 from epaup.trust.labels import Labels, check_labels, check_text
 from epaup_tx.heads.commit import Rollout
-from epaup_tx.heads.units import parse_duration, parse_share
 from epaup_tx.reduce.budget import EXACT, Budget
 
 if TYPE_CHECKING:
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from epaup_tx.read.adapter import Adapter
     from epaup_tx.read.live.snapshot import Snapshot
     from epaup_tx.reduce.check import Check
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_LONGEST_DURATION = 3650 * 86400
 
 
 @dataclass
@@ -71,3 +75,26 @@ class Request:
             from epaup_tx.heads.naming import check_default_name
 
             check_default_name(session, adapter)
+
+
+def parse_share(value: str | float) -> float:
+    """ "10%", or 0.1. A bare 1 or more could mean either, and is refused."""
+    text = str(value).strip()
+    try:
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        share = 0
+    if not 0 < share <= 1 or (share == 1 and not text.endswith("%")):
+        raise InputError(f"{text!r} is not a share of the fleet", "write it as 10%")
+    return share
+
+
+def parse_duration(value: str | float) -> float:
+    """Seconds, or a number and one of s, m, h and d."""
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?([smhd]?)", str(value).strip().lower())
+    seconds = float(found[1]) * _SECONDS[found[2]] if found else 0
+    if not 1 <= seconds <= _LONGEST_DURATION:
+        raise InputError(
+            f"{value!r} is not a time from 1 s to 10 years", "write it as 90s, 15m, 12h or 7d"
+        )
+    return seconds

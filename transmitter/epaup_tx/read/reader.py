@@ -9,14 +9,17 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from epaup.errors import InputError
+from epaup.formats.safetensors import write_tensors
 from epaup.system.progress import Progress, silent
 from epaup_tx.read.adapter import Adapter, not_an_adapter
 from epaup_tx.read.base_model import check_base_name
-from epaup_tx.read.files import check_one_save, snapshot
-from epaup_tx.read.live.pair import is_pair, read_pair
+from epaup_tx.read.checks import note_no_effect
+from epaup_tx.read.files import check_one_save, config_bytes, snapshot
 from epaup_tx.read.live.snapshot import ON_ANOTHER_RANK, Snapshot
 from epaup_tx.read.saved.source import read_saved
+from epaup_tx.read.stock import stock_adapter
 from epaup_tx.read.tokenizer import SavedTokenizer, check_tokenizer
+from epaup_tx.read.torch_tensors import as_arrays
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -59,8 +62,8 @@ class Reader:
             raise InputError("only a folder has files to include", "save the adapter to one first")
         if isinstance(source, Adapter):
             return Snapshot.of(dataclasses.replace(source, base=base or source.base))
-        if is_pair(source):
-            return Snapshot.of(read_pair(source, base, progress))
+        if _is_pair(source):
+            return Snapshot.of(_read_pair(source, base, progress))
         if not _is_model(source):
             raise not_an_adapter(source)
         return self._live_models.snapshot(source, base, dtype)
@@ -119,3 +122,18 @@ def _in_memory(adapter: Adapter) -> Adapter:
     files = {name: snapshot(data) for name, data in adapter.files.items()}
     check_one_save(adapter.stamps)
     return dataclasses.replace(adapter, files=files, stamps={})
+
+
+def _is_pair(source: Any) -> bool:
+    return isinstance(source, tuple | list) and len(source) == 2 and isinstance(source[0], Mapping)
+
+
+def _read_pair(source: Any, base: str | None, progress: Progress) -> Adapter:
+    """A copy of the tensors as they are now."""
+    tensors, config = source
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
+    if not isinstance(config, Mapping):
+        raise InputError("an adapter's config must be a dict or a PeftConfig", "pass one of those")
+    text = config_bytes({**config, "inference_mode": True})
+    return note_no_effect(stock_adapter(text, write_tensors(as_arrays(tensors)), base, progress))

@@ -31,9 +31,8 @@ from epaup_rx.engines.checks.questions import Ask, Question
 from epaup_rx.engines.checks.structure import EngineNeeds
 from epaup_rx.engines.checks.vetting import Vetted, Vetter
 from epaup_rx.engines.convert.peft_folder import link_or_copy
-from epaup_rx.engines.llamacpp.adapter import write_adapter
 from epaup_rx.engines.llamacpp.chat import ChatCheck
-from epaup_rx.engines.llamacpp.model import GgufModel
+from epaup_rx.engines.llamacpp.model import GgufModel, write_adapter
 from epaup_rx.engines.llamacpp.server import Server
 from epaup_rx.engines.own_chat import OwnChat
 from epaup_rx.engines.protocol import Answer, Endpoint, EngineFacts, StoredRelease

@@ -1,4 +1,4 @@
-"""A base model in GGUF, seen by the names and row order that it has in transformers."""
+"""A base model in GGUF, by the names and row order that it has in transformers, and its LoRAs."""
 
 import re
 import shutil
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from epaup.base.view import EMBEDDING, HEAD, BaseView
 from epaup.errors import InputError
 from epaup.formats.base_model import UNQUANTISED, Matrix
+from epaup_rx.engines.convert.low_rank import Updates
 
 # llama.cpp's converter reorders the rows of q and k for the first group and leaves the second
 # alone. Others are changed in ways of their own, so an adapter for them would be silently wrong.
@@ -68,7 +69,7 @@ class GgufMatrix:
         return _shape(self.tensor)
 
     def rows(self, start: int, stop: int) -> NDArray[np.float32]:
-        stored = np.argsort(row_order(self.shape[0], self.heads))[start:stop]
+        stored = np.argsort(_row_order(self.shape[0], self.heads))[start:stop]
         return gguf.dequantize(np.asarray(self.tensor.data[stored]), self.tensor.tensor_type)
 
 
@@ -207,7 +208,7 @@ class GgufModel:
         return None
 
 
-def row_order(rows: int, heads: int) -> NDArray[np.intp]:
+def _row_order(rows: int, heads: int) -> NDArray[np.intp]:
     """Which row of transformers' weight each stored row is.
 
     transformers rotates a head's first half against its second, and llama.cpp neighbouring rows.
@@ -250,3 +251,27 @@ def _read(path: Path) -> gguf.GGUFReader:
             f"{path} cannot be read as GGUF: {getattr(error, 'strerror', None) or error}",
             "give the base model's whole .gguf file",
         ) from None
+
+
+def write_adapter(updates: Updates, model: GgufModel, path: Path) -> None:
+    """A LoRA as GGUF. That has only one alpha, so each module's scale goes into its B, in float32."""
+    draft = path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(draft, model.architecture)
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0.0)  # Zero means a scale of 1 at any rank.
+    for module, update in updates.items():
+        a = update.a.astype(np.float32)
+        if update.is_embedding:
+            a = np.ascontiguousarray(a.T)  # Its rows are looked up by token.
+        rows = _row_order(update.outputs, model.heads(module))
+        b = update.b[rows].astype(np.float32) * np.float32(update.scale)
+        writer.add_tensor(f"{model.tensors[module]}.lora_a", a)
+        writer.add_tensor(f"{model.tensors[module]}.lora_b", b)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+    draft.replace(path)

@@ -6,13 +6,14 @@ last byte, so that a release never mixes the files of two saves.
 
 import dataclasses
 import json
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from epaup.base.fingerprint import FINGERPRINT_FILE
 from epaup.formats.release import SIGNATURE_FILE
 from epaup.formats.safetensors import read_layout
-from epaup.lora import CONFIG, WEIGHTS, read_config
+from epaup.lora import CONFIG, PREFIX, WEIGHTS, read_config
 from epaup.system.disk import Stamp, stamp
 from epaup.system.progress import Progress
 from epaup_tx.read.adapter import Adapter
@@ -21,7 +22,6 @@ from epaup_tx.read.checks import note_no_effect
 from epaup_tx.read.e_paup.folder import FACTORS, is_epaup
 from epaup_tx.read.files import check_one_save, config_bytes, refuse_pointer, snapshot
 from epaup_tx.read.foreign import torchtune
-from epaup_tx.read.foreign.image import is_image_lora
 from epaup_tx.read.foreign.pissa import converted_beside
 from epaup_tx.read.foreign.swift import VISION_WEIGHTS, with_vision_weights
 from epaup_tx.read.saved.beside import check_beside, words_in
@@ -41,6 +41,14 @@ from epaup_tx.read.saved.weights import (
     weight_files,
 )
 from epaup_tx.read.stock import stock_adapter
+
+# Of an image model's LoRA, which diffusers and kohya save as one file with no config.
+# GPT-2, BLOOM and Falcon also have a "transformer", whose layers are in "h".
+_IMAGE_KEY = re.compile(
+    r"lora_(unet|te\d?|transformer)_.*"
+    r"|.*[._]lora[._](down|up)\.weight"
+    r"|(unet|text_encoder(_\d)?|transformer(_2)?(?!\.h\.)|diffusion_model)\..*\.lora_[AB]\.weight"
+)
 
 
 def read_folder(path: Path, base: str | None, progress: Progress, globs: Sequence[str]) -> Adapter:
@@ -135,7 +143,8 @@ def _is_image_lora(file: Path) -> bool:
     is_pefts = file.name == WEIGHTS and file.with_name(CONFIG).exists()
     if is_pefts or file.suffix != ".safetensors":
         return False
-    return is_image_lora(read_layout(file).tensors)
+    keys = read_layout(file).tensors
+    return any(not key.startswith(PREFIX) and _IMAGE_KEY.fullmatch(key) for key in keys)
 
 
 def _read_image_lora(file: Path, base: str | None, globs: Sequence[str]) -> Adapter:

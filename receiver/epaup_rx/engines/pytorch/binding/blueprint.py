@@ -1,7 +1,7 @@
 """PEFT's wrapper for one structure of adapter, and the place in it of each tensor of the file."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +14,13 @@ from peft.tuners.lora.layer import LoraLayer, MultiheadAttention, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from epaup import lora
 from epaup.errors import InputError, RefusedError
 from epaup.formats.model_names import plain_name
 from epaup_rx.engines.pytorch.base import BaseModel, vocabulary_layers
 from epaup_rx.engines.pytorch.binding.config import peft_config
-from epaup_rx.engines.pytorch.binding.empty import EmptyParameters
 from epaup_rx.engines.pytorch.binding.places import (
     Filler,
     Modules,
@@ -77,7 +77,7 @@ def draw_blueprint(base: BaseModel, given: lora.Config, file: Mapping[str, Tenso
     frozen = inherited.keys() - _replaceable(tree, given)
     wrappers: Mapping[Any, Any] = peft.MODEL_TYPE_TO_PEFT_MODEL_MAPPING
     needs_values = config.is_prompt_learning or config.peft_type in _NEED_FIRST_VALUES
-    with nullcontext() if needs_values else EmptyParameters(), copied_soundly(tree):
+    with nullcontext() if needs_values else _EmptyParameters(), copied_soundly(tree):
         model = wrappers.get(config.task_type, peft.PeftModel)(tree, config)
     placed = _place(model, tensors)
     _check_trained(base, placed, config.is_prompt_learning)
@@ -116,12 +116,16 @@ def refuse_change(method: str, *arguments: Any, **options: Any) -> None:
     )
 
 
+# One for all layers, so that a copy of the tree looks into it only once.
+_refuse_merge = functools.partial(refuse_change, "merge")
+
+
 def _forbid_merging(module: nn.Module) -> None:
     """Every way of merging ends at a layer's `merge`, which writes to the base's storage."""
     if isinstance(module, MultiheadAttention):  # It has its own storage, and merges as it runs.
         return
     if isinstance(module, BaseTunerLayer):
-        vars(module)["merge"] = functools.partial(refuse_change, "merge")
+        vars(module)["merge"] = _refuse_merge
     for child in module.children():
         _forbid_merging(child)
 
@@ -242,3 +246,27 @@ def _widen_factors(modules: Modules, placed: Mapping[str, Tensor]) -> None:
             layer.cast_input_dtype_enabled = False
             for factor in (layer.lora_A["default"], layer.lora_B["default"]):
                 factor.__class__ = WideningLinear
+
+
+class _EmptyParameters(TorchFunctionMode):
+    """Inside it, and in this thread alone, what `torch.empty` makes has no memory or values.
+
+    PEFT's `low_cpu_mem_usage` patches the whole process, and would empty the parameters that
+    another thread makes meanwhile.
+    """
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.empty:
+            kwargs = kwargs | {"device": "meta"}
+        # torch.nn.init passes its tensor by name. Filling one with no values is slow and idle.
+        tensor = kwargs.get("tensor")
+        if tensor is not None and tensor.is_meta and function.__module__ == "torch.nn.init":
+            return tensor
+        return function(*args, **kwargs)

@@ -5,6 +5,7 @@ import fnmatch
 import functools
 import json
 from collections import Counter, deque
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ from epaup.formats.base_model import find_base
 from epaup.formats.chat import CHAT_FILES, ChatFormat, as_token_ids, read_chat_format
 from epaup.formats.conversation import GREETING, Message, Template
 from epaup.formats.pretrained import load_pretrained
-from epaup_rx.engines.pytorch.generation.pipeline import risky_steps
 from epaup_rx.engines.pytorch.generation.templates import Renderer
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _FILES = (*_VOCABULARY_FILES, "merges.txt", "added_tokens.json", *CHAT_FILES)
 _REMEMBERED = 4
 _SAVE_AGAIN = "save the tokenizer again, or publish without its files"
+
+_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
 
 class BaseVocabulary:
@@ -57,7 +59,7 @@ class BaseVocabulary:
     def steps(self) -> Counter[str]:
         """Of its tokenizer as it was saved, and as transformers has rebuilt it."""
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        steps = risky_steps(json.loads(backend.to_str())) if backend else Counter()
+        steps = _risky_steps(json.loads(backend.to_str())) if backend else Counter()
         folder = find_base(self._name)
         return steps | _saved_steps(folder) if folder else steps
 
@@ -185,5 +187,43 @@ def _has_vocabulary(folder: Path) -> bool:
 def _saved_steps(folder: Path) -> Counter[str]:
     steps: Counter[str] = Counter()
     for path in folder.glob("tokenizer*.json"):
-        steps |= risky_steps(json.loads(path.read_bytes()))
+        steps |= _risky_steps(json.loads(path.read_bytes()))
     return steps
+
+
+def _risky_steps(tokenizer: Mapping[str, Any]) -> Counter[str]:
+    """Each step that rewrites by a pattern or a table, or repeats a kind, in a form to compare.
+
+    A regular expression can backtrack for hours, and forty steps that each double the text fill any
+    machine. They run inside the receiver, so an adapter may bring only those that the base has too.
+    """
+    risky: Counter[str] = Counter()
+    for stage in _STAGES:
+        kinds = set()
+        for step in _flatten(tokenizer.get(stage)):
+            kind = step.get("type")
+            if not _swaps_a_character(step) and (
+                kind in kinds or not kind or step.keys() & {"pattern", "precompiled_charsmap"}
+            ):
+                rule = [step.get(key) for key in ("pattern", "content", "precompiled_charsmap")]
+                risky[f"{stage} {kind} {json.dumps(rule)}"] += 1
+            kinds.add(kind)
+    return risky
+
+
+def _flatten(step: Any) -> Iterator[Mapping[str, Any]]:
+    if step is None:
+        return
+    # The library reads a sequence by its list's name, with or without a `type`.
+    lists = step.keys() & {"normalizers", "pretokenizers", "processors", "decoders"}
+    for name in lists:
+        for inner in step[name]:
+            yield from _flatten(inner)
+    if step.get("type") != "Sequence":
+        yield step
+
+
+def _swaps_a_character(step: Mapping[str, Any]) -> bool:
+    """As for SentencePiece's spaces, which versions of transformers write in different ways."""
+    found = step.get("pattern", {}).get("String", "")
+    return step.get("type") == "Replace" and len(found) == 1 and len(step["content"]) <= 1
