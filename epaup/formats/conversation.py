@@ -18,6 +18,7 @@ Message = dict[str, Any]
 GREETING: list[Message] = [{"role": "user", "content": "Hello"}]
 MESSAGES_HINT = 'write them as [{"role": "user", "content": "..."}, {"role": "assistant", ...}]'
 
+_TEXT_TYPES = ("text", "input_text", "output_text", None)
 # transformers would take these as its own arguments.
 _NOT_VARIABLES = {
     *("messages", "conversation", "conversations", "chat_template", "tools", "self"),
@@ -159,10 +160,10 @@ def _content(value: Any) -> str | list[dict[str, str]]:
     if isinstance(value, str):
         return value
     if isinstance(value, list):
-        texts = [part.get("text") if isinstance(part, dict) else part for part in value]
-        if all(isinstance(text, str) for text in texts):
-            return [_part(text) for text in texts if text] or ""
-    raise InputError("a message's content must be text, with no images or sound")
+        parts = [part if isinstance(part, dict) else _part(part) for part in value]
+        if all(p.get("type") in _TEXT_TYPES and isinstance(p.get("text"), str) for p in parts):
+            return [_part(part["text"]) for part in parts if part["text"]] or ""
+    raise InputError("a message's content must be text, with no images, sound or other parts")
 
 
 def _part(text: str) -> dict[str, str]:

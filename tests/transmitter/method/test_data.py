@@ -40,6 +40,8 @@ def read(tmp_path):
         ("a.jsonl", LINES.replace('"prompt"', '"input": "", "text": null, "Instruction"')),
         ("a.jsonl", LINES.replace("prompt", "text") + '{"text": null}'),
         ("a.json", json.dumps(RECORDS, indent=2)),
+        ("a.jsonl", LINES.replace('"prompt"', '"conversation": 7, "prompt"')),
+        ("a.tsv", 'conversation\tinput\toutput\nc1\tOù, then?\tIn "Köln"\nc2\t2+2\t4\n'),
     ],
 )
 def test_the_same_examples_however_they_were_saved(read, name, content):

@@ -165,6 +165,9 @@ def _as_openai(given: Any) -> dict[str, Any]:
         message.keys() & {"content", "tool_calls"} or "content" in fields
     ):
         raise InputError("each message needs a role and text as content", MESSAGES_HINT)
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    if any(type(part) is dict and 0 in (part.get("train"), part.get("weight")) for part in parts):
+        raise InputError("a part of a message cannot be left unlearned", "mark the whole message")
     role = field_name(checked_text("role", message["role"]))
     if role == "function_call":
         role, message["tool_calls"] = "assistant", message.pop("content", None)

@@ -108,7 +108,7 @@ class RecordReader:
         if not self.asked:
             return found
         # A column of plain text that the user chose is part of the prompt, whatever its name.
-        return [n for n in found if n in self.asked and str(fields[n]).lstrip()[:1] in ("[", "{")]
+        return [n for n in found if n in self.asked and _is_structured(fields[n])]
 
     def _example(self, place: str, fields: dict[str, Any], all_chats: bool) -> Example | None:
         """Nothing, if the record is blank or is not to be learned."""
@@ -118,7 +118,9 @@ class RecordReader:
                 f"{min(found)} bears on what is learned, and train cannot honour it",
                 "remove that field, or name the fields to use with --columns",
             )
-        names = self.pick(unused) or self.pick(fields)
+        # A field called `conversation` may hold only its id or its topic.
+        usable = [n for n in unused if n != "conversation" or _is_structured(unused[n])]
+        names = self.pick(usable) or self.pick(unused) or self.pick(fields)
         if not names:
             raise InputError(f"its fields are {list(fields)!r:.200}", self.hint)
         of_chats = self._of_chats(fields)
@@ -198,6 +200,11 @@ def _continuation(place: str, names: list[str], fields: Mapping[str, Any]) -> Ex
     if prompt.strip():
         raise InputError(f"there is an empty {names[-1]}", "fill it, or remove the example")
     return None
+
+
+def _is_structured(value: Any) -> bool:
+    """A list or an object, perhaps as JSON text."""
+    return not isinstance(value, str | int | float) or str(value).lstrip()[:1] in ("[", "{")
 
 
 def _history(value: Any) -> list[Message]:
