@@ -37,7 +37,7 @@ def select(
     if is_sharded:
         saved = _saved_from_shards(model, adapter, base)
     else:
-        saved = saved_by_peft(model, adapter, base.described)
+        saved = saved_by_peft(model, adapter, _worth_asking_about(model, adapter, base))
     names = {id(tensor): name for name, tensor in base.described.items()}
     sources = {key: names[id(tensor)] for key, tensor in saved.items() if id(tensor) in names}
     is_computed = len(sources) < len(saved)
@@ -82,6 +82,20 @@ def listed(names: Sequence[str]) -> str:
     if len(names) > _NAMES_SHOWN:
         shown += f" and {len(names) - _NAMES_SHOWN} more"
     return shown
+
+
+def _worth_asking_about(model: Any, adapter: str, base: LiveBase) -> Mapping[str, Tensor]:
+    """PEFT tries each name against each layer. Of the base's layers, a LoRA saves only biases."""
+    if model.peft_config[adapter].peft_type != "LORA":
+        return base.described
+    return {
+        name: tensor
+        for name, tensor in base.described.items()
+        if name not in base.tensors
+        or "bias" in name
+        or "lora_" in name
+        or ".token_adapter." in name
+    }
 
 
 def _saved_from_shards(model: Any, adapter: str, base: LiveBase) -> dict[str, Tensor]:

@@ -88,6 +88,7 @@ class BaseWatch:
         self, base: LiveBase, weights: Weights, shipped: Iterable[str], history: History
     ) -> None:
         self._history = history
+        self._files = describe_visible(base.name).weights
         self._plain = {name: base.plain(name) for name in base.comparable()}
         self._dtypes = {name: base.described[name].dtype for name in self._plain}
         held = {name: weights.held(name, base.described[name]) for name in self._plain}
@@ -186,7 +187,7 @@ class BaseWatch:
         """What these rows are in the base's files, and what they have been in memory."""
         place = key, like.shape
         if place not in self._stored:
-            matrix = describe_visible(self._view.names[0]).weights.get(key)
+            matrix = self._files.get(key)
             fits = matrix and spans[-1].stop <= matrix.shape[0]
             self._stored[place] = (
                 [read_rows(matrix, spans, like.shape[1])] if matrix and fits else []
