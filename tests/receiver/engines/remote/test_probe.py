@@ -62,7 +62,7 @@ def test_a_training_step_costs_the_engine_one_call(engine, server, make, monkeyp
     live(engine, release)
     asked(server)
     monkeypatch.setattr(structure, "verdict", None)
-    monkeypatch.setattr(structure, "name_parameters", None)
+    monkeypatch.setattr(structure, "read_adapted", None)
     for _ in range(3):
         release = step(release, 1.01)
         live(engine, release)
