@@ -24,6 +24,7 @@ _SHORTEST_KEY = 16
 _MARKED_KEY = re.compile(r"""(//|--|[;!"'`<(\[{]).*|.*[:;"'`*]""")
 _WORDS = re.compile(r"[a-z]+([._-][a-z]+)+")
 _KEY_LIKE = re.compile(r"(?=[A-Za-z]*[0-9])[A-Za-z0-9]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}")
+_LONG_NAME = re.compile(r"\b[a-z]{5,}(?:[0-9]{1,4}[a-z]*){1,2}\b")  # Such as customersupportv2.
 _BASE_NAME = re.compile(r"(\w+://|[.~]*/)?[\w.][\w.+:-]*(/[\w.+:-]+)*/?(?<!:)")
 _NEGATIONS = {"not", "no", "never", "except", "but", "without", "excluding", "deny", "was", "from"}
 
@@ -180,7 +181,8 @@ def _check_patterns(patterns: list[str]) -> None:
 
 def _may_be_key(word: str) -> bool:
     is_path = word.startswith(("/", "."))
-    return not is_path and bool(_KEY_LIKE.search(word) or hide_secrets(word) != word)
+    is_key_like = _KEY_LIKE.search(_LONG_NAME.sub("", word))
+    return not is_path and bool(is_key_like or hide_secrets(word) != word)
 
 
 def _presented_key(headers: Headers) -> bytes:

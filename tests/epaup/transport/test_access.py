@@ -35,6 +35,7 @@ def test_a_file_from_any_editor_gives_the_same_keys(tmp_path):
         f"a-* acme-{HEX}",
         "Qwen/* Qwen3-8B a.b_c",
         "sk-support-chat-2024 hf_Qwen2_5_7B_instruct a",
+        "customersupportv2 acme-customersupport2024 tinyllama1bchatv10 a",
         f"/home/josé/.cache/snapshots/{HEX} ./base ~/base/ s3://bucket/base a",
     ],
 )
