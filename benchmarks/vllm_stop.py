@@ -126,7 +126,7 @@ class Loads:
         """The seconds that the worker's part took."""
         self._post("/v1/unload_lora_adapter", lora_name=name)
         began = time.perf_counter()
-        assert self._post(protocol.FREE_ROUTE, names=[name]).json()["names"] == [name]
+        assert self._post(protocol.FREE_ROUTE, names={name: True}).json()["names"] == [name]
         return time.perf_counter() - began
 
     def seconds(self, folder, **options):

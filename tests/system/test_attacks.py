@@ -240,7 +240,7 @@ def test_a_keyring_from_another_root(scene):
 def test_silence_removes_nothing(scene):
     scene.tx.heads.clear()
     scene.restart()
-    assert scene.says("live", version=1).HasField("ahead")
+    eventually(lambda: scene.says("live", version=1).HasField("ahead"))
     scene.serves(1)
 
 

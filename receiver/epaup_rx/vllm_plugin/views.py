@@ -82,6 +82,8 @@ class Views:
             skipped = (factor.start - self._plan.start) // values.itemsize
             offset = int(values.storage_offset()) + skipped
             view = values.as_strided(factor.shape, factor.strides, offset)
+        if not (factor.picks or experts):
+            return view
         orders = {axis: self._orders[number] for axis, number in factor.picks.items()}
         if experts and 0 in orders:
             orders[0] = orders[0][experts]

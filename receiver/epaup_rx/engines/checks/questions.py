@@ -30,7 +30,7 @@ Scores = dict[Any, float]
 """The log-probabilities of the likeliest tokens, or the values of an embedding."""
 
 # Token ids, which every model has, so that no tokenizer can fold the prompt into one token.
-_TOKENS = list(range(40, 56))
+_TOKENS = list(range(40, 48))
 ABOUT_TEXT = Question(
     "/v1/completions", {"prompt": _TOKENS, "max_tokens": 1, "temperature": 0, "logprobs": 5}
 )
