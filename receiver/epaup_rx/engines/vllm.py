@@ -79,6 +79,12 @@ class Vllm(RemoteEngine):
 
     def lay_out(self, base: BaseView, updates: Updates) -> Updates:
         corrected = vllm_families.correct(base.config, self._version, updates)
+        is_reordered = any(update.is_reordered for update in corrected.values())
+        if is_reordered and self._setup.settings.model_config.model_impl == "transformers":
+            raise RefusedError(
+                "the order of this model's rows is known only for vLLM's own code for it",
+                "start vLLM without --model-impl transformers",
+            )
         if self._setup.version is None:
             for_oldest = vllm_families.correct(base.config, plugin.OLDEST, updates)
             if _scales(for_oldest) != _scales(corrected):

@@ -36,6 +36,7 @@ class ModelSettings(Struct, frozen=True):
     logprobs_mode: str | None = None
     revision: str | None = None
     hf_overrides: Any = None
+    model_impl: str | None = None
 
 
 class Settings(Struct):

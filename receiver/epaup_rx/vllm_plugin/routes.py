@@ -58,7 +58,7 @@ async def settings(request: Request) -> JSONResponse:
         )
         overrides = model.hf_overrides if isinstance(model.hf_overrides, dict) else None
         greeting.model_config = protocol.ModelSettings(
-            model.logprobs_mode, model.revision, overrides
+            model.logprobs_mode, model.revision, overrides, model.model_impl
         )
         answers, greeting.problem = await _ask_workers(engine, "")
         greeting.fuses_gate_and_up = any(each["fuses_gate_and_up"] for each in answers)

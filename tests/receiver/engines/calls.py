@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, contextmanager
 
 from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import WEIGHTS
@@ -64,6 +64,17 @@ def distance(engine, loaded, model, name=None):
         expected = models.logprobs(model, PROMPT[:length])[-1].topk(5).values.tolist()
         gaps += [abs(a - b) for a, b in zip(top, expected, strict=True)]
     return max(gaps)
+
+
+@contextmanager
+def long_stream(server, loaded):
+    """The remaining lines of a request that went straight to the engine, and has begun."""
+    request = {"prompt": PROMPT, "max_tokens": 1000, "stream": True, "ignore_eos": True}
+    request["model"] = loaded.engine_name
+    with server.client.stream("POST", "/v1/completions", json=request) as response:
+        lines = response.iter_lines()
+        next(lines)
+        yield lines
 
 
 def live(engine, release):

@@ -23,6 +23,7 @@ from tests.receiver.engines.calls import (
     ask,
     distance,
     live,
+    long_stream,
     opened,
     relay,
     rewrite,
@@ -175,12 +176,7 @@ def test_a_direct_stream_outlives_unloading_and_eviction(
     first, *later = (adapter(base, tmp_path, seed)[1] for seed in (1, 2, 3, 4))
     loaded = live(engine, first)
     folder = tmp_path / "store" / "engine" / loaded.name
-    request = {"prompt": PROMPT, "max_tokens": 1000, "stream": True, "ignore_eos": True}
-    with server.client.stream(
-        "POST", "/v1/completions", json={**request, "model": loaded.engine_name}
-    ) as response:
-        lines = response.iter_lines()
-        next(lines)
+    with long_stream(server, loaded) as lines:
         engine.unload(loaded)
         shutil.rmtree(first.path)
         engine.lost([])

@@ -16,7 +16,7 @@ from epaup_rx.engines import vllm_traffic
 from epaup_rx.vllm_plugin import protocol
 from tests.fleet import eventually
 from tests.receiver.engines import families, models
-from tests.receiver.engines.calls import PROMPT, TOLERANCE, distance, live, opened
+from tests.receiver.engines.calls import TOLERANCE, distance, live, long_stream, opened
 from tests.receiver.engines.real import RealVllm, VllmForks, needs_engines
 
 pytestmark = [needs_engines, pytest.mark.timeout(1800)]
@@ -171,12 +171,7 @@ def test_a_folder_stays_exactly_while_a_request_can_use_it(engine, server, base,
     first, *later = (models.adapter(base, tmp_path, seed)[1] for seed in range(1, 6))
     loaded, idle = live(engine, first), live(engine, later[0])
     folder, idle_folder = (tmp_path / "store/engine" / each.name for each in (loaded, idle))
-    request = {"prompt": PROMPT, "max_tokens": 1000, "stream": True, "ignore_eos": True}
-    with server.client.stream(
-        "POST", "/v1/completions", json={**request, "model": loaded.engine_name}
-    ) as response:
-        lines = response.iter_lines()
-        next(lines)
+    with long_stream(server, loaded) as lines:
         engine.unload(loaded)
         engine.unload(idle)
         shutil.rmtree(first.path)
@@ -195,12 +190,7 @@ def test_a_rollback_shares_the_adapter_with_a_request_that_outlived_it(
 ):
     model, release = models.adapter(base, tmp_path)
     loaded = live(engine, release)
-    request = {"prompt": PROMPT, "max_tokens": 1000, "stream": True, "ignore_eos": True}
-    with server.client.stream(
-        "POST", "/v1/completions", json={**request, "model": loaded.engine_name}
-    ) as response:
-        lines = response.iter_lines()
-        next(lines)
+    with long_stream(server, loaded) as lines:
         engine.unload(loaded)
         again = live(engine, release)
         assert distance(engine, again, model) < TOLERANCE

@@ -88,6 +88,14 @@ def test_what_depends_on_a_version_that_vllm_does_not_tell_is_refused(engine, se
         engine.load(models.adapter(base, tmp_path, 2, target_modules=["embed_tokens"])[1])
 
 
+def test_llama_4_is_not_reordered_for_code_that_is_not_vllms_own(engine, server, tmp_path):
+    base = families.save_family(tmp_path / "base", "llama4_text")
+    server.base = str(base)
+    server.server_info = {"vllm_config": {"model_config": {"model_impl": "transformers"}}}
+    with pytest.raises(RefusedError, match="--model-impl"):
+        engine.load(families.family_adapter(base, tmp_path, only="k_proj")[1])
+
+
 def test_ignored_experts_are_refused(engine, server, tmp_path):
     server.ignored_modules = [".experts."]
     with pytest.raises(RefusedError, match="add experts to --lora-target-modules"):
