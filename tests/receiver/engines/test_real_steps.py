@@ -23,7 +23,10 @@ def pefts_logprobs(model):
     return models.logprobs(model, PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]].tolist()
 
 
-def test_two_training_steps_go_through_the_plugin_and_answer_as_peft_does(fleet, tmp_path):
+def test_two_training_steps_go_through_the_plugin_and_answer_as_peft_does(
+    fleet, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")  # vLLM would compile its sampler.
     base = models.save_model(tmp_path / "tiny")
     model, tokens = models.wrap(base), torch.tensor([PROMPT])
     optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 0.01)
