@@ -49,8 +49,8 @@ def check_vocabulary(
     if not rows or not 0 < base_rows(base) < rows:
         return
     grown = [layer for layer, count in whole.items() if count == rows]
-    is_tied = base.text_config.get("tie_word_embeddings", base.config.get("tie_word_embeddings"))
-    is_tied = is_tied or not any(OUTPUT.fullmatch(_leaf(layer_of(key))) for key in base.weights)
+    heads = (OUTPUT.fullmatch(_leaf(layer_of(key))) for key in base.weights)
+    is_tied = base.ties_embeddings or not any(heads)
     if is_tied and grown:
         return
     needed = {"embedding": INPUT}

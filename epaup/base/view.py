@@ -63,6 +63,13 @@ class BaseView:
         method = str(getattr(method, "value", method) or "")
         return "" if method in _METHODS_THAT_ONLY_ROUND else method
 
+    @property
+    def ties_embeddings(self) -> bool | None:
+        """None where the config does not say, and the family's default holds."""
+        key = "tie_word_embeddings"
+        is_tied: bool | None = self.text_config.get(key, self.config.get(key))
+        return is_tied
+
     @functools.cached_property
     def embedding(self) -> Embedding | None:
         matrix = self.weights.get(f"{EMBEDDING}.weight")

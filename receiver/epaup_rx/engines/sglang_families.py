@@ -109,7 +109,7 @@ def _check_modules(architecture: str, base: BaseView, names: list[str]) -> None:
 
 def _lacks_head(architecture: str, base: BaseView) -> bool:
     """It makes a module for a tied head only at a model's top, where Qwen's has its head."""
-    is_tied = base.text_config.get("tie_word_embeddings", base.config.get("tie_word_embeddings"))
+    is_tied = base.ties_embeddings
     if re.match(_OFTEN_TIED, architecture):
         return is_tied is not False
     is_nested = "text_config" in base.config and not architecture.startswith("Qwen")

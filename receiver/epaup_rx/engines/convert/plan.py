@@ -55,14 +55,14 @@ def make_plan(updates: Updates, buffer: Array, projections: Sequence[str] | None
                 planned.append(planner.fused(f"{parent}.0.{projection}", part))
     planned += [planner.one_by_one(name, experts) for name, experts in layers.items()]
     orders = [list(order) for order in planner.orders]
-    return Plan(planned, orders, planner.start // _ALIGNMENT * _ALIGNMENT, planner.end)
+    return Plan(planned, orders, planner.start // _ALIGNMENT * _ALIGNMENT, buffer.nbytes)
 
 
 class _Planner:
     def __init__(self, buffer: Array) -> None:
         self._address, self._size = _address(buffer), buffer.nbytes
         self.orders: dict[tuple[int, ...], int] = {}
-        self.start, self.end = self._size - 1, self._size
+        self.start = self._size - 1
 
     def fused(self, name: str, update: LowRank) -> Update:
         a, b = update.by_expert()
