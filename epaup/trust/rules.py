@@ -88,13 +88,28 @@ class TrustedHead:
             return None
         return next((pointer for pointer in self.pointers if pointer.version == version), None)
 
+    def has_deleted(self, version: int) -> bool:
+        """Whether a version's weights are to be erased."""
+        return self.is_deletion or version < self.body.deleted_at
+
+    def withdraws(self, version: int) -> bool:
+        """Whether a version was rolled back or deleted, and so may not be served."""
+        is_undone = any(span.first <= version <= span.last for span in self.body.withdrawn)
+        return is_undone or self.has_deleted(version)
+
     def assigned(self, receiver_id: str) -> Pointer | None:
-        """The release that one receiver should run. None if the name is retired."""
-        if self.canary is None:
+        """The release that the name means on one receiver. None if the name is retired."""
+        if self.body.canary_of_requests or not self.draws_canary(receiver_id):
             return self.stable
-        lot = hashlib.sha256(f"{self.body.name} {self.canary.release} {receiver_id}".encode())
-        drawn = int.from_bytes(lot.digest()[:8], "big") < self.body.canary_share * 2**64
-        return self.canary if drawn else self.stable
+        return self.canary
+
+    def draws_canary(self, who: str) -> bool:
+        """Whether a receiver's id, or a request's session, falls in the canary's share."""
+        if self.canary is None:
+            return False
+        text = f"{self.body.name} {self.canary.release} {who}".encode(errors="replace")
+        lot = int.from_bytes(hashlib.sha256(text).digest()[:8], "big")
+        return lot < self.body.canary_share * 2**64
 
 
 def open_keyring(*line: Envelope) -> TrustedKeyring:

@@ -62,6 +62,8 @@ class _PhaseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     PHASE_RETIRED: _Phase.ValueType  # 6
     PHASE_OTHER_BASE: _Phase.ValueType  # 7
     """It has never run the name, which is for another base model."""
+    PHASE_ON_REQUEST: _Phase.ValueType  # 8
+    """It has left the disk to make room, and returns when it is asked for."""
 
 class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper): ...
 
@@ -77,6 +79,8 @@ PHASE_FAILING: Phase.ValueType  # 5
 PHASE_RETIRED: Phase.ValueType  # 6
 PHASE_OTHER_BASE: Phase.ValueType  # 7
 """It has never run the name, which is for another base model."""
+PHASE_ON_REQUEST: Phase.ValueType  # 8
+"""It has left the disk to make room, and returns when it is asked for."""
 global___Phase = Phase
 
 @typing.final
@@ -127,6 +131,7 @@ class ReceiverIdentity(google.protobuf.message.Message):
     SECRET_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
     INSTANCE_FIELD_NUMBER: builtins.int
+    SERVES_ON_REQUEST_FIELD_NUMBER: builtins.int
     secret: builtins.bytes
     """The receiver's lasting id is the first 16 hex digits of this secret's digest,
     so that no receiver can speak for another.
@@ -134,14 +139,19 @@ class ReceiverIdentity(google.protobuf.message.Message):
     label: builtins.str
     instance: builtins.str
     """New at each start, so that receivers that run from copies of one store can be told apart."""
+    serves_on_request: builtins.bool
+    """It is a cache: it reports only on the names that it holds or has been told are new, and
+    fetches any other when a request asks for it.
+    """
     def __init__(
         self,
         *,
         secret: builtins.bytes = ...,
         label: builtins.str = ...,
         instance: builtins.str = ...,
+        serves_on_request: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["instance", b"instance", "label", b"label", "secret", b"secret"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["instance", b"instance", "label", b"label", "secret", b"secret", "serves_on_request", b"serves_on_request"]) -> None: ...
 
 global___ReceiverIdentity = ReceiverIdentity
 
@@ -151,6 +161,9 @@ class State(google.protobuf.message.Message):
 
     KEYRINGS_FIELD_NUMBER: builtins.int
     HEADS_FIELD_NUMBER: builtins.int
+    HAS_MORE_FIELD_NUMBER: builtins.int
+    has_more: builtins.bool
+    """The whole state comes in pages, the newest heads first. This is set on all but the last."""
     @property
     def keyrings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[epaup_proto.v1.trust_pb2.Envelope]:
         """Each keyring that changed the root, then the newest. In a Watch, empty if unchanged."""
@@ -162,8 +175,9 @@ class State(google.protobuf.message.Message):
         *,
         keyrings: collections.abc.Iterable[epaup_proto.v1.trust_pb2.Envelope] | None = ...,
         heads: collections.abc.Iterable[global___NamedHead] | None = ...,
+        has_more: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["heads", b"heads", "keyrings", b"keyrings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_more", b"has_more", "heads", b"heads", "keyrings", b"keyrings"]) -> None: ...
 
 global___State = State
 
@@ -473,6 +487,8 @@ class NameReport(google.protobuf.message.Message):
     DAMAGED_RECORDS_FIELD_NUMBER: builtins.int
     FETCHING_FIELD_NUMBER: builtins.int
     HELD_AT_FIELD_NUMBER: builtins.int
+    UNTESTED_FIELD_NUMBER: builtins.int
+    CANARY_FIELD_NUMBER: builtins.int
     name: builtins.str
     sequence: builtins.int
     """The head that `phase` is about."""
@@ -486,6 +502,8 @@ class NameReport(google.protobuf.message.Message):
     """What a request sent straight to the engine calls the live release."""
     held_at: builtins.int
     """The version that --follow NAME@V holds it at. No publish waits for it."""
+    untested: builtins.bool
+    """No engine has run `live` here, as when the receiver has none."""
     @property
     def live(self) -> epaup_proto.v1.release_pb2.Pointer:
         """What takes requests now, whatever the phase."""
@@ -504,6 +522,10 @@ class NameReport(google.protobuf.message.Message):
     def fetching(self) -> epaup_proto.v1.release_pb2.Pointer:
         """What a fetch under way aims at. Collection keeps its blobs."""
 
+    @property
+    def canary(self) -> epaup_proto.v1.release_pb2.Pointer:
+        """The canary that takes its share of the requests here, beside `live`."""
+
     def __init__(
         self,
         *,
@@ -519,9 +541,11 @@ class NameReport(google.protobuf.message.Message):
         damaged_records: collections.abc.Iterable[builtins.str] | None = ...,
         fetching: epaup_proto.v1.release_pb2.Pointer | None = ...,
         held_at: builtins.int = ...,
+        untested: builtins.bool = ...,
+        canary: epaup_proto.v1.release_pb2.Pointer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["ahead", b"ahead", "fetching", b"fetching", "live", b"live"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "damaged_records", b"damaged_records", "detail", b"detail", "engine_name", b"engine_name", "fetched_bytes", b"fetched_bytes", "fetching", b"fetching", "held_at", b"held_at", "live", b"live", "name", b"name", "phase", b"phase", "reason", b"reason", "sequence", b"sequence"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["ahead", b"ahead", "canary", b"canary", "fetching", b"fetching", "live", b"live"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "canary", b"canary", "damaged_records", b"damaged_records", "detail", b"detail", "engine_name", b"engine_name", "fetched_bytes", b"fetched_bytes", "fetching", b"fetching", "held_at", b"held_at", "live", b"live", "name", b"name", "phase", b"phase", "reason", b"reason", "sequence", b"sequence", "untested", b"untested"]) -> None: ...
 
 global___NameReport = NameReport
 

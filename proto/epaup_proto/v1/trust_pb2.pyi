@@ -227,6 +227,10 @@ class Head(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     CANARY_LABELS_FIELD_NUMBER: builtins.int
     VOUCHED_FIELD_NUMBER: builtins.int
+    WITHDRAWN_FIELD_NUMBER: builtins.int
+    DELETED_AT_FIELD_NUMBER: builtins.int
+    RETIRED_AT_FIELD_NUMBER: builtins.int
+    CANARY_OF_REQUESTS_FIELD_NUMBER: builtins.int
     fleet: builtins.str
     name: builtins.str
     sequence: builtins.int
@@ -242,6 +246,14 @@ class Head(google.protobuf.message.Message):
     action: global___Action.ValueType
     reason: builtins.str
     """In the signer's own words."""
+    deleted_at: builtins.int
+    """The sequence of the last deletion. Versions below it are withdrawn, and their weights erased."""
+    retired_at: builtins.int
+    """The sequence of the last retirement. No one falls back to a version below it unasked."""
+    canary_of_requests: builtins.bool
+    """Every receiver runs both releases, and gives the canary its share of the requests. The lot is
+    drawn as for `canary_share`, with the request's session in place of the receiver's id.
+    """
     @property
     def stable(self) -> epaup_proto.v1.release_pb2.Pointer:
         """Absent: the name is retired."""
@@ -264,6 +276,12 @@ class Head(google.protobuf.message.Message):
     def vouched(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Versions that a key about to be revoked introduced, and that this head's signer answers for."""
 
+    @property
+    def withdrawn(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___VersionRange]:
+        """From format 3 on, each head carries these three forward, so that the newest head is enough.
+        Versions that a rollback has undone, ascending. No one serves them, however they are asked for.
+        """
+
     def __init__(
         self,
         *,
@@ -281,11 +299,33 @@ class Head(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         canary_labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         vouched: collections.abc.Iterable[builtins.int] | None = ...,
+        withdrawn: collections.abc.Iterable[global___VersionRange] | None = ...,
+        deleted_at: builtins.int = ...,
+        retired_at: builtins.int = ...,
+        canary_of_requests: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["canary", b"canary", "fallback", b"fallback", "stable", b"stable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "canary", b"canary", "canary_labels", b"canary_labels", "canary_share", b"canary_share", "expires_at", b"expires_at", "fallback", b"fallback", "fleet", b"fleet", "labels", b"labels", "name", b"name", "reason", b"reason", "sequence", b"sequence", "signed_at", b"signed_at", "stable", b"stable", "vouched", b"vouched"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "canary", b"canary", "canary_labels", b"canary_labels", "canary_of_requests", b"canary_of_requests", "canary_share", b"canary_share", "deleted_at", b"deleted_at", "expires_at", b"expires_at", "fallback", b"fallback", "fleet", b"fleet", "labels", b"labels", "name", b"name", "reason", b"reason", "retired_at", b"retired_at", "sequence", b"sequence", "signed_at", b"signed_at", "stable", b"stable", "vouched", b"vouched", "withdrawn", b"withdrawn"]) -> None: ...
 
 global___Head = Head
+
+@typing.final
+class VersionRange(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FIRST_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    first: builtins.int
+    last: builtins.int
+    def __init__(
+        self,
+        *,
+        first: builtins.int = ...,
+        last: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["first", b"first", "last", b"last"]) -> None: ...
+
+global___VersionRange = VersionRange
 
 @typing.final
 class Invite(google.protobuf.message.Message):
