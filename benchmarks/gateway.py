@@ -19,8 +19,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from starlette.responses import JSONResponse
-from starlette.routing import Route, Router
+from aiohttp import web
 
 from benchmarks.harness import practice
 from benchmarks.harness.actors import Actor
@@ -91,16 +90,19 @@ class InstantFront:
 
     def __init__(self):
         async def models(request):
-            return JSONResponse({"data": [{"id": "base", "keep_versions": 2}]})
+            return web.json_response({"data": [{"id": "base", "keep_versions": 2}]})
 
         async def complete(request):
-            await request.body()
-            return JSONResponse({"model": "base", "choices": [{"index": 0, "text": "word " * 50}]})
+            await request.read()
+            return web.json_response(
+                {"model": "base", "choices": [{"index": 0, "text": "word " * 50}]}
+            )
 
-        routes = [Route("/readyz", models), Route("/v1/models", models)]
-        routes.append(Route("/v1/completions", complete, methods=["POST"]))
+        app = web.Application()
+        app.add_routes([web.get("/readyz", models), web.get("/v1/models", models)])
+        app.add_routes([web.post("/v1/completions", complete)])
         self._stack = contextlib.ExitStack()
-        self._port = self._stack.enter_context(serve_http(Router(routes), bind("127.0.0.1:0")))
+        self._port = self._stack.enter_context(serve_http(app, bind("127.0.0.1:0")))
         self.close = self._stack.close
 
     def address(self):

@@ -16,7 +16,7 @@ shift || true
 if [[ $part == wheels ]]; then
     # The versions that the tests pass with here. The rest comes with any PyTorch and transformers.
     wanted='aiohappyeyeballs|aiohttp|aiosignal|attrs|frozenlist|multidict|propcache|yarl'
-    wanted+='|anyio|certifi|h11|httpcore2?|httpx2?|idna|truststore|starlette|uvicorn'
+    wanted+='|anyio|certifi|h11|httpcore2?|httpx2?|idna|truststore'
     wanted+='|blake3|xxhash|zstandard|cffi|cryptography|pycparser|ml.dtypes|msgspec|regex'
     wanted+='|grpcio|grpcio.health.checking|grpcio.reflection|protobuf|prometheus.client|sqlalchemy'
     wanted+='|click|markdown.it.py|mdurl|platformdirs|pygments|rich|typing.extensions'

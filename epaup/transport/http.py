@@ -1,42 +1,38 @@
-"""Serve an ASGI application from a thread of its own.
+"""Serve HTTP from a thread of its own.
 
 A port keeps to a share of the process's file descriptors, so that clients which leak connections
 cannot take those that fetching and loading need.
 """
 
 import asyncio
-import functools
-import logging
 import resource
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from typing import Any, cast
 
-import uvicorn
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route, Router
-from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 from epaup.errors import UnavailableError
 from epaup.limits import LIMITS
 from epaup.names import split_address
+from epaup.system.threads import Workers
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # Longer than clients and load balancers keep an idle connection, so that they close first.
 _IDLE_SECONDS = 75
+_STALL_SECONDS = 60
 _SHUTDOWN_SECONDS = 10
 _BACKLOG = 2048
 _ACCEPTED_AT_ONCE = 32
 
-# uvicorn warns of each malformed request, with which any client could flood the log.
-_protocol_log = logging.getLogger("epaup.http")
-_protocol_log.setLevel(logging.ERROR)
+_renderers = Workers(2, "epaup-metrics")
 
 
 class Connections:
@@ -68,77 +64,80 @@ class Connections:
     def discard(self, connection: "_Connection") -> None:
         self._last_active.pop(connection, None)
 
-    def close_idle(self) -> None:
-        """Part of a request is no activity, so a client cannot hold on by dripping its headers."""
-        now = time.monotonic()
-        for connection, last_active in list(self._last_active.items()):
-            if connection.is_busy:
-                self.touch(connection)
-            elif now - last_active > _IDLE_SECONDS:
-                self._close(connection, "idle")
+    async def keep_closing_idle(self) -> None:
+        """Part of a request is no activity, so a client cannot hold on by dripping its headers.
+
+        Nor is an answer that waits to be read, or its version would stay loaded for ever.
+        """
+        while True:
+            await asyncio.sleep(1)
+            now = time.monotonic()
+            for connection, last_active in list(self._last_active.items()):
+                if connection.is_busy and not connection.has_stalled():
+                    self.touch(connection)
+                elif now - last_active > (_STALL_SECONDS if connection.is_busy else _IDLE_SECONDS):
+                    self._close(connection, "idle")
+
+    def close_all(self) -> None:
+        for connection in self._last_active:
+            connection.wire.abort()
 
     def _close(self, connection: "_Connection", reason: str) -> None:
         self.discard(connection)
         self.closed[reason] += 1
-        connection.transport.abort()
+        connection.wire.abort()
 
 
-class _Connection(H11Protocol):
-    def __init__(self, port: Connections, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self.logger = _protocol_log
+class _Connection(web.RequestHandler):
+    wire: asyncio.Transport
+    """aiohttp forgets its `transport` on closing it, when there may still be bytes to send."""
+
+    def __init__(self, server: web.Server, port: Connections) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,  # A small body could stand for gigabytes.
+        )
         self._port = port
+        self._answering: asyncio.Task[Any] | None = None
+        self._unsent = 0
 
     @property
     def is_busy(self) -> bool:
-        if self.cycle is None or self.transport.is_closing():
-            return False
-        return not self.cycle.response_complete
+        return self._answering is not None
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+    def has_stalled(self) -> bool:
+        """Whether the same bytes are waiting for the client as when this was last asked."""
+        before = self._unsent
+        self._unsent = self.wire.get_write_buffer_size()
+        return 0 < self._unsent == before
+
+    def begin_request(self) -> None:
+        """Each request has a task of its own, which ends when its response has been written."""
+        self._answering = asyncio.current_task()
+        assert self._answering
+        self._answering.add_done_callback(self._end_request)
+        self._port.touch(self)
+
+    def _end_request(self, task: asyncio.Task[Any]) -> None:
+        if task is self._answering:
+            self._answering = None
+            self._port.touch(self)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        self.wire = cast(asyncio.Transport, transport)
         self._port.add(self)
 
-    def connection_lost(self, exc: Exception | None) -> None:
+    def connection_lost(self, exc: BaseException | None) -> None:
         self._port.discard(self)
         super().connection_lost(exc)
 
-    def on_response_complete(self) -> None:
-        self._port.touch(self)
-        super().on_response_complete()
-
-
-class _Server(uvicorn.Server):
-    def __init__(
-        self, app: ASGIApp, connections: Connections, lifetime: AbstractAsyncContextManager[None]
-    ) -> None:
-        protocol: Any = functools.partial(_Connection, connections)
-        config = uvicorn.Config(
-            app,
-            interface="asgi3",
-            http=protocol,
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            backlog=_ACCEPTED_AT_ONCE,
-            timeout_keep_alive=2 * _IDLE_SECONDS,  # `close_idle` comes first, and counts them.
-            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-        )
-        super().__init__(config)
-        self._connections = connections
-        self._lifetime = lifetime
-
-    async def on_tick(self, counter: int) -> bool:
-        if counter % 10 == 0:  # Once a second.
-            self._connections.close_idle()
-        return await super().on_tick(counter)
-
-    async def main_loop(self) -> None:
-        async with self._lifetime:
-            await super().main_loop()
+    def log_exception(self, *args: Any, **kw: Any) -> None:
+        """Any client could flood the log with malformed requests, whose errors may quote a key."""
+        if not isinstance(kw.get("exc_info"), HttpProcessingError | web.RequestPayloadError):
+            super().log_exception(*args, **kw)
 
 
 def bind(listen: str) -> socket.socket:
@@ -158,46 +157,94 @@ def bind(listen: str) -> socket.socket:
 
 @contextmanager
 def serve_http(
-    app: ASGIApp,
+    app: web.Application,
     listener: socket.socket,
     connections: Connections | None = None,
     lifetime: AbstractAsyncContextManager[None] | None = None,
 ) -> Iterator[int]:
-    """Serve until the block ends. Gives the port.
+    """Serve until the block ends. Gives the port. A handler is cancelled if its client goes.
 
     `lifetime` is entered on the server's loop, and left while the port still answers.
     """
     if connections is None:
         connections = Connections()
-    server = _Server(app, connections, lifetime or nullcontext())
-    thread = threading.Thread(None, server.run, "epaup-http", ([listener],), daemon=True)
+    started: Future[None] = Future()
+    stop: Future[None] = Future()
+
+    async def serve() -> None:
+        try:
+            async with _listening(app, listener, connections), lifetime or nullcontext():
+                started.set_result(None)
+                await asyncio.wrap_future(stop)
+        except Exception as error:
+            if started.done():
+                raise
+            started.set_exception(error)
+
+    thread = threading.Thread(None, asyncio.run, "epaup-http", (serve(),), daemon=True)
     thread.start()
     try:
-        while not server.started:
-            if not thread.is_alive():
-                raise UnavailableError("the HTTP server stopped as it started")
-            time.sleep(0.005)
-        # asyncio has one number for the kernel's queue and for how many it accepts in one go.
-        # The second must be small, since none is counted until all are accepted.
-        listener.listen(_BACKLOG)
+        started.result()
         yield listener.getsockname()[1]
     finally:
-        server.should_exit = True
+        stop.set_result(None)
         thread.join()
 
 
-def health_routes(is_ready: Callable[[], bool]) -> list[Route]:
+@asynccontextmanager
+async def _listening(
+    app: web.Application, listener: socket.socket, connections: Connections
+) -> AsyncIterator[None]:
+    app.middlewares.insert(0, _mark_busy)
+    app.on_response_prepare.append(_hide_versions)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_SECONDS)
+    await runner.setup()
+    server = runner.server
+    assert server
+    accepting = await asyncio.get_running_loop().create_server(
+        lambda: _Connection(server, connections), sock=listener, backlog=_ACCEPTED_AT_ONCE
+    )
+    # asyncio has one number for the kernel's queue and for how many it accepts in one go.
+    # The second must be small, since none is counted until all are accepted.
+    listener.listen(_BACKLOG)
+    closing_idle = asyncio.create_task(connections.keep_closing_idle())
+    try:
+        yield
+    finally:
+        accepting.close()
+        closing_idle.cancel()
+        await runner.cleanup()
+        connections.close_all()
+
+
+@web.middleware
+async def _mark_busy(request: web.Request, handler: Handler) -> web.StreamResponse:
+    cast(_Connection, request.protocol).begin_request()
+    return await handler(request)
+
+
+async def _hide_versions(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.pop("Server", None)
+
+
+def health_routes(is_ready: Callable[[], bool]) -> list[web.RouteDef]:
     """/healthz and /readyz. `is_ready` must not block."""
 
-    async def health(request: Request) -> Response:
-        return PlainTextResponse("ok\n")
+    async def health(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
 
-    async def readiness(request: Request) -> Response:
+    async def readiness(request: web.Request) -> web.Response:
         if is_ready():
-            return PlainTextResponse("ready\n")
-        return PlainTextResponse("not ready\n", 503)
+            return web.Response(text="ready\n")
+        return web.Response(text="not ready\n", status=503)
 
-    return [Route("/healthz", health), Route("/readyz", readiness)]
+    return [web.get("/healthz", health), web.get("/readyz", readiness)]
+
+
+async def metrics_page(render: Callable[[], bytes]) -> web.Response:
+    """Made on another thread, since with many names it takes a while."""
+    page = await asyncio.wrap_future(_renderers.submit(render))
+    return web.Response(body=page, headers={"Content-Type": METRICS_TYPE})
 
 
 @contextmanager
@@ -205,7 +252,11 @@ def serve_monitoring(
     listen: str, metrics: Callable[[], bytes], is_ready: Callable[[], bool]
 ) -> Iterator[str]:
     """Answer /metrics, /healthz and /readyz, with no key. Gives the HOST:PORT that was bound."""
-    page = Route("/metrics", lambda request: Response(metrics(), media_type=METRICS_TYPE))
-    app = Router([page, *health_routes(is_ready)])
+
+    async def page(request: web.Request) -> web.Response:
+        return await metrics_page(metrics)
+
+    app = web.Application()
+    app.add_routes([web.get("/metrics", page), *health_routes(is_ready)])
     with bind(listen) as listener, serve_http(app, listener) as port:
         yield f"{split_address(listen)[0]}:{port}"

@@ -5,10 +5,9 @@ import ipaddress
 import logging
 import re
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-
-from starlette.datastructures import Headers
 
 from epaup.errors import InputError, ScopeError, TokenError
 from epaup.names import is_name, matches, split_address
@@ -75,7 +74,7 @@ class Access:
             "set EPAUP_API_KEY, or listen on 127.0.0.1",
         )
 
-    def admit(self, headers: Headers) -> Caller:
+    def admit(self, headers: Mapping[str, str]) -> Caller:
         if not self.has_keys:
             _check_is_local_program(headers)
             return Caller()
@@ -185,17 +184,18 @@ def _may_be_key(word: str) -> bool:
     return not is_path and bool(is_key_like or hide_secrets(word) != word)
 
 
-def _presented_key(headers: Headers) -> bytes:
+def _presented_key(headers: Mapping[str, str]) -> bytes:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         token = headers.get("x-api-key", "")  # As Anthropic's clients send it.
-    return token.strip().encode("latin-1")
+    return token.strip().encode(errors="surrogateescape")
 
 
-def _check_is_local_program(headers: Headers) -> None:
+def _check_is_local_program(headers: Mapping[str, str]) -> None:
     """Any web page can post to loopback, and read the answer if it points its own name there."""
     host = re.sub(r":[0-9]*$", "", headers.get("host", "localhost"))
-    if "origin" in headers or not _is_loopback(host):
+    # No page has the address 0.0.0.0, by which clients such as TRL reach this machine.
+    if "origin" in headers or not (_is_loopback(host) or host in ("0.0.0.0", "[::]")):
         raise ScopeError(
             "with no API key, web pages and other host names are not answered",
             "set EPAUP_API_KEY, and send it with each request",

@@ -42,6 +42,10 @@ class NotYetError(NotFoundError):
     """A version that may still come. Its 404 has a Retry-After header."""
 
 
+class ClientGoneError(Exception):
+    """There is nobody left to answer."""
+
+
 # The first that fits counts.
 _STATUSES: list[tuple[type[EpaupError], int]] = [
     (TooLargeError, 413),

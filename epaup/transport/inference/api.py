@@ -1,13 +1,14 @@
 """What surrounds the routes of an inference server: access, errors, streaming and stopping.
 
-A route finds its `Caller` in `request.auth`, and fails by raising one of our errors. Everything
-here runs on the port's one thread.
+A route is given its `Caller`, and fails by raising one of our errors. It is cancelled if its
+client goes. Everything here runs on the port's one thread.
 """
 
 import asyncio
+import functools
 import logging
 import traceback
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     aclosing,
@@ -17,39 +18,41 @@ from contextlib import (
     suppress,
 )
 
-from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect
-from starlette.responses import Response
-from starlette.routing import Route, Router
-from starlette.types import Message, Receive, Scope, Send
+from aiohttp import web
 
 from epaup.errors import EpaupError, NotFoundError, UnavailableError, explain
 from epaup.names import split_address
-from epaup.transport.http import Connections, serve_http
-from epaup.transport.inference.access import Access
+from epaup.transport.http import Connections, health_routes, serve_http
+from epaup.transport.inference.access import Access, Caller
 from epaup.transport.inference.answer import (
-    EVENT_STREAM,
     Answer,
+    ClientGoneError,
     NotYetError,
     error_body,
     http_status,
 )
+from epaup.transport.inference.request import plain_header
 
 log = logging.getLogger("epaup.api")
 
-_STALL_SECONDS = 60
+Outcome = web.Response | AbstractAsyncContextManager[Answer]
+"""A response, or a block within which an answer is to be passed on."""
+Route = Callable[[web.Request, Caller], Awaitable[Outcome]]
 
 
 class Api:
-    """An ASGI application. Only `open_paths` are answered without a key."""
+    """`routes` are by method and path, as "GET /v1/models". Only health needs no key."""
 
-    def __init__(self, routes: Sequence[Route], access: Access, open_paths: Collection[str]):
+    def __init__(self, routes: Mapping[str, Route], access: Access, is_ready: Callable[[], bool]):
         self.connections = Connections()
-        self.is_stopping = False
-        self._router = Router(routes, redirect_slashes=False, default=_no_such_route)
+        self._routes = {**routes, "* /{path:.*}": _no_such_route}
         self._access = access
-        self._open_paths = open_paths
+        self._is_ready = is_ready
+        self._is_stopping = False
         self._deadlines: set[asyncio.Timeout] = set()  # One for each request under way.
+
+    def is_ready(self) -> bool:
+        return self._is_ready() and not self._is_stopping
 
     @contextmanager
     def serving(
@@ -63,41 +66,48 @@ class Api:
         When the block ends, requests under way have `stop_grace` seconds to finish. `beside` is
         held open on that thread's loop until they have.
         """
+        app = web.Application()
+        app.on_response_prepare.append(_add_headers)
+        app.add_routes(health_routes(self.is_ready))
+        for line, route in self._routes.items():
+            method, path = line.split()
+            app.add_routes([web.route(method, path, functools.partial(self._handle, route))])
         lifetime = self._lifetime(stop_grace, beside or nullcontext())
         with (
             self._access.bind(listen) as listener,
-            serve_http(self, listener, self.connections, lifetime) as port,
+            serve_http(app, listener, self.connections, lifetime) as port,
         ):
             yield f"{split_address(listen)[0]}:{port}"
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        reply = _Reply(send, headers.get("x-request-id"))
+    async def _handle(self, route: Route, request: web.Request) -> web.StreamResponse:
+        reply = _Reply(request)
         try:
-            if scope["path"] not in self._open_paths:
-                scope["auth"] = self._access.admit(headers)
-            if scope["method"] == "POST":
-                await self._route_until_stopped(scope, receive, reply.send)
-            else:
-                await self._router(scope, receive, reply.send)
-        except ClientDisconnect:
-            pass
+            caller = self._access.admit(request.headers)
+            async with self._until_stopped() if request.method == "POST" else nullcontext():
+                outcome = await route(request, caller)
+                if isinstance(outcome, web.Response):
+                    return outcome
+                async with outcome as answer:
+                    return await reply.pass_on(answer)
+        except ClientGoneError:
+            return web.Response()
         except (EpaupError, OSError) as error:
             # Its frames hold the body, which would otherwise stay until a garbage collection.
             traceback.clear_frames(error.__traceback__)
-            await reply.fail(explain(error), close=self.is_stopping)
+            return await reply.fail(explain(error), close=self._is_stopping)
         except Exception:
-            log.exception("a request to %r failed", scope["path"])
-            await reply.fail(EpaupError("the request failed", "the server's log says why"))
+            log.exception("a request to %r failed", request.path)
+            return await reply.fail(EpaupError("the request failed", "the server's log says why"))
 
-    async def _route_until_stopped(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.is_stopping:
+    @asynccontextmanager
+    async def _until_stopped(self) -> AsyncIterator[None]:
+        if self._is_stopping:
             raise _stopping()
         deadline = asyncio.timeout(None)
         self._deadlines.add(deadline)
         try:
             async with deadline:
-                await self._router(scope, receive, send)
+                yield
         except TimeoutError:
             if deadline.expired():
                 raise _stopping() from None
@@ -114,7 +124,7 @@ class Api:
             await self._drain(stop_grace)
 
     async def _drain(self, seconds: float) -> None:
-        self.is_stopping = True
+        self._is_stopping = True
         if self._deadlines:
             log.info("waiting up to %g s for %d requests", seconds, len(self._deadlines))
         end = asyncio.get_running_loop().time() + seconds
@@ -124,102 +134,60 @@ class Api:
             await asyncio.sleep(0.01)
 
 
-class Relayed(Response):
-    """Sends the answer that `answering` gives. If the client goes first, the work is cancelled."""
-
-    def __init__(self, answering: AbstractAsyncContextManager[Answer]) -> None:
-        super().__init__()
-        self._answering = answering
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.ensure_future(self._send_answer(send))
-        gone = asyncio.ensure_future(receive())  # With the body read, only that is left to hear.
-        try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            gone.cancel()
-            work.cancel()
-            await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
-            await send(_body(b"", more=False))
-
-    async def _send_answer(self, send: Send) -> None:
-        async with self._answering as answer, aclosing(answer.body) as chunks:
-            await send(
-                _start(answer.status, {"content-type": answer.content_type, **answer.headers})
-            )
-            async for chunk in chunks:
-                await send(_body(chunk, more=True))
-
-
 class _Reply:
     """A response whose status goes out with its first bytes, so an early failure has its own."""
 
-    def __init__(self, send: Send, request_id: str | None) -> None:
-        self._send = send
-        self._request_id = request_id
-        self._unsent_start: Message | None = None
-        self._has_begun = False
-        self._is_stream = False
+    def __init__(self, request: web.Request) -> None:
+        self._request = request
+        self._stream = web.StreamResponse()
 
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self._unsent_start = message
-            return
-        try:
-            # A client that stops reading must not keep its version loaded for ever.
-            async with asyncio.timeout(_STALL_SECONDS):
-                if self._unsent_start:
-                    await self._begin(self._unsent_start)
-                await self._send(message)
-        except TimeoutError:
-            raise ClientDisconnect from None
+    async def pass_on(self, answer: Answer) -> web.StreamResponse:
+        headers = {"content-type": answer.content_type, **answer.headers}
+        async with aclosing(answer.body) as chunks:
+            if not answer.is_stream:
+                body = b"".join([chunk async for chunk in chunks])
+                return web.Response(status=answer.status, headers=headers, body=body)
+            self._stream = web.StreamResponse(status=answer.status, headers=headers)
+            async for chunk in chunks:
+                await self._write(chunk)
+        return self._stream
 
-    async def fail(self, error: EpaupError, close: bool = False) -> None:
+    async def fail(self, error: EpaupError, close: bool = False) -> web.StreamResponse:
         status = http_status(error)
         body = error_body(status, error)
-        with suppress(ClientDisconnect):
-            if not self._has_begun:
-                headers = {"content-type": "application/json"}
-                if status == 401:
-                    headers["www-authenticate"] = "Bearer"
-                if isinstance(error, NotYetError):
-                    headers["retry-after"] = "1"
-                if close:
-                    headers["connection"] = "close"
-                await self.send(_start(status, headers))
-                await self.send(_body(body, more=False))
-            elif self._is_stream:
-                await self.send(_body(b"\nevent: error\ndata: %b\n\n" % body, more=False))
-            # Otherwise the connection is cut, which tells the client that the body is not whole.
+        if self._stream.prepared:
+            with suppress(ClientGoneError):
+                await self._write(b"\nevent: error\ndata: %b\n\n" % body)
+            return self._stream
+        response = web.Response(status=status, body=body, content_type="application/json")
+        if status == 401:
+            response.headers["www-authenticate"] = "Bearer"
+        if isinstance(error, NotYetError):
+            response.headers["retry-after"] = "1"
+        if close:
+            response.force_close()
+        return response
 
-    async def _begin(self, start: Message) -> None:
-        headers = dict(start["headers"])
-        headers[b"cache-control"] = b"no-store"
-        if self._request_id:
-            headers.setdefault(b"x-request-id", self._request_id.encode("latin-1"))
-        self._is_stream = headers.get(b"content-type", b"").startswith(EVENT_STREAM.encode())
-        self._unsent_start = None
-        self._has_begun = True
-        await self._send({**start, "headers": list(headers.items())})
+    async def _write(self, chunk: bytes) -> None:
+        try:
+            await self._stream.prepare(self._request)
+            await self._stream.write(chunk)
+        except ConnectionError:
+            raise ClientGoneError from None
 
 
-def _start(status: int, headers: dict[str, str]) -> Message:
-    raw = [(name.encode(), value.encode(errors="replace")) for name, value in headers.items()]
-    return {"type": "http.response.start", "status": status, "headers": raw}
-
-
-def _body(data: bytes, more: bool) -> Message:
-    return {"type": "http.response.body", "body": data, "more_body": more}
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers["cache-control"] = "no-store"
+    if request_id := plain_header(request, "x-request-id"):
+        response.headers.setdefault("x-request-id", request_id)
 
 
 def _stopping() -> UnavailableError:
     return UnavailableError("the server is stopping", "send the request again")
 
 
-async def _no_such_route(scope: Scope, receive: Receive, send: Send) -> None:
+async def _no_such_route(request: web.Request, caller: Caller) -> Outcome:
     raise NotFoundError(
-        f"there is no {scope['method']} {scope['path']!r:.80}",
+        f"there is no {request.method} {request.path!r:.80}",
         "only inference routes are served, such as POST /v1/chat/completions and GET /v1/models",
     )

@@ -11,20 +11,20 @@ import codecs
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from epaup.errors import InputError
 from epaup.limits import LIMITS
-from epaup.transport.inference.answer import TooLargeError
+from epaup.transport.inference.answer import DIGEST_HEADER, TooLargeError
 from epaup.transport.inference.form import Part, encode_form, parse_form
 from epaup.transport.inference.routes import FORM_ROUTES
 
-if TYPE_CHECKING:
-    from starlette.requests import Request
-
 _ARRIVAL_SECONDS = 60
+_COUNTED_AT_ONCE = 64 << 10
 _PASSED_HEADERS = (
     "x-request-id",
     "x-session-id",
@@ -49,6 +49,8 @@ class ModelRequest:
     """Those of the client's that are passed on."""
     form: tuple[Part, ...] | None = None
     """For a multipart request, its parts other than `fields`."""
+    digest: str = ""
+    """If the client gives one, only the release that has this digest may answer."""
 
     @classmethod
     def of(cls, path: str, fields: Mapping[str, Any]) -> ModelRequest:
@@ -88,49 +90,54 @@ class ModelRequest:
         return encode_form([Part("model", self.model.encode()), *self.form])
 
 
-async def read_model_request(request: Request) -> ModelRequest:
+async def read_model_request(request: web.Request) -> ModelRequest:
     """The body is encoded anew when it is passed on, so an engine sees the `model` that we saw."""
-    path = request.scope["path"]
+    path = request.path
     data = await _read_body(request)
-    headers = {}
-    for name in _PASSED_HEADERS:
-        value = request.headers.get(name, "")
-        if value and value.isascii() and value.isprintable():
-            headers[name] = value
+    headers = {name: value for name in _PASSED_HEADERS if (value := plain_header(request, name))}
+    digest = request.headers.get(DIGEST_HEADER, "")
     if path in FORM_ROUTES:
         parts = parse_form(request.headers.get("content-type", ""), data)
         fields = {
             part.name: part.content.decode(errors="replace") for part in parts if part.is_text
         }
         others = tuple(part for part in parts if part.name != "model")
-        found = ModelRequest(path, fields, headers, others)
+        found = ModelRequest(path, fields, headers, others, digest)
     else:
-        found = ModelRequest(path, _split_object(data), headers)
+        found = ModelRequest(path, _split_object(data), headers, digest=digest)
     _check_fields(found)
     # An engine that stores responses gives each to whoever has its id, and clients can choose ids.
     return found.with_fields(store=False) if path.startswith(_RESPONSES) else found
 
 
-async def read_json(request: Request) -> dict[str, Any]:
+async def read_json(request: web.Request) -> dict[str, Any]:
     """A small body that names no model."""
     fields = _split_object(await _read_body(request))
-    return ModelRequest(request.scope["path"], fields).as_dict()
+    return ModelRequest(request.path, fields).as_dict()
 
 
-async def _read_body(request: Request) -> bytes:
+def plain_header(request: web.Request, name: str) -> str:
+    """Its value, if that is fit to be sent on."""
+    value = request.headers.get(name, "")
+    return value if value.isascii() and value.isprintable() else ""
+
+
+async def _read_body(request: web.Request) -> bytes:
     limit = LIMITS.request_bytes
     too_large = TooLargeError(f"the request is past the limit of {limit:,} bytes", "send less")
-    if int(request.headers.get("content-length", 0)) > limit:
+    if (request.content_length or 0) > limit:
         raise too_large
     data = bytearray()
     try:
         async with asyncio.timeout(_ARRIVAL_SECONDS):
-            async for chunk in request.stream():
+            async for chunk in request.content.iter_any():
                 data += chunk
                 if len(data) > limit:
                     raise too_large
     except TimeoutError:
         raise InputError(f"the request did not arrive within {_ARRIVAL_SECONDS} s") from None
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise InputError("the request's body is not valid HTTP") from None
     return bytes(data)
 
 
@@ -153,10 +160,29 @@ def _decode(data: bytes) -> Any:
 
 
 def _check_items(data: bytes, marks: bytes) -> None:
-    """Decoded, an item takes some 30 times its bytes. Its punctuation is counted beforehand."""
-    limit = LIMITS.request_items
-    if len(data) > limit and sum(data.count(mark) for mark in marks) > limit:
+    if has_too_many_items(data, marks):
+        limit = LIMITS.request_items
         raise TooLargeError(f"the request is past the limit of {limit:,} items", "send less")
+
+
+def has_too_many_items(data: bytes, marks: bytes = b"{[:,") -> bool:
+    """Decoded, an item takes some 30 times its bytes, so JSON's `marks` are counted beforehand."""
+    limit = LIMITS.request_items
+    if len(data) <= limit or sum(data.count(mark) for mark in marks) <= limit:
+        return False
+    # Those within a string are only text. Without its escapes, each quote opens or closes one.
+    others = bytes(range(256)).translate(None, marks + b'"')
+    outline = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, others)
+    outline = outline.replace(b'""', b"")
+    quotes = 0
+    found = 0
+    for start in range(0, len(outline), _COUNTED_AT_ONCE):
+        pieces = outline[start : start + _COUNTED_AT_ONCE].split(b'"')
+        found += len(b"".join(pieces[quotes % 2 :: 2]))
+        quotes += len(pieces) - 1
+        if found > limit:
+            return True
+    return False
 
 
 def _check_fields(request: ModelRequest) -> None:

@@ -10,13 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from aiohttp import web
 
-from epaup.transport.http import METRICS_TYPE, health_routes
-from epaup.transport.inference.access import Access
-from epaup.transport.inference.api import Api, Relayed
+from epaup.transport.http import metrics_page
+from epaup.transport.inference.access import Access, Caller
+from epaup.transport.inference.api import Api, Outcome, Route
 from epaup.transport.inference.request import read_model_request
 from epaup.transport.inference.routes import INFERENCE_ROUTES
 from epaup_rx.defaults import STOP_GRACE_SECONDS, VERSION_WAIT_SECONDS
@@ -32,42 +30,40 @@ class Front:
     def __init__(
         self, receiver: Receiver, access: Access, version_wait: float = VERSION_WAIT_SECONDS
     ) -> None:
-        routes = [
-            *(Route(path, self._infer, methods=["POST"]) for path in INFERENCE_ROUTES),
-            Route("/v1/models", self._list_models),
-            Route("/v1/models/{model:path}", self._find_model),
-            Route("/metrics", self._metrics_page),
-            *health_routes(self.is_ready),
-        ]
-        self.api = Api(routes, access, open_paths=("/healthz", "/readyz"))
+        routes: dict[str, Route] = {
+            **{f"POST {path}": self._infer for path in INFERENCE_ROUTES},
+            "GET /v1/models": self._list_models,
+            "GET /v1/models/{model:.*}": self._find_model,
+            "GET /metrics": self._metrics_page,
+        }
+        self.api = Api(routes, access, is_ready=lambda: receiver.ready)
         self._receiver = receiver
         self._traffic = Traffic(self.api.connections)
         self._dispatcher = Dispatcher(receiver, self._traffic, version_wait)
         self._models = Models(receiver, self._dispatcher)
 
     def is_ready(self) -> bool:
-        return self._receiver.ready and not self.api.is_stopping
+        return self.api.is_ready()
 
     def metrics(self) -> bytes:
         """The receiver's and the requests'. Any thread may call."""
         return self._receiver.metrics() + self._traffic.render(self._receiver.live())
 
-    async def _infer(self, request: Request) -> Response:
+    async def _infer(self, request: web.Request, caller: Caller) -> Outcome:
         asked = await read_model_request(request)
-        request.auth.check(asked.model)
-        return Relayed(self._dispatcher.answering(asked, request.auth))
+        caller.check(asked.model)
+        return self._dispatcher.answering(asked, caller)
 
-    async def _list_models(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": self._models.visible_to(request.auth)})
+    async def _list_models(self, request: web.Request, caller: Caller) -> Outcome:
+        return web.json_response({"object": "list", "data": self._models.visible_to(caller)})
 
-    async def _find_model(self, request: Request) -> Response:
-        model = request.path_params["model"]
-        request.auth.check(model)
-        return JSONResponse(await self._models.find(model))
+    async def _find_model(self, request: web.Request, caller: Caller) -> Outcome:
+        model = request.match_info["model"]
+        caller.check(model)
+        return web.json_response(await self._models.find(model))
 
-    def _metrics_page(self, request: Request) -> Response:
-        """Not async, so Starlette gives it a thread: with many names it takes a while."""
-        return Response(visible_to(request.auth, self.metrics()), media_type=METRICS_TYPE)
+    async def _metrics_page(self, request: web.Request, caller: Caller) -> Outcome:
+        return await metrics_page(lambda: visible_to(caller, self.metrics()))
 
 
 @contextmanager

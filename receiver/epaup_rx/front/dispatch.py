@@ -82,6 +82,7 @@ class Dispatcher:
                 request = confine(request, caller)
             if self.is_base(model):
                 measure.count_as(model, BASE)
+                _check_digest(request, "")
                 loaded = None
                 headers = {}
             else:
@@ -90,6 +91,7 @@ class Dispatcher:
                     measure.count_as(name)
                 lease = await stack.enter_async_context(self.leasing(model))
                 measure.count_as(name, CANARY if lease.is_canary else STABLE)
+                _check_digest(request, lease.digest)
                 loaded = lease.loaded
                 headers = {VERSION_HEADER: lease.label, DIGEST_HEADER: lease.digest}
             # A user's own engine may not know the option that asks for usage.
@@ -114,6 +116,15 @@ class Dispatcher:
         assert self._engine
         endpoint = cast(Endpoint, request.path.removeprefix("/v1/"))
         return await self._engine.answer(loaded, endpoint, request.as_dict())
+
+
+def _check_digest(request: ModelRequest, digest: str) -> None:
+    """Another fleet, or an earlier one, gives the same version numbers to other weights."""
+    if request.digest and request.digest != digest:
+        raise GoneError(
+            f"this receiver has other weights as {request.model!r:.80} than the digest asks for",
+            "check that its invite is to the right fleet",
+        )
 
 
 def _version_in(model: str) -> int | None:

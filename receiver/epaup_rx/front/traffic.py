@@ -21,11 +21,10 @@ from prometheus_client.core import (
     HistogramMetricFamily,
     Metric,
 )
-from starlette.requests import ClientDisconnect
 
 from epaup.transport.http import Connections
 from epaup.transport.inference.access import Caller
-from epaup.transport.inference.answer import Answer, http_status
+from epaup.transport.inference.answer import Answer, ClientGoneError, http_status
 from epaup.transport.inference.request import ModelRequest
 from epaup.transport.inference.routes import OPENAI_ROUTES
 
@@ -121,7 +120,7 @@ class Traffic:
         measure = Measure()
         try:
             yield measure
-        except (asyncio.CancelledError, ClientDisconnect):
+        except (asyncio.CancelledError, ClientGoneError):
             measure.outcome = "cancelled"
             raise
         except Exception as error:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from starlette.datastructures import Headers
+from multidict import CIMultiDict
 
 from epaup.errors import InputError, TokenError
 from epaup.transport.inference.access import Access
@@ -14,7 +14,7 @@ HEX = "3f1c9a7be2d04c55a1e07b9d0c41d08e"
 
 def patterns(access, key, header="Authorization"):
     value = f"Bearer {key}" if header == "Authorization" else key
-    return access.admit(Headers({header: value})).patterns
+    return access.admit(CIMultiDict({header: value})).patterns
 
 
 def test_a_file_from_any_editor_gives_the_same_keys(tmp_path):
@@ -25,7 +25,7 @@ def test_a_file_from_any_editor_gives_the_same_keys(tmp_path):
     assert patterns(access, KEY) == patterns(access, KEY, "X-Api-Key") == ("a-*", "b", "c")
     assert patterns(access, OTHER) == ("org/Base",)
     with pytest.raises(TokenError):
-        access.admit(Headers({"Host": "localhost"}))
+        access.admit(CIMultiDict({"Host": "localhost"}))
 
 
 @pytest.mark.parametrize(

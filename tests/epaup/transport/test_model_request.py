@@ -3,15 +3,18 @@
 import asyncio
 import email
 import json
+from types import SimpleNamespace
 
 import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from starlette.requests import Request
+from multidict import CIMultiDict
 
 from epaup.errors import InputError
-from epaup.transport.inference.request import read_model_request
+from epaup.limits import Limits
+from epaup.transport.inference import request as reading
+from epaup.transport.inference.request import has_too_many_items, read_model_request
 
 SCALARS = (
     st.none()
@@ -27,13 +30,14 @@ AUDIO = "/v1/audio/transcriptions"
 
 
 def read(path, data, headers=()):
-    async def receive():
-        return {"type": "http.request", "body": data}
+    async def chunks():
+        yield data
 
-    raw = [(name.lower().encode(), value.encode()) for name, value in dict(headers).items()]
-    return asyncio.run(
-        read_model_request(Request({"type": "http", "path": path, "headers": raw}, receive))
+    content = SimpleNamespace(iter_any=chunks)
+    request = SimpleNamespace(
+        path=path, headers=CIMultiDict(headers), content=content, content_length=len(data)
     )
+    return asyncio.run(read_model_request(request))
 
 
 @given(
@@ -44,6 +48,27 @@ def test_json_is_passed_on_unchanged(fields, escaped):
     data = json.dumps({**fields, "model": "a"}, ensure_ascii=escaped).encode()
     request = read("/v1/completions", data).with_fields(model="b")
     assert json.loads(request.encode()[1]) == request.as_dict() == {**fields, "model": "b"}
+
+
+PUNCTUATION = st.text('{[:,"\\a')
+
+
+@given(st.dictionaries(PUNCTUATION, st.lists(PUNCTUATION, min_size=1), min_size=1))
+def test_punctuation_in_a_string_is_no_item(fields):
+    # A key has a colon, a bracket, and a brace or a comma before it. A comma parts list items.
+    marks = sum(3 + len(texts) - 1 for texts in fields.values())
+    data = json.dumps(fields).encode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reading, "_COUNTED_AT_ONCE", 7)
+        for limit in (marks - 1, marks):
+            patch.setattr(reading, "LIMITS", Limits(request_items=limit))
+            assert has_too_many_items(data) == (limit < marks)
+
+
+def test_a_pasted_document_is_one_item():
+    prompt = '{"a":[1]}, ' * 400_000
+    data = json.dumps({"model": "a", "prompt": prompt}).encode()
+    assert read("/v1/completions", data).as_dict()["prompt"] == prompt
 
 
 def test_only_the_headers_that_name_a_request_are_passed_on():

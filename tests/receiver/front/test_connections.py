@@ -54,7 +54,7 @@ def test_a_connection_with_no_whole_request_is_closed_and_not_logged(monkeypatch
         silent, partial, garbled = (stack.enter_context(connect(address)) for _ in range(3))
         partial.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: loc")
         garbled.sendall(b"\x16\x03\x01 not HTTP\r\n\r\n")
-        assert garbled.recv(12) == b"HTTP/1.1 400"
+        assert garbled.recv(12).endswith(b" 400")
 
         with monkeypatch.context() as patch:
             patch.setattr(http, "_IDLE_SECONDS", 0)

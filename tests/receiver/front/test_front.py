@@ -1,6 +1,7 @@
 """The front over real sockets, before a scripted stand-in for the receiver and its engine."""
 
 import contextlib
+import gzip
 import json
 import threading
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import pytest
 
 from epaup.errors import InputError, UnavailableError
 from epaup.limits import Limits
-from epaup.transport.inference import api, request
+from epaup.transport.inference import request
 from epaup.transport.inference.access import Access
 from epaup_rx.front.app import Front, serve_front
 from tests.fleet import eventually
@@ -69,6 +70,14 @@ def test_an_unknown_model_is_404_and_never_reaches_the_engine(client, receiver, 
     assert not receiver.events
 
 
+def test_other_weights_than_the_digest_asks_for_never_reach_the_engine(http, receiver):
+    def post(digest):
+        return http.post("/v1/completions", json=BODY, headers={"X-Epaup-Digest": digest})
+
+    assert post("cd" * 32).status_code == 410 and receiver.events == ["leased", "released"]
+    assert post("ab" * 32).status_code == 200
+
+
 def test_a_receiver_that_is_starting_asks_for_a_retry(http, receiver):
     receiver.ready = False
     assert http.post("/v1/completions", json=BODY | {"model": "other"}).status_code == 503
@@ -102,7 +111,7 @@ def test_a_dropped_client_stops_the_work_and_then_frees_its_lease(address, recei
 
 
 def test_a_client_that_stops_reading_loses_its_lease(address, receiver, monkeypatch):
-    monkeypatch.setattr(api, "_STALL_SECONDS", 0.2)
+    monkeypatch.setattr("epaup.transport.http._STALL_SECONDS", 0.2)
     with post_raw(address, BODY | {"prompt": "flood", "stream": True}):
         wait_for(receiver, "released")
     assert receiver.events == ["leased", "stopped", "released"]
@@ -152,7 +161,7 @@ def test_an_engines_failure_has_a_status_and_frees_the_lease(http, receiver, pro
 def test_an_answer_that_is_cut_never_looks_whole(client):
     with pytest.raises(openai.APIError, match="the engine went away"):
         list(client.completions.create(model="support", prompt="cut", stream=True))
-    with pytest.raises(openai.APIConnectionError):
+    with pytest.raises(openai.InternalServerError, match="the engine went away"):
         client.completions.create(model="support", prompt="cut")
 
 
@@ -162,6 +171,12 @@ def test_an_answer_that_is_cut_never_looks_whole(client):
 def test_a_body_that_is_no_request_is_400(http, body):
     response = http.post("/v1/completions", content=body)
     assert response.status_code == 400 and response.json()["error"]["message"]
+
+
+def test_a_compressed_body_is_not_expanded(http):
+    body = gzip.compress(json.dumps(BODY).encode())
+    response = http.post("/v1/completions", content=body, headers={"Content-Encoding": "gzip"})
+    assert response.status_code == 400
 
 
 def test_a_body_past_the_limit_is_refused_before_it_has_all_come(address, http, monkeypatch):
@@ -209,6 +224,8 @@ def test_a_body_that_never_comes_is_given_up(address, monkeypatch):
         ({"Host": "localhost:8000"}, 200),
         ({"Host": "[::1]:8000"}, 200),
         ({"Host": "[::1]"}, 200),
+        ({"Host": "0.0.0.0:8000"}, 200),
+        ({"Host": "0.0.0.0:8000", "Origin": "https://page.example"}, 403),
     ],
 )
 def test_with_no_key_a_web_page_is_not_answered(http, receiver, headers, status):

@@ -4,19 +4,17 @@ A load goes to `Policy`, which publishes it. An inference request is pinned to i
 and goes on to the `Pool` of samplers. Everything runs on the port's one thread, except a publish.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from aiohttp import web
 
 from epaup.errors import InputError
 from epaup.names import check_name
-from epaup.transport.http import health_routes
-from epaup.transport.inference.access import Access
+from epaup.transport.inference.access import Access, Caller
 from epaup.transport.inference.answer import Answer
-from epaup.transport.inference.api import Api, Relayed
+from epaup.transport.inference.api import Api, Outcome, Route
 from epaup.transport.inference.client import check_api_key, check_server_url
 from epaup.transport.inference.request import ModelRequest, read_json, read_model_request
 from epaup.transport.inference.routes import INFERENCE_ROUTES
@@ -67,20 +65,19 @@ class Gateway:
         urls = dict.fromkeys(check_server_url(url, "a sampler", variable) for url in sampler_urls)
         self._pool = Pool([Sampler(url, key, name) for url in urls], timeout)
         self._policy = Policy(name, publisher, self._pool, flags)
-        routes = [
-            *_posts(INFERENCE_ROUTES, self._infer),
-            *_posts(_LOAD_ROUTES, self._load),
-            *_posts(["/v1/unload_lora_adapter"], self._unload),
-            *_posts(_NEEDLESS_ROUTES, _do_nothing),
-            *_posts(_WHOLE_WEIGHT_ROUTES, _refuse_whole_weights),
-            *_posts(["/init_weight_transfer_engine"], _refuse_nccl),
-            Route("/v1/models", self._list_models),
-            Route("/server_info", self._server_info),
-            Route("/get_world_size", _world_size),
-            Route("/health", self._health),
-            *health_routes(lambda: self._pool.is_up and not self._api.is_stopping),
-        ]
-        self._api: Api = Api(routes, Access(api_key), open_paths=("/healthz", "/readyz"))
+        routes = {
+            **_posts(INFERENCE_ROUTES, self._infer),
+            **_posts(_LOAD_ROUTES, self._load),
+            "POST /v1/unload_lora_adapter": self._unload,
+            **_posts(_NEEDLESS_ROUTES, _do_nothing),
+            **_posts(_WHOLE_WEIGHT_ROUTES, _refuse_whole_weights),
+            "POST /init_weight_transfer_engine": _refuse_nccl,
+            "GET /v1/models": self._list_models,
+            "GET /server_info": self._server_info,
+            "GET /get_world_size": _world_size,
+            "GET /health": self._health,
+        }
+        self._api = Api(routes, Access(api_key), is_ready=lambda: self._pool.is_up)
 
     @contextmanager
     def serving(self, listen: str) -> Iterator[str]:
@@ -88,63 +85,64 @@ class Gateway:
         with self._api.serving(listen, _STOP_GRACE_SECONDS, self._pool.polling()) as address:
             yield address
 
-    async def _infer(self, request: Request) -> Response:
-        return Relayed(self._answering(await read_model_request(request)))
+    async def _infer(self, request: web.Request, caller: Caller) -> Outcome:
+        return self._answering(await read_model_request(request))
 
     @asynccontextmanager
     async def _answering(self, request: ModelRequest) -> AsyncIterator[Answer]:
         yield await sample(self._pool, await self._policy.aim(request))
 
-    async def _load(self, request: Request) -> Response:
+    async def _load(self, request: web.Request, caller: Caller) -> Outcome:
         body = await read_json(request)
-        published = await self._policy.load(body.get("lora_name"), body.get("lora_path"))
-        return JSONResponse(
+        loading = self._policy.load(body.get("lora_name"), body.get("lora_path"))
+        published = await asyncio.shield(loading)  # A publish cannot be left half done.
+        return web.json_response(
             {"name": published.name, "version": published.version, "digest": published.digest}
         )
 
-    async def _unload(self, request: Request) -> Response:
+    async def _unload(self, request: web.Request, caller: Caller) -> Outcome:
         self._policy.unload((await read_json(request)).get("lora_name"))
-        return JSONResponse({"success": True})
+        return web.json_response({"success": True})
 
-    async def _list_models(self, request: Request) -> Response:
+    async def _list_models(self, request: web.Request, caller: Caller) -> Outcome:
         """Trainers take the first for the base."""
         base = (await self._policy.facts()).base_card()
         cards = [base]
         for lora_name, version in self._policy.versions.items():
             label = f"{self._policy.name}@{version}"
             cards.append({**base, "id": lora_name, "root": label, "parent": base["id"]})
-        return JSONResponse({"object": "list", "data": cards})
+        return web.json_response({"object": "list", "data": cards})
 
-    async def _server_info(self, request: Request) -> Response:
-        return JSONResponse({"vllm_config": (await self._policy.facts()).vllm_config()})
+    async def _server_info(self, request: web.Request, caller: Caller) -> Outcome:
+        return web.json_response({"vllm_config": (await self._policy.facts()).vllm_config()})
 
-    async def _health(self, request: Request) -> Response:
+    async def _health(self, request: web.Request, caller: Caller) -> Outcome:
         if not self._pool.is_up:
             raise self._pool.why_down()
-        return Response()
+        return web.Response()
 
 
-def _posts(paths: Sequence[str], handler: Callable[[Request], Awaitable[Response]]) -> list[Route]:
-    return [Route(path, handler, methods=["POST"]) for path in paths]
+def _posts(paths: Sequence[str], route: Route) -> dict[str, Route]:
+    return {f"POST {path}": route for path in paths}
 
 
-async def _do_nothing(request: Request) -> Response:
-    return JSONResponse({"success": True})
+async def _do_nothing(request: web.Request, caller: Caller) -> Outcome:
+    return web.json_response({"success": True})
 
 
-async def _world_size(request: Request) -> Response:
-    return JSONResponse({"world_size": 1})
+async def _world_size(request: web.Request, caller: Caller) -> Outcome:
+    return web.json_response({"world_size": 1})
 
 
-async def _refuse_nccl(request: Request) -> Response:
+async def _refuse_nccl(request: web.Request, caller: Caller) -> Outcome:
     """SkyRL sets up a transfer even for LoRA. One that needs no process group does no harm."""
     init_info = (await read_json(request)).get("init_info")
     if isinstance(init_info, dict) and "master_port" not in init_info:
-        return await _do_nothing(request)
-    return await _refuse_whole_weights(request)
+        return await _do_nothing(request, caller)
+    return await _refuse_whole_weights(request, caller)
 
 
-async def _refuse_whole_weights(request: Request) -> Response:
+async def _refuse_whole_weights(request: web.Request, caller: Caller) -> Outcome:
     raise InputError(
         "the trainer is sending whole weights, and epaup's gateway takes only LoRA adapters",
         "train a plain LoRA on linear layers, with no modules_to_save, DoRA or trained biases; "

@@ -15,9 +15,8 @@ from typing import Any
 import msgspec
 
 from epaup.errors import UnavailableError
-from epaup.limits import LIMITS
 from epaup.transport.inference.answer import Answer, whole
-from epaup.transport.inference.request import ModelRequest
+from epaup.transport.inference.request import ModelRequest, has_too_many_items
 from epaup_tx.gateway.pool import Pool, cancel_all
 
 _PROMPT_FIELDS = ("prompt", "token_ids", "input", "query")
@@ -98,7 +97,7 @@ def _batch_of_prompts(request: ModelRequest) -> list[msgspec.Raw]:
     prompts = request.encoded("prompt")
     # Either way the pieces are few enough: lists were counted when the request was read.
     only_lists = _LIST_OF_LISTS.match(prompts) and not _NOT_A_LIST_NEXT.search(prompts)
-    few_texts = _LIST_OF_TEXTS.match(prompts) and prompts.count(b",") < LIMITS.request_items
+    few_texts = _LIST_OF_TEXTS.match(prompts) and not has_too_many_items(prompts)
     if only_lists or few_texts:
         return msgspec.json.decode(prompts, type=list[msgspec.Raw])
     return []

@@ -1,5 +1,6 @@
 """Where a blob can be read without our token: its bucket, or the port from which mirrors fill."""
 
+import asyncio
 import contextlib
 import hmac
 import time
@@ -31,26 +32,27 @@ class Links:
     @contextlib.contextmanager
     def serving(self, blobs: FolderBlobs, listen: str) -> Iterator[str]:
         """Answer our own links over plain HTTP. Gives the address."""
-        from starlette.applications import Starlette
-        from starlette.requests import Request
-        from starlette.responses import FileResponse, Response
-        from starlette.routing import Route
+        from aiohttp import web  # It is slow to import, and most transmitters never need it.
 
-        from epaup.transport.channel import CHUNK_BYTES
         from epaup.transport.http import bind, serve_http
 
-        def get(request: Request) -> Response:
-            name = request.path_params["name"]
-            blob = request.path_params["blob"]
-            if not self._is_ours(name, blob, request.query_params):
-                return Response("this link is wrong or has expired\n", 403)
-            if not blobs.find(name, [blob]):
-                return Response("no such blob\n", 404)
-            response = FileResponse(blobs.path(name, blob), headers={"etag": f'"{blob}"'})
-            response.chunk_size = CHUNK_BYTES
-            return response
+        async def get(request: web.Request) -> web.StreamResponse:
+            name = request.match_info["name"]
+            blob = request.match_info["blob"]
+            if not await asyncio.to_thread(self._is_ours, name, blob, request.query):
+                return web.Response(text="this link is wrong or has expired\n", status=403)
+            if not await asyncio.to_thread(blobs.find, name, [blob]):
+                return web.Response(text="no such blob\n", status=404)
+            return web.FileResponse(blobs.path(name, blob))
 
-        app = Starlette(routes=[Route("/{name}/{blob}", get)])
+        async def tag(request: web.Request, response: web.StreamResponse) -> None:
+            """A cache joins only slices with one tag, and a file's time differs among replicas."""
+            if isinstance(response, web.FileResponse):
+                response.etag = request.match_info["blob"]
+
+        app = web.Application()
+        app.add_routes([web.get("/{name}/{blob}", get)])
+        app.on_response_prepare.append(tag)
         with bind(listen) as listener, serve_http(app, listener) as port:
             yield f"{split_address(listen)[0]}:{port}"
 
