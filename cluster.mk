@@ -12,4 +12,4 @@ $(TYPESCRIPT)/dist/fetch.js: $(TYPESCRIPT)/package-lock.json $(wildcard $(TYPESC
 
 # Makes the newest format's set. Those of released formats are what users hold: never remake them.
 vectors: .venv/.test
-	$(BIN)/python -m tests.vectors proto/vectors/format-2
+	$(BIN)/python -m tests.vectors proto/vectors/format-3

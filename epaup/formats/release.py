@@ -12,7 +12,7 @@ from epaup.limits import LIMITS, check_limit
 from epaup.names import digest_of, is_digest
 from epaup_proto.v1.release_pb2 import File, Frame, Manifest, Pointer, Recipe, Record
 
-FORMAT = 2
+FORMAT = 3
 """Of the records and manifests that are written. Every earlier one is read too."""
 SIGNATURE_FILE = "model.sig"
 

@@ -31,7 +31,7 @@ def test_the_typescript_client_passes_the_vectors(vectors):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_the_typescript_client_follows_a_format_2_delta_from_a_format_1_release(tmp_path):
+def test_the_typescript_client_follows_a_delta_from_a_format_1_release(tmp_path):
     unpack(ARCHIVES[0], tmp_path)
     fleet, adapter = Fleet(tmp_path), Training(square(2, 128), rank=4).save(tmp_path / "adapter")
     fleet.json("epaup-tx", "keys", "renew-tls")

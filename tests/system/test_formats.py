@@ -19,6 +19,7 @@ from epaup.trust.invite import decode_invite, encode_invite
 from epaup_rx import Receiver
 from epaup_tx import Publisher
 from epaup_tx.admin import Admin
+from tests.fixtures.make import save_base
 from tests.fleet import Fleet, eventually
 from tests.synthetic import Training, square, weights_of
 
@@ -45,6 +46,7 @@ def test_a_store_serves_with_no_transmitter(stored, tmp_path):
 
 
 def test_a_home_serves_every_version_to_an_old_invite_and_carries_on(stored, tmp_path):
+    has_witness = (tmp_path / "home/transmitter/witness").exists()
     fleet = Fleet(tmp_path)
     fleet.json("epaup-tx", "keys", "renew-tls")  # The stored certificate ends one day.
     fleet.json("epaup-tx", "keys", "rotate-root")
@@ -60,7 +62,9 @@ def test_a_home_serves_every_version_to_an_old_invite_and_carries_on(stored, tmp
         ):
             adapter = Training(square(2, 128), rank=4).save(tmp_path / "adapter")
             published = publisher.publish(adapter, "support", wait=True)
-    assert published.version == published.receivers[0].version == 4
+    assert published.version == published.receivers[0].version
+    # A catalog with a witness notices that it was restored from this archive, and skips ahead.
+    assert published.version > 4 if has_witness else published.version == 4
     assert "delta" in published.recipes
 
 
@@ -89,8 +93,11 @@ def test_what_format_2_added_is_still_there(tmp_path):
         assert list(sample.values) == weight[sample.row, list(sample.positions)].tolist()
 
 
-def test_a_format_1_release_is_unchanged_by_the_same_files_and_the_source_of_the_next(tmp_path):
-    stored = unpack(ARCHIVES[0], tmp_path)
+@pytest.mark.parametrize("archive", ARCHIVES[:-1], ids=lambda archive: archive.name)
+def test_an_older_release_is_unchanged_by_the_same_files_and_the_source_of_the_next(
+    archive, tmp_path
+):
+    stored = unpack(archive, tmp_path)
     with Publisher(tmp_path / "home") as publisher:
         before = publisher.list("support-small")[0]
         folder = shutil.copytree(publisher.fetch("support-small"), tmp_path / "again")
@@ -109,6 +116,21 @@ def test_a_format_1_release_is_unchanged_by_the_same_files_and_the_source_of_the
         assert weights_of(publisher.fetch("support-small", tmp_path / "new")) == weights_of(folder)
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_format_2_release_keeps_its_fingerprint_only_for_the_same_base(
+    seed, tmp_path, monkeypatch
+):
+    unpack(ARCHIVES[1], tmp_path)
+    monkeypatch.chdir(tmp_path)
+    save_base(Path("base"), seed)
+    Path("base/config.json").write_text('{"hidden_act": "silu"}')  # Which format 2 did not record.
+    with Publisher(tmp_path / "home") as publisher:
+        before = publisher.list("support")[0]
+        folder = shutil.copytree(publisher.fetch("support"), tmp_path / "as-trained")
+        (folder / FINGERPRINT_FILE).unlink()
+        assert (publisher.publish(folder, "support").digest == before.digest) == (seed == 0)
+
+
 def test_a_receiver_that_reads_only_format_1_goes_on_serving_and_says_why(tmp_path, monkeypatch):
     stored = unpack(ARCHIVES[0], tmp_path)
     monkeypatch.setattr(release, "check_format", functools.partial(release.check_format, newest=1))
@@ -118,7 +140,7 @@ def test_a_receiver_that_reads_only_format_1_goes_on_serving_and_says_why(tmp_pa
         eventually(lambda: fleet.json("epaup-tx", "status", "support-small")[0]["receivers"])
         done = fleet.tx("publish", adapter, "--name", "support-small", "--wait")
         assert done.returncode == 10
-        assert "has format 2, and this epaup reads up to 1; upgrade epaup" in done.stderr
+        assert "has format 3, and this epaup reads up to 1; upgrade epaup" in done.stderr
         with receiver.use("support-small") as served:
             assert digest_of(weights_of(served.path)) == stored["weights"]["support-small@2"]
 

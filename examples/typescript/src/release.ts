@@ -3,7 +3,7 @@ import { blake3 } from "@noble/hashes/blake3";
 import { decodeFrame, type Matrix } from "./frames.js";
 import { check, digest, parse, type Messages, type Pointer, type Recipe } from "./messages.js";
 
-const FORMAT = 2;
+const FORMAT = 3;
 
 export type Files = Map<string, Buffer>;
 

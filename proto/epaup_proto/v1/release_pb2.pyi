@@ -63,7 +63,7 @@ class Manifest(google.protobuf.message.Message):
     FILES_FIELD_NUMBER: builtins.int
     BASE_FIELD_NUMBER: builtins.int
     format: builtins.int
-    """1 or 2. A reader refuses a higher one."""
+    """From 1 to 3. A reader refuses a higher one."""
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___File]:
         """Sorted by name."""
@@ -263,7 +263,7 @@ class Record(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     LOCATION_FIELD_NUMBER: builtins.int
     format: builtins.int
-    """1 or 2. A reader refuses a higher one."""
+    """From 1 to 3. A reader refuses a higher one."""
     manifest: builtins.bytes
     """A serialised Manifest."""
     model_signature: builtins.bytes

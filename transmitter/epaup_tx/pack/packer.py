@@ -89,13 +89,14 @@ def pack(
     With `quick_signature`, model.sig holds the BLAKE3 digests, which saves a pass of SHA-256.
     """
     base = _identity_of(adapter).base
-    kept_manifest = _same_in_format_1(adapter, base, earlier)
-    if not kept_manifest:
-        adapter = as_shipped(adapter)
+    same = _same_in_an_older_format(adapter, base, earlier)
+    adapter = (
+        replace(adapter, files={**same.files, **adapter.files}) if same else as_shipped(adapter)
+    )
     writer = BlobWriter(adapter, scratch, progress, with_sha256=not quick_signature)
     chain = _write_blobs(adapter, earlier, writer)
     record = Record(
-        manifest=kept_manifest or _manifest(writer, base),
+        manifest=same.release.record.manifest if same else _manifest(writer, base),
         error=adapter.error,
         changes=adapter.changes,
         labels=labels,
@@ -231,17 +232,27 @@ def _identity_of(adapter: Adapter) -> BaseIdentity:
     return identify_saved(adapter.base, fingerprint)
 
 
-def _same_in_format_1(adapter: Adapter, base: Base, earlier: Sequence[Earlier]) -> bytes | None:
-    """The manifest of a format 1 release with this very content, if receivers hold one.
+def _same_in_an_older_format(
+    adapter: Adapter, base: Base, earlier: Sequence[Earlier]
+) -> Earlier | None:
+    """A release that receivers hold, which an older epaup made of these very files and this base.
 
-    Keeping it keeps the digest, so that publishing the same adapter again still changes nothing.
+    Keeping its manifest and its fingerprint keeps the digest, so that publishing the same adapter
+    again still changes nothing.
     """
-    for release, _ in earlier:
-        manifest = release.manifest
-        if manifest.format != 1 or manifest.base.name != base.name:
+    for candidate in earlier:
+        manifest = candidate.release.manifest
+        # Format 1 sampled the base in another way.
+        is_same_base = (
+            manifest.base.name == base.name if manifest.format == 1 else manifest.base == base
+        )
+        if manifest.format == FORMAT or not is_same_base:
             continue
-        if {file.name: file.size for file in manifest.files} != adapter.sizes:
+        files = {file.name: file for file in manifest.files}
+        if FINGERPRINT_FILE not in adapter.files:
+            files.pop(FINGERPRINT_FILE, None)
+        if {name: file.size for name, file in files.items()} != adapter.sizes:
             continue
-        if all(file_matches(adapter.files[file.name], file) for file in manifest.files):
-            return release.record.manifest
+        if all(file_matches(adapter.files[name], file) for name, file in files.items()):
+            return candidate
     return None
