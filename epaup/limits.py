@@ -25,6 +25,7 @@ class Limits:
     training_bytes: int = 1 << 30
     names: int = 10_000
     history: int = 100_000
+    withdrawn: int = 1024
     patterns: int = 10_000
     labels: int = 32
     text_bytes: int = 1024

@@ -17,7 +17,7 @@ from epaup.system.progress import Progress
 from epaup.system.retry import Reconnection, retry
 from epaup.transport.connection import LinkError
 from epaup.transport.origin import Origin, find_version
-from epaup.trust.rules import Anchor
+from epaup.trust.rules import Anchor, TrustedHead
 from epaup_proto.v1.release_pb2 import Pointer
 
 _OUTAGE_SECONDS = 10
@@ -57,8 +57,10 @@ def pull(
         raise NotFoundError(f"nothing is published as {name!r}", "see `epaup-tx list`")
     keyring = store.accept_keyring(anchor, history.keyrings)
     head = store.accept_head(keyring, name, history.heads[0].head, time.time())
+    _obey_withdrawals(store, head)
     pointer = head.assigned(receiver_id(store.secret()))
     if version is not None and not head.is_deletion:
+        _check_not_withdrawn(head, version)
         head, pointer = find_version(keyring, history, name, version)
     if pointer is None:
         store.point(name, None)
@@ -84,6 +86,30 @@ def taking_turns(store: Store, name: str) -> Iterator[Store]:
         retry(lambda: _take_turn(stack, store, name), _TURN_SECONDS, on=ConflictError)
         disk.sweep(store.state(name))
         yield store
+
+
+def _obey_withdrawals(store: Store, head: TrustedHead) -> None:
+    """Before any download, which may fail."""
+    name = head.body.name
+    ledger = store.ledger(name)
+    held = [run.release.version for run in (ledger.live, ledger.previous) if run.release.version]
+    is_deleted = any(map(head.has_deleted, held))
+    if is_deleted or any(map(head.withdraws, held[:1])):
+        store.point(name, None)
+    if is_deleted:
+        store.set_retired(head)
+        store.collect(name)
+
+
+def _check_not_withdrawn(head: TrustedHead, version: int) -> None:
+    name = head.body.name
+    if head.has_deleted(version):
+        raise NotFoundError(f"{name}@{version} was deleted", f"see `epaup-tx versions {name}`")
+    if head.withdraws(version):
+        raise NotFoundError(
+            f"{name}@{version} is withdrawn: the name was rolled back past it",
+            f"to look at it, copy it with `epaup-tx publish {name}@{version} --name OTHER`",
+        )
 
 
 def _take_turn(stack: contextlib.ExitStack, store: Store, name: str) -> None:

@@ -246,6 +246,8 @@ def _is_well_formed(head: TrustedHead) -> bool:
         pointers.append(head.fallback)
     if pointers and (head.stable is None or head.is_deletion):
         return False
+    if len(body.withdrawn) > LIMITS.withdrawn or any(head.withdraws(p.version) for p in pointers):
+        return False
     if head.canary is not None and not 0 < body.canary_share <= 1:
         return False
     try:
@@ -254,8 +256,9 @@ def _is_well_formed(head: TrustedHead) -> bool:
         check_labels(dict(body.canary_labels), is_new=False)
     except InputError:
         return False
+    times = body.signed_at, body.expires_at, body.signed_at + body.stable_lifetime
     return (
         is_name(body.name)
         and all(is_digest(p.release) and is_digest(p.record) and p.version for p in pointers)
-        and max(body.signed_at, body.expires_at) < 1 << 37  # Past it, no calendar copes.
+        and max(times) < 1 << 37  # Past it, no calendar copes.
     )

@@ -26,17 +26,17 @@ from epaup_proto.v1 import release_pb2 as epaup__proto_dot_v1_dot_release__pb2
 from epaup_proto.v1 import trust_pb2 as epaup__proto_dot_v1_dot_trust__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n epaup_proto/v1/transmitter.proto\x12\x08\x65paup.v1\x1a\x1c\x65paup_proto/v1/release.proto\x1a\x1a\x65paup_proto/v1/trust.proto\"\x1f\n\x0bListRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\"N\n\x0cWatchRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\x12,\n\x08receiver\x18\x02 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\"^\n\x10ReceiverIdentity\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\r\n\x05label\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\x19\n\x11serves_on_request\x18\x04 \x01(\x08\"c\n\x05State\x12$\n\x08keyrings\x18\x01 \x03(\x0b\x32\x12.epaup.v1.Envelope\x12\"\n\x05heads\x18\x02 \x03(\x0b\x32\x13.epaup.v1.NamedHead\x12\x10\n\x08has_more\x18\x03 \x01(\x08\"K\n\tNamedHead\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x03 \x01(\x0c\"\x1f\n\x0fVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"R\n\x0bVersionList\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12#\n\x08versions\x18\x02 \x03(\x0b\x32\x11.epaup.v1.Version\"\x8d\x01\n\x07Version\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x10\n\x08standing\x18\x03 \x01(\x08\x12\x0b\n\x03ran\x18\x04 \x01(\x08\x12\x0f\n\x07refused\x18\x05 \x01(\x08\x12\x0e\n\x06pinned\x18\x06 \x01(\x08\x12\x0f\n\x07retired\x18\x07 \x01(\x08\"\x1e\n\x0ePrepareRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"z\n\x08Prepared\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12$\n\tfallbacks\x18\x02 \x03(\x0b\x32\x11.epaup.v1.Version\x12\x15\n\rmay_be_behind\x18\x03 \x01(\x08\x12\x11\n\trecovered\x18\x04 \x01(\x08\";\n\nPinRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0e\n\x06pinned\x18\x03 \x01(\x08\"\r\n\x0bPinResponse\"+\n\x0bHoldRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\"\x0e\n\x0cHoldResponse\"0\n\x10GetRecordRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\"#\n\x11GetRecordResponse\x12\x0e\n\x06record\x18\x01 \x01(\x0c\"V\n\x0c\x46\x65tchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x1a\n\x03way\x18\x04 \x01(\x0e\x32\r.epaup.v1.Way\"#\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04link\x18\x02 \x01(\t\"\xe0\x02\n\nNameReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x1e\n\x05phase\x18\x03 \x01(\x0e\x32\x0f.epaup.v1.Phase\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x1f\n\x04live\x18\x05 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12!\n\x05\x61head\x18\x06 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x15\n\rfetched_bytes\x18\x07 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x08 \x01(\t\x12\x13\n\x0b\x65ngine_name\x18\t \x01(\t\x12\x17\n\x0f\x64\x61maged_records\x18\n \x03(\t\x12#\n\x08\x66\x65tching\x18\x0b \x01(\x0b\x32\x11.epaup.v1.Pointer\x12\x0f\n\x07held_at\x18\x0c \x01(\x04\x12\x10\n\x08untested\x18\r \x01(\x08\x12!\n\x06\x63\x61nary\x18\x0e \x01(\x0b\x32\x11.epaup.v1.Pointer\"\x8c\x01\n\rReportRequest\x12,\n\x08receiver\x18\x01 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\x12%\n\x07reports\x18\x02 \x03(\x0b\x32\x14.epaup.v1.NameReport\x12&\n\x07keyring\x18\x03 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\"\x10\n\x0eReportResponse\"]\n\rUploadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x06recipe\x18\x02 \x01(\x0b\x32\x10.epaup.v1.Recipe\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"\x10\n\x0eUploadResponse\"-\n\x0fUploadedRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\" \n\x10UploadedResponse\x12\x0c\n\x04size\x18\x01 \x01(\x04\"q\n\rCommitRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08previous\x18\x02 \x01(\t\x12 \n\x04head\x18\x03 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x04 \x01(\x0c\x12\x0e\n\x06verify\x18\x05 \x01(\x08\"#\n\x0e\x43ommitResponse\x12\x11\n\tfollowers\x18\x01 \x03(\t\"\x1d\n\rStatusRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"Z\n\x0b\x46leetStatus\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12+\n\treceivers\x18\x02 \x03(\x0b\x32\x18.epaup.v1.ReceiverStatus\"\xc4\x01\n\x0eReceiverStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\tconnected\x18\x03 \x01(\x08\x12\x10\n\x08patterns\x18\x04 \x03(\t\x12%\n\x07reports\x18\x05 \x03(\x0b\x32\x14.epaup.v1.AgedReport\x12&\n\x07keyring\x18\x06 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\x12\x10\n\x08instance\x18\x07 \x01(\t\x12\x11\n\treturning\x18\x08 \x01(\x08\"G\n\nAgedReport\x12$\n\x06report\x18\x01 \x01(\x0b\x32\x14.epaup.v1.NameReport\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\">\n\x0eHistoryRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x0f\n\x07version\x18\x03 \x01(\x04*5\n\x03Way\x12\x0e\n\nWAY_STREAM\x10\x00\x12\x0e\n\nWAY_DIRECT\x10\x01\x12\x0e\n\nWAY_MIRROR\x10\x02*\xbb\x01\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_FETCHING\x10\x01\x12\x12\n\x0ePHASE_VERIFIED\x10\x02\x12\x0e\n\nPHASE_LIVE\x10\x03\x12\x11\n\rPHASE_REFUSED\x10\x04\x12\x11\n\rPHASE_FAILING\x10\x05\x12\x11\n\rPHASE_RETIRED\x10\x06\x12\x14\n\x10PHASE_OTHER_BASE\x10\x07\x12\x14\n\x10PHASE_ON_REQUEST\x10\x08\x32\xfc\x06\n\x0bTransmitter\x12.\n\x04List\x12\x15.epaup.v1.ListRequest\x1a\x0f.epaup.v1.State\x12\x32\n\x05Watch\x12\x16.epaup.v1.WatchRequest\x1a\x0f.epaup.v1.State0\x01\x12\x34\n\x07History\x12\x18.epaup.v1.HistoryRequest\x1a\x0f.epaup.v1.State\x12<\n\x08Versions\x12\x19.epaup.v1.VersionsRequest\x1a\x15.epaup.v1.VersionList\x12\x44\n\tGetRecord\x12\x1a.epaup.v1.GetRecordRequest\x1a\x1b.epaup.v1.GetRecordResponse\x12\x32\n\x05\x46\x65tch\x12\x16.epaup.v1.FetchRequest\x1a\x0f.epaup.v1.Chunk0\x01\x12\x37\n\x04Hold\x12\x15.epaup.v1.HoldRequest\x1a\x16.epaup.v1.HoldResponse0\x01\x12;\n\x06Report\x12\x17.epaup.v1.ReportRequest\x1a\x18.epaup.v1.ReportResponse\x12\x37\n\x07Prepare\x12\x18.epaup.v1.PrepareRequest\x1a\x12.epaup.v1.Prepared\x12=\n\x06Upload\x12\x17.epaup.v1.UploadRequest\x1a\x18.epaup.v1.UploadResponse(\x01\x12\x41\n\x08Uploaded\x12\x19.epaup.v1.UploadedRequest\x1a\x1a.epaup.v1.UploadedResponse\x12;\n\x06\x43ommit\x12\x17.epaup.v1.CommitRequest\x1a\x18.epaup.v1.CommitResponse\x12\x32\n\x03Pin\x12\x14.epaup.v1.PinRequest\x1a\x15.epaup.v1.PinResponse\x12\x38\n\x06Status\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus\x12?\n\x0bWatchStatus\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n epaup_proto/v1/transmitter.proto\x12\x08\x65paup.v1\x1a\x1c\x65paup_proto/v1/release.proto\x1a\x1a\x65paup_proto/v1/trust.proto\"\x1f\n\x0bListRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\"N\n\x0cWatchRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\x12,\n\x08receiver\x18\x02 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\"^\n\x10ReceiverIdentity\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\r\n\x05label\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\x19\n\x11serves_on_request\x18\x04 \x01(\x08\"c\n\x05State\x12$\n\x08keyrings\x18\x01 \x03(\x0b\x32\x12.epaup.v1.Envelope\x12\"\n\x05heads\x18\x02 \x03(\x0b\x32\x13.epaup.v1.NamedHead\x12\x10\n\x08has_more\x18\x03 \x01(\x08\"K\n\tNamedHead\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x03 \x01(\x0c\"\x1f\n\x0fVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"R\n\x0bVersionList\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12#\n\x08versions\x18\x02 \x03(\x0b\x32\x11.epaup.v1.Version\"\x8d\x01\n\x07Version\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x10\n\x08standing\x18\x03 \x01(\x08\x12\x0b\n\x03ran\x18\x04 \x01(\x08\x12\x0f\n\x07refused\x18\x05 \x01(\x08\x12\x0e\n\x06pinned\x18\x06 \x01(\x08\x12\x0f\n\x07retired\x18\x07 \x01(\x08\"\x1e\n\x0ePrepareRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x9c\x01\n\x08Prepared\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12$\n\tfallbacks\x18\x02 \x03(\x0b\x32\x11.epaup.v1.Version\x12\x15\n\rmay_be_behind\x18\x03 \x01(\x08\x12\x11\n\trecovered\x18\x04 \x01(\x08\x12 \n\x06undone\x18\x05 \x01(\x0b\x32\x10.epaup.v1.Undone\"[\n\x06Undone\x12)\n\twithdrawn\x18\x01 \x03(\x0b\x32\x16.epaup.v1.VersionRange\x12\x12\n\ndeleted_at\x18\x02 \x01(\x04\x12\x12\n\nretired_at\x18\x03 \x01(\x04\";\n\nPinRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0e\n\x06pinned\x18\x03 \x01(\x08\"\r\n\x0bPinResponse\"+\n\x0bHoldRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\"\x0e\n\x0cHoldResponse\"0\n\x10GetRecordRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\"#\n\x11GetRecordResponse\x12\x0e\n\x06record\x18\x01 \x01(\x0c\"V\n\x0c\x46\x65tchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x1a\n\x03way\x18\x04 \x01(\x0e\x32\r.epaup.v1.Way\"#\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04link\x18\x02 \x01(\t\"\xe0\x02\n\nNameReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x1e\n\x05phase\x18\x03 \x01(\x0e\x32\x0f.epaup.v1.Phase\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x1f\n\x04live\x18\x05 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12!\n\x05\x61head\x18\x06 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x15\n\rfetched_bytes\x18\x07 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x08 \x01(\t\x12\x13\n\x0b\x65ngine_name\x18\t \x01(\t\x12\x17\n\x0f\x64\x61maged_records\x18\n \x03(\t\x12#\n\x08\x66\x65tching\x18\x0b \x01(\x0b\x32\x11.epaup.v1.Pointer\x12\x0f\n\x07held_at\x18\x0c \x01(\x04\x12\x10\n\x08untested\x18\r \x01(\x08\x12!\n\x06\x63\x61nary\x18\x0e \x01(\x0b\x32\x11.epaup.v1.Pointer\"\x8c\x01\n\rReportRequest\x12,\n\x08receiver\x18\x01 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\x12%\n\x07reports\x18\x02 \x03(\x0b\x32\x14.epaup.v1.NameReport\x12&\n\x07keyring\x18\x03 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\"\x10\n\x0eReportResponse\"]\n\rUploadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x06recipe\x18\x02 \x01(\x0b\x32\x10.epaup.v1.Recipe\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"\x10\n\x0eUploadResponse\"-\n\x0fUploadedRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\" \n\x10UploadedResponse\x12\x0c\n\x04size\x18\x01 \x01(\x04\"q\n\rCommitRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08previous\x18\x02 \x01(\t\x12 \n\x04head\x18\x03 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x04 \x01(\x0c\x12\x0e\n\x06verify\x18\x05 \x01(\x08\"#\n\x0e\x43ommitResponse\x12\x11\n\tfollowers\x18\x01 \x03(\t\"\x1d\n\rStatusRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"Z\n\x0b\x46leetStatus\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12+\n\treceivers\x18\x02 \x03(\x0b\x32\x18.epaup.v1.ReceiverStatus\"\xc4\x01\n\x0eReceiverStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\tconnected\x18\x03 \x01(\x08\x12\x10\n\x08patterns\x18\x04 \x03(\t\x12%\n\x07reports\x18\x05 \x03(\x0b\x32\x14.epaup.v1.AgedReport\x12&\n\x07keyring\x18\x06 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\x12\x10\n\x08instance\x18\x07 \x01(\t\x12\x11\n\treturning\x18\x08 \x01(\x08\"G\n\nAgedReport\x12$\n\x06report\x18\x01 \x01(\x0b\x32\x14.epaup.v1.NameReport\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\">\n\x0eHistoryRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x0f\n\x07version\x18\x03 \x01(\x04*5\n\x03Way\x12\x0e\n\nWAY_STREAM\x10\x00\x12\x0e\n\nWAY_DIRECT\x10\x01\x12\x0e\n\nWAY_MIRROR\x10\x02*\xbb\x01\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_FETCHING\x10\x01\x12\x12\n\x0ePHASE_VERIFIED\x10\x02\x12\x0e\n\nPHASE_LIVE\x10\x03\x12\x11\n\rPHASE_REFUSED\x10\x04\x12\x11\n\rPHASE_FAILING\x10\x05\x12\x11\n\rPHASE_RETIRED\x10\x06\x12\x14\n\x10PHASE_OTHER_BASE\x10\x07\x12\x14\n\x10PHASE_ON_REQUEST\x10\x08\x32\xfc\x06\n\x0bTransmitter\x12.\n\x04List\x12\x15.epaup.v1.ListRequest\x1a\x0f.epaup.v1.State\x12\x32\n\x05Watch\x12\x16.epaup.v1.WatchRequest\x1a\x0f.epaup.v1.State0\x01\x12\x34\n\x07History\x12\x18.epaup.v1.HistoryRequest\x1a\x0f.epaup.v1.State\x12<\n\x08Versions\x12\x19.epaup.v1.VersionsRequest\x1a\x15.epaup.v1.VersionList\x12\x44\n\tGetRecord\x12\x1a.epaup.v1.GetRecordRequest\x1a\x1b.epaup.v1.GetRecordResponse\x12\x32\n\x05\x46\x65tch\x12\x16.epaup.v1.FetchRequest\x1a\x0f.epaup.v1.Chunk0\x01\x12\x37\n\x04Hold\x12\x15.epaup.v1.HoldRequest\x1a\x16.epaup.v1.HoldResponse0\x01\x12;\n\x06Report\x12\x17.epaup.v1.ReportRequest\x1a\x18.epaup.v1.ReportResponse\x12\x37\n\x07Prepare\x12\x18.epaup.v1.PrepareRequest\x1a\x12.epaup.v1.Prepared\x12=\n\x06Upload\x12\x17.epaup.v1.UploadRequest\x1a\x18.epaup.v1.UploadResponse(\x01\x12\x41\n\x08Uploaded\x12\x19.epaup.v1.UploadedRequest\x1a\x1a.epaup.v1.UploadedResponse\x12;\n\x06\x43ommit\x12\x17.epaup.v1.CommitRequest\x1a\x18.epaup.v1.CommitResponse\x12\x32\n\x03Pin\x12\x14.epaup.v1.PinRequest\x1a\x15.epaup.v1.PinResponse\x12\x38\n\x06Status\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus\x12?\n\x0bWatchStatus\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'epaup_proto.v1.transmitter_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WAY']._serialized_start=2578
-  _globals['_WAY']._serialized_end=2631
-  _globals['_PHASE']._serialized_start=2634
-  _globals['_PHASE']._serialized_end=2821
+  _globals['_WAY']._serialized_start=2706
+  _globals['_WAY']._serialized_end=2759
+  _globals['_PHASE']._serialized_start=2762
+  _globals['_PHASE']._serialized_end=2949
   _globals['_LISTREQUEST']._serialized_start=104
   _globals['_LISTREQUEST']._serialized_end=135
   _globals['_WATCHREQUEST']._serialized_start=137
@@ -55,52 +55,54 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VERSION']._serialized_end=750
   _globals['_PREPAREREQUEST']._serialized_start=752
   _globals['_PREPAREREQUEST']._serialized_end=782
-  _globals['_PREPARED']._serialized_start=784
-  _globals['_PREPARED']._serialized_end=906
-  _globals['_PINREQUEST']._serialized_start=908
-  _globals['_PINREQUEST']._serialized_end=967
-  _globals['_PINRESPONSE']._serialized_start=969
-  _globals['_PINRESPONSE']._serialized_end=982
-  _globals['_HOLDREQUEST']._serialized_start=984
-  _globals['_HOLDREQUEST']._serialized_end=1027
-  _globals['_HOLDRESPONSE']._serialized_start=1029
-  _globals['_HOLDRESPONSE']._serialized_end=1043
-  _globals['_GETRECORDREQUEST']._serialized_start=1045
-  _globals['_GETRECORDREQUEST']._serialized_end=1093
-  _globals['_GETRECORDRESPONSE']._serialized_start=1095
-  _globals['_GETRECORDRESPONSE']._serialized_end=1130
-  _globals['_FETCHREQUEST']._serialized_start=1132
-  _globals['_FETCHREQUEST']._serialized_end=1218
-  _globals['_CHUNK']._serialized_start=1220
-  _globals['_CHUNK']._serialized_end=1255
-  _globals['_NAMEREPORT']._serialized_start=1258
-  _globals['_NAMEREPORT']._serialized_end=1610
-  _globals['_REPORTREQUEST']._serialized_start=1613
-  _globals['_REPORTREQUEST']._serialized_end=1753
-  _globals['_REPORTRESPONSE']._serialized_start=1755
-  _globals['_REPORTRESPONSE']._serialized_end=1771
-  _globals['_UPLOADREQUEST']._serialized_start=1773
-  _globals['_UPLOADREQUEST']._serialized_end=1866
-  _globals['_UPLOADRESPONSE']._serialized_start=1868
-  _globals['_UPLOADRESPONSE']._serialized_end=1884
-  _globals['_UPLOADEDREQUEST']._serialized_start=1886
-  _globals['_UPLOADEDREQUEST']._serialized_end=1931
-  _globals['_UPLOADEDRESPONSE']._serialized_start=1933
-  _globals['_UPLOADEDRESPONSE']._serialized_end=1965
-  _globals['_COMMITREQUEST']._serialized_start=1967
-  _globals['_COMMITREQUEST']._serialized_end=2080
-  _globals['_COMMITRESPONSE']._serialized_start=2082
-  _globals['_COMMITRESPONSE']._serialized_end=2117
-  _globals['_STATUSREQUEST']._serialized_start=2119
-  _globals['_STATUSREQUEST']._serialized_end=2148
-  _globals['_FLEETSTATUS']._serialized_start=2150
-  _globals['_FLEETSTATUS']._serialized_end=2240
-  _globals['_RECEIVERSTATUS']._serialized_start=2243
-  _globals['_RECEIVERSTATUS']._serialized_end=2439
-  _globals['_AGEDREPORT']._serialized_start=2441
-  _globals['_AGEDREPORT']._serialized_end=2512
-  _globals['_HISTORYREQUEST']._serialized_start=2514
-  _globals['_HISTORYREQUEST']._serialized_end=2576
-  _globals['_TRANSMITTER']._serialized_start=2824
-  _globals['_TRANSMITTER']._serialized_end=3716
+  _globals['_PREPARED']._serialized_start=785
+  _globals['_PREPARED']._serialized_end=941
+  _globals['_UNDONE']._serialized_start=943
+  _globals['_UNDONE']._serialized_end=1034
+  _globals['_PINREQUEST']._serialized_start=1036
+  _globals['_PINREQUEST']._serialized_end=1095
+  _globals['_PINRESPONSE']._serialized_start=1097
+  _globals['_PINRESPONSE']._serialized_end=1110
+  _globals['_HOLDREQUEST']._serialized_start=1112
+  _globals['_HOLDREQUEST']._serialized_end=1155
+  _globals['_HOLDRESPONSE']._serialized_start=1157
+  _globals['_HOLDRESPONSE']._serialized_end=1171
+  _globals['_GETRECORDREQUEST']._serialized_start=1173
+  _globals['_GETRECORDREQUEST']._serialized_end=1221
+  _globals['_GETRECORDRESPONSE']._serialized_start=1223
+  _globals['_GETRECORDRESPONSE']._serialized_end=1258
+  _globals['_FETCHREQUEST']._serialized_start=1260
+  _globals['_FETCHREQUEST']._serialized_end=1346
+  _globals['_CHUNK']._serialized_start=1348
+  _globals['_CHUNK']._serialized_end=1383
+  _globals['_NAMEREPORT']._serialized_start=1386
+  _globals['_NAMEREPORT']._serialized_end=1738
+  _globals['_REPORTREQUEST']._serialized_start=1741
+  _globals['_REPORTREQUEST']._serialized_end=1881
+  _globals['_REPORTRESPONSE']._serialized_start=1883
+  _globals['_REPORTRESPONSE']._serialized_end=1899
+  _globals['_UPLOADREQUEST']._serialized_start=1901
+  _globals['_UPLOADREQUEST']._serialized_end=1994
+  _globals['_UPLOADRESPONSE']._serialized_start=1996
+  _globals['_UPLOADRESPONSE']._serialized_end=2012
+  _globals['_UPLOADEDREQUEST']._serialized_start=2014
+  _globals['_UPLOADEDREQUEST']._serialized_end=2059
+  _globals['_UPLOADEDRESPONSE']._serialized_start=2061
+  _globals['_UPLOADEDRESPONSE']._serialized_end=2093
+  _globals['_COMMITREQUEST']._serialized_start=2095
+  _globals['_COMMITREQUEST']._serialized_end=2208
+  _globals['_COMMITRESPONSE']._serialized_start=2210
+  _globals['_COMMITRESPONSE']._serialized_end=2245
+  _globals['_STATUSREQUEST']._serialized_start=2247
+  _globals['_STATUSREQUEST']._serialized_end=2276
+  _globals['_FLEETSTATUS']._serialized_start=2278
+  _globals['_FLEETSTATUS']._serialized_end=2368
+  _globals['_RECEIVERSTATUS']._serialized_start=2371
+  _globals['_RECEIVERSTATUS']._serialized_end=2567
+  _globals['_AGEDREPORT']._serialized_start=2569
+  _globals['_AGEDREPORT']._serialized_end=2640
+  _globals['_HISTORYREQUEST']._serialized_start=2642
+  _globals['_HISTORYREQUEST']._serialized_end=2704
+  _globals['_TRANSMITTER']._serialized_start=2952
+  _globals['_TRANSMITTER']._serialized_end=3844
 # @@protoc_insertion_point(module_scope)

@@ -309,6 +309,7 @@ class Prepared(google.protobuf.message.Message):
     FALLBACKS_FIELD_NUMBER: builtins.int
     MAY_BE_BEHIND_FIELD_NUMBER: builtins.int
     RECOVERED_FIELD_NUMBER: builtins.int
+    UNDONE_FIELD_NUMBER: builtins.int
     may_be_behind: builtins.bool
     """The catalog may have lost heads of this name: it is from a backup, or a receiver is ahead."""
     recovered: builtins.bool
@@ -321,6 +322,10 @@ class Prepared(google.protobuf.message.Message):
     def fallbacks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Version]:
         """The two that are best to fall back to."""
 
+    @property
+    def undone(self) -> global___Undone:
+        """By the name's whole history, which its current head may not carry."""
+
     def __init__(
         self,
         *,
@@ -328,11 +333,36 @@ class Prepared(google.protobuf.message.Message):
         fallbacks: collections.abc.Iterable[global___Version] | None = ...,
         may_be_behind: builtins.bool = ...,
         recovered: builtins.bool = ...,
+        undone: global___Undone | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["state", b"state"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fallbacks", b"fallbacks", "may_be_behind", b"may_be_behind", "recovered", b"recovered", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["state", b"state", "undone", b"undone"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fallbacks", b"fallbacks", "may_be_behind", b"may_be_behind", "recovered", b"recovered", "state", b"state", "undone", b"undone"]) -> None: ...
 
 global___Prepared = Prepared
+
+@typing.final
+class Undone(google.protobuf.message.Message):
+    """As in Head."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WITHDRAWN_FIELD_NUMBER: builtins.int
+    DELETED_AT_FIELD_NUMBER: builtins.int
+    RETIRED_AT_FIELD_NUMBER: builtins.int
+    deleted_at: builtins.int
+    retired_at: builtins.int
+    @property
+    def withdrawn(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[epaup_proto.v1.trust_pb2.VersionRange]: ...
+    def __init__(
+        self,
+        *,
+        withdrawn: collections.abc.Iterable[epaup_proto.v1.trust_pb2.VersionRange] | None = ...,
+        deleted_at: builtins.int = ...,
+        retired_at: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deleted_at", b"deleted_at", "retired_at", b"retired_at", "withdrawn", b"withdrawn"]) -> None: ...
+
+global___Undone = Undone
 
 @typing.final
 class PinRequest(google.protobuf.message.Message):

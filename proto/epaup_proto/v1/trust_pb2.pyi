@@ -231,6 +231,7 @@ class Head(google.protobuf.message.Message):
     DELETED_AT_FIELD_NUMBER: builtins.int
     RETIRED_AT_FIELD_NUMBER: builtins.int
     CANARY_OF_REQUESTS_FIELD_NUMBER: builtins.int
+    STABLE_LIFETIME_FIELD_NUMBER: builtins.int
     fleet: builtins.str
     name: builtins.str
     sequence: builtins.int
@@ -249,11 +250,15 @@ class Head(google.protobuf.message.Message):
     deleted_at: builtins.int
     """The sequence of the last deletion. Versions below it are withdrawn, and their weights erased."""
     retired_at: builtins.int
-    """The sequence of the last retirement. No one falls back to a version below it unasked."""
+    """Versions below it were retired, and are not served unasked. It is the sequence of the last
+    retirement, or the version that a rollback has brought back since.
+    """
     canary_of_requests: builtins.bool
     """Every receiver runs both releases, and gives the canary its share of the requests. The lot is
     drawn as for `canary_share`, with the request's session in place of the receiver's id.
     """
+    stable_lifetime: builtins.int
+    """Under a canary: the seconds for which the stable version's own head held. Zero: for ever."""
     @property
     def stable(self) -> epaup_proto.v1.release_pb2.Pointer:
         """Absent: the name is retired."""
@@ -279,6 +284,7 @@ class Head(google.protobuf.message.Message):
     @property
     def withdrawn(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___VersionRange]:
         """From format 3 on, each head carries these three forward, so that the newest head is enough.
+        They never cover a version that the head names.
         Versions that a rollback has undone, ascending. No one serves them, however they are asked for.
         """
 
@@ -303,9 +309,10 @@ class Head(google.protobuf.message.Message):
         deleted_at: builtins.int = ...,
         retired_at: builtins.int = ...,
         canary_of_requests: builtins.bool = ...,
+        stable_lifetime: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["canary", b"canary", "fallback", b"fallback", "stable", b"stable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "canary", b"canary", "canary_labels", b"canary_labels", "canary_of_requests", b"canary_of_requests", "canary_share", b"canary_share", "deleted_at", b"deleted_at", "expires_at", b"expires_at", "fallback", b"fallback", "fleet", b"fleet", "labels", b"labels", "name", b"name", "reason", b"reason", "retired_at", b"retired_at", "sequence", b"sequence", "signed_at", b"signed_at", "stable", b"stable", "vouched", b"vouched", "withdrawn", b"withdrawn"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "canary", b"canary", "canary_labels", b"canary_labels", "canary_of_requests", b"canary_of_requests", "canary_share", b"canary_share", "deleted_at", b"deleted_at", "expires_at", b"expires_at", "fallback", b"fallback", "fleet", b"fleet", "labels", b"labels", "name", b"name", "reason", b"reason", "retired_at", b"retired_at", "sequence", b"sequence", "signed_at", b"signed_at", "stable", b"stable", "stable_lifetime", b"stable_lifetime", "vouched", b"vouched", "withdrawn", b"withdrawn"]) -> None: ...
 
 global___Head = Head
 

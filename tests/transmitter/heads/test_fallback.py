@@ -96,11 +96,13 @@ def test_what_was_rolled_back_or_retired_is_no_fallback(trainer):
     assert trainer.head().fallback_version is None
 
 
-def test_a_rollback_to_a_refused_version_leaves_the_fleet_something_to_serve(trainer):
+def test_a_rollback_to_a_refused_version_must_leave_the_fleet_something_to_serve(trainer):
     report(refuses=trainer.step().version)
     report(runs=trainer.step().version)
-    assert trainer.rollback("a", to=1).fallback_version == 2
-    assert trainer.rollback("a").version == 2
+    with pytest.raises(InputError, match="refused and never ran"):
+        trainer.rollback("a", to=1)
+    assert trainer.publish("a@1", "a").version == 3
+    assert trainer.head().fallback_version == 2
 
 
 def test_a_revoked_keys_stable_under_a_canary_never_comes_back(trainer, tmp_path):

@@ -54,14 +54,12 @@ def rolled_back(session: Session, to: int | None) -> Target:
     current = session.current
     _, kept = session.versions()
     chosen = _version_before(current, kept) if to is None else find_version(kept, current.name, to)
-    # The version that is being left is no fallback, unless nothing else is known to run.
     fallbacks = [v for v in best_before(kept, chosen.number) if not v.reported.retired]
-    if not chosen.reported.ran and not any(version.reported.ran for version in fallbacks):
-        fallbacks[:0] = [version for version in current.fallbacks if version.reported.ran]
+    _check_fleet_survives(current, chosen, fallbacks)
     session.build_on(replace(current, fallbacks=fallbacks))
     return Target(
         chosen.pointer,
-        lifetime=current.target.lifetime,
+        lifetime=current.without_canary.lifetime,
         labels=chosen.labels,
         action=Action.ACTION_ROLLBACK,
     )
@@ -99,19 +97,29 @@ def set_pin(signer: Signer, name_at_version: str, pinned: bool) -> None:
     retry(lambda: signer.locator.origin().pin(request), RETRY_SECONDS)
 
 
+def _check_fleet_survives(
+    current: CurrentHead, chosen: KeptVersion, fallbacks: Sequence[KeptVersion]
+) -> None:
+    """A rollback withdraws what is newer at once, whether or not its own version will run."""
+    if not chosen.reported.refused or any(v.reported.ran for v in [chosen, *fallbacks]):
+        return
+    if any(v.reported.ran and v.number > chosen.number for v in current.fallbacks):
+        label = f"{current.name}@{chosen.number}"
+        raise InputError(
+            f"{label} was refused and never ran, so going back to it could leave nothing to serve",
+            f"try it with `epaup-tx publish {label} --name {current.name} --wait`, "
+            "which leaves what runs if it is refused again",
+        )
+
+
 def _version_before(current: CurrentHead, kept: Sequence[KeptVersion]) -> KeptVersion:
     """The stable version under a canary, or else the last one that really ran."""
-    by_number = {version.number: version for version in kept}
     number = math.inf
     if current.head and current.head.stable:
         number = current.head.stable.version
-        stable = by_number.get(current.head.stable.version)
-        fallback = by_number.get(current.head.body.fallback.version)
+        stable = next((version for version in kept if version.number == number), None)
         if stable and current.head.canary:
             return stable
-        # After `rollback --to` a version that is refused, the fleet runs a later one.
-        if stable and not stable.reported.ran and fallback and fallback.number > number:
-            return fallback
     earlier = best_before(kept, number)
     if not earlier:
         raise NotFoundError(

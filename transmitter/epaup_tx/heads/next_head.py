@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from epaup.errors import TrustError
+from epaup.formats.messages import parse
 from epaup.limits import LIMITS
 from epaup.names import digest_of
 from epaup.store import judge_head
@@ -14,7 +15,6 @@ from epaup.trust.rules import (
     RECOVER,
     TrustedHead,
     TrustedKeyring,
-    claimed_sequence,
     highest,
     signer,
     verify_head,
@@ -23,6 +23,7 @@ from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.transmitter_pb2 import Prepared
 from epaup_proto.v1.trust_pb2 import Action, Head, Ledger
 from epaup_tx.heads.versions import KeptVersion, trusted_versions
+from epaup_tx.storage.withdrawals import Withdrawals
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,9 @@ class CurrentHead:
     """The best first."""
     may_be_behind: bool = False
     """The fleet may have gone further than this head, and then does not accept it."""
+    withdrawals: Withdrawals = field(default_factory=Withdrawals)
+    claimed: Head = field(default_factory=Head)
+    """What the transmitter's current head says, verified or not."""
 
     @property
     def target(self) -> Target:
@@ -71,6 +75,15 @@ class CurrentHead:
             canary_labels=dict(body.canary_labels),
         )
 
+    @property
+    def without_canary(self) -> Target:
+        """The stable version alone, with the lifetime that it had before any canary."""
+        now = self.target
+        if self.head is None or now.canary is None:
+            return now
+        lifetime = self.head.body.stable_lifetime or None
+        return replace(now, canary=None, canary_share=0.0, canary_labels={}, lifetime=lifetime)
+
     def sign(self, target: Target, key: PrivateKey) -> TrustedHead:
         """The next head. It is checked as a receiver would, so a wrong key fails here."""
         now = time.time()
@@ -83,20 +96,30 @@ class CurrentHead:
             canary_share=target.canary_share,
             signed_at=int(now),
             expires_at=math.ceil(now + target.lifetime) if target.lifetime else 0,
-            fallback=self._fallback_for(target),
             action=target.action,
             reason=target.reason,
             labels=target.labels,
             canary_labels=target.canary_labels,
             vouched=target.vouched,
         )
+        if target.canary:
+            body.stable_lifetime = math.ceil(self.without_canary.lifetime or 0)
+        fallback = self._fallback_for(target, self.withdrawals.after(self.claimed, body))
+        if fallback:
+            body.fallback.CopyFrom(fallback)
+        undone = self.withdrawals.after(self.claimed, body).message()
+        body.withdrawn.extend(undone.withdrawn)
+        body.deleted_at = undone.deleted_at
+        body.retired_at = undone.retired_at
         envelope = sign(HEAD_TYPE, body.SerializeToString(deterministic=True), key)
         return verify_head(self.keyring, self.name, envelope)
 
-    def _fallback_for(self, target: Target) -> Pointer | None:
+    def _fallback_for(self, target: Target, withdrawals: Withdrawals) -> Pointer | None:
         if target.stable is None:
             return None
         for version in self.fallbacks:
+            if withdrawals.covers(version.number):
+                continue
             if target.canary or version.pointer != target.stable:
                 return version.pointer
         return None
@@ -124,14 +147,16 @@ def current_head(
     may_be_behind = prepared.may_be_behind
     head = None
     previous = ""
+    claimed = Head()
     if prepared.state.heads:
         envelope = prepared.state.heads[0].head
         previous = digest_of(envelope.payload)
+        claimed = parse(Head, envelope.payload)
         if keyring.allows(signer(envelope), name):
             head = judge_head(keyring, name, envelope, memory, None)
         # Numbering goes on from a revoked key's head too, unless that key set out to exhaust it.
-        if head or not is_exhausted(claimed_sequence(envelope)):
-            reached = max(reached, claimed_sequence(envelope))
+        if head or not is_exhausted(claimed.sequence):
+            reached = max(reached, claimed.sequence)
         else:
             may_be_behind = True
     elif floor and prepared.recovered:
@@ -148,4 +173,6 @@ def current_head(
         next_sequence=sequence_above(reached) if may_be_behind else reached + 1,
         fallbacks=trusted_versions(keyring, name, prepared.fallbacks),
         may_be_behind=may_be_behind,
+        withdrawals=Withdrawals.of(prepared.undone, head.body if head else Head()),
+        claimed=claimed,
     )

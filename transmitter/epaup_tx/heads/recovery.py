@@ -23,9 +23,10 @@ from epaup_proto.v1.transmitter_pb2 import FleetStatus
 from epaup_proto.v1.trust_pb2 import Action, Ledger
 from epaup_tx.heads.next_head import CurrentHead, Target, current_head, sequence_above
 from epaup_tx.heads.session import Session, Signer
-from epaup_tx.heads.versions import trusted_versions
+from epaup_tx.heads.versions import best_before, trusted_versions
 from epaup_tx.storage.catalog import writing
 from epaup_tx.storage.restores import witnessed_writing
+from epaup_tx.storage.withdrawals import Withdrawals
 
 if TYPE_CHECKING:
     from epaup_tx.storage.repository import Repository
@@ -88,12 +89,17 @@ def _sign_above(
     session: Session, repository: Repository, current: CurrentHead, shown: TrustedHead | None
 ) -> Recovered:
     reached = max(current.next_sequence - 1, shown.body.sequence if shown else 0)
-    session.build_on(replace(current, next_sequence=sequence_above(reached)))
-    last = current.head or shown
-    if last and last.is_deletion:
+    current = replace(current, next_sequence=sequence_above(reached))
+    ahead = shown if shown and shown.body.sequence > current.claimed.sequence else None
+    if ahead:
+        withdrawals = Withdrawals.of(current.withdrawals.message(), ahead.body)
+        current = replace(current, withdrawals=withdrawals)
+    session.build_on(current)
+    last = ahead or current.head or shown
+    if last and last.has_deleted(current.claimed.sequence):
         target = Target(None, action=Action.ACTION_DELETE)
     else:
-        target = replace(_still_trusted(repository, current), action=Action.ACTION_RECOVER)
+        target = replace(_still_in_service(repository, current), action=Action.ACTION_RECOVER)
     head = session.sign(target)
     session.commit(head)
     furthest = max(filter(None, [shown, current.head]), key=_sequence_of, default=head)
@@ -109,17 +115,26 @@ def _sequence_of(head: TrustedHead) -> int:
     return head.body.sequence
 
 
-def _still_trusted(repository: Repository, current: CurrentHead) -> Target:
-    """The catalog's target, without what a key that has been revoked since had introduced."""
+def _still_in_service(repository: Repository, current: CurrentHead) -> Target:
+    """The catalog's target, without what has been revoked, rolled back or retired since."""
     if current.head is None or current.head.stable is None:
         return Target(None)
     offered = repository.versions(current.name).versions
-    trusted = {v.number for v in trusted_versions(current.keyring, current.name, offered)}
-    if current.head.stable.version not in trusted:
+    trusted = trusted_versions(current.keyring, current.name, offered)
+    stable = current.head.stable.version
+    if all(version.number != stable for version in trusted):
         return Target(None)
-    if current.head.canary and current.head.canary.version not in trusted:
-        return replace(current.target, canary=None, canary_share=0.0, canary_labels={})
-    return current.target
+    undone = current.withdrawals
+    usable = [v for v in trusted if not undone.covers(v.number) and v.number >= undone.retired_at]
+    pointers = [version.pointer for version in usable]
+    if all(pointer in pointers for pointer in current.head.pointers):
+        return current.target
+    if current.head.stable in pointers:
+        return current.without_canary
+    earlier = best_before(usable, stable)
+    if not earlier:
+        return Target(None)
+    return replace(current.without_canary, stable=earlier[0].pointer, labels=earlier[0].labels)
 
 
 def _missed_keyrings(

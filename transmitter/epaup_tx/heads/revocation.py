@@ -170,4 +170,4 @@ def _only_others(
         stable = next((version for version in others if version.pointer == head.fallback), None)
     if stable is None:
         return Target(None)
-    return Target(stable.pointer, lifetime=current.target.lifetime, labels=stable.labels)
+    return Target(stable.pointer, lifetime=current.without_canary.lifetime, labels=stable.labels)

@@ -12,8 +12,8 @@ from epaup.formats.release import Release, blob_id, blob_size, route_recipe
 from epaup.limits import LIMITS
 from epaup.names import NameFilter
 from epaup.trust.rules import TrustedHead, TrustedKeyring, open_keyring
-from epaup_proto.v1.transmitter_pb2 import NamedHead
-from epaup_proto.v1.trust_pb2 import Envelope, Ledger
+from epaup_proto.v1.transmitter_pb2 import NamedHead, Undone
+from epaup_proto.v1.trust_pb2 import Envelope, Head, Ledger
 from epaup_tx.defaults import KEEP_VERSIONS
 from epaup_tx.storage.access import Grant, Tls
 from epaup_tx.storage.database.base import Database, upsert
@@ -29,6 +29,7 @@ from epaup_tx.storage.schema import (
     versions,
 )
 from epaup_tx.storage.versions import Versions
+from epaup_tx.storage.withdrawals import FEW_SPANS, Withdrawals
 
 CHANGED = "catalog"
 """The topic that each write announces."""
@@ -53,6 +54,7 @@ _CHANGED = sql.select(names.c.name, names.c.head, names.c.state, names.c.change)
 )
 _NAMED = _CHANGED.where(names.c.name.in_(sql.bindparam("names", expanding=True)))
 _FLOORS = sql.select(names.c.floors).where(names.c.name == _NAME)
+_PAST = sql.select(names.c.head, names.c.undone).where(names.c.name == _NAME)
 _HISTORY = sql.select(heads.c.head).where(heads.c.name == _NAME).order_by(heads.c.change.desc())
 _ADD_HEAD = heads.insert()
 _RECORD = sql.select(records.c.data).where(records.c.name == _NAME, records.c.digest == _DIGEST)
@@ -201,6 +203,14 @@ class Catalog:
         stored = self.connection.scalar(_FLOORS, {"name": name})
         return Ledger.FromString(stored or b"").floors
 
+    def undone(self, name: str) -> Undone:
+        """Once the list is long, versions that have been collected are withdrawn to shorten it."""
+        withdrawals = Withdrawals.of(self._past(name)[1])
+        if len(withdrawals.spans) > FEW_SPANS:
+            kept = [version for version, _ in self.versions.records(name)]
+            withdrawals = withdrawals.shortened(FEW_SPANS, sparing=kept)
+        return withdrawals.message()
+
     def history(self, name: str, limit: int | None) -> list[NamedHead]:
         found = self.connection.scalars(_HISTORY.limit(limit), {"name": name})
         return [NamedHead(name=name, head=Envelope.FromString(head)) for head in found]
@@ -211,8 +221,14 @@ class Catalog:
             for table in (heads, records, versions, damaged_blobs):
                 self.connection.execute(table.delete().where(table.c.name == name))
         row = {"name": name, "head": head.envelope.SerializeToString(), "change": self.change}
-        stored_floors = Ledger(floors=floors).SerializeToString()
-        upsert(self.connection, names, [row | {"floors": stored_floors, "state": state_of(head)}])
+        previous, undone = self._past(name)
+        undone = Withdrawals.of(undone, head.body).after(previous, head.body).message()
+        facts = {
+            "floors": Ledger(floors=floors).SerializeToString(),
+            "state": state_of(head),
+            "undone": undone.SerializeToString(),
+        }
+        upsert(self.connection, names, [row | facts])
         self.connection.execute(_ADD_HEAD, row | {"stable": head.body.stable.record})
         for pointer in head.pointers:
             if pointer.version == head.body.sequence:
@@ -305,6 +321,11 @@ class Catalog:
     def close_for_good(self) -> None:
         """Refuse every later write, such as from a process that has yet to learn of a move."""
         self.connection.execute(meta.update().values(last_change=-1 - meta.c.last_change))
+
+    def _past(self, name: str) -> tuple[Head, Undone]:
+        """The current head, and what is undone as of it. Both are empty for a new name."""
+        head, undone = self.connection.execute(_PAST, {"name": name}).first() or (b"", b"")
+        return Head.FromString(Envelope.FromString(head).payload), Undone.FromString(undone)
 
     def _access_changed(self) -> None:
         self.connection.execute(meta.update().values(access_change=self.change))

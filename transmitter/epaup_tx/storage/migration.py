@@ -11,6 +11,7 @@ from epaup_tx.storage import schema
 from epaup_tx.storage.catalog import Catalog, state_of
 from epaup_tx.storage.database.base import Database
 from epaup_tx.storage.schema import CATALOG_FORMAT
+from epaup_tx.storage.withdrawals import Withdrawals
 
 # The first makes a format 1 server that is still running fail, so it cannot write half of a change.
 _FROM_FORMAT_1 = [
@@ -33,8 +34,10 @@ def prepare_tables(database: Database) -> None:
         if found is None:
             schema.metadata.create_all(connection)
             connection.execute(schema.meta.insert().values((CATALOG_FORMAT, 0, 0)))
-        elif found == 1:
+        if found == 1:
             _upgrade_from_format_1(database, connection)
+        if found in (1, 2):
+            _upgrade_from_format_2(database, connection)
 
 
 def _stored_format(database: Database, connection: sql.Connection) -> int | None:
@@ -64,7 +67,31 @@ def _upgrade_from_format_1(database: Database, connection: sql.Connection) -> No
     # Format 1 did not store `serve --keep`. Until a server starts, all that is there is kept.
     counts = sql.select(sql.func.count()).select_from(schema.versions).group_by("name")
     catalog.set_keep(max([KEEP_VERSIONS, *connection.scalars(counts)]), is_guess=True)
+
+
+def _upgrade_from_format_2(database: Database, connection: sql.Connection) -> None:
+    prefix = f"{database.schema}." if database.schema else ""
+    binary = sql.LargeBinary().compile(connection.dialect)
+    empty = "x''" if connection.dialect.name == "sqlite" else "''"
+    connection.exec_driver_sql(
+        f"ALTER TABLE {prefix}names ADD COLUMN undone {binary} NOT NULL DEFAULT {empty}"
+    )
+    catalog = Catalog(connection)
+    for name in connection.scalars(sql.select(schema.names.c.name)).all():
+        _note_withdrawals(catalog, name)
     connection.execute(schema.meta.update().values(format=CATALOG_FORMAT))
+
+
+def _note_withdrawals(catalog: Catalog, name: str) -> None:
+    history = [Head.FromString(named.head.payload) for named in catalog.history(name, None)]
+    withdrawals = Withdrawals()
+    previous = history[-1]
+    for head in reversed(history):
+        head.ClearField("fallback")  # Format 2's could be a version that had been rolled back.
+        withdrawals = withdrawals.after(previous, head)
+        previous = head
+    row = schema.names.update().where(schema.names.c.name == name)
+    catalog.connection.execute(row.values(undone=withdrawals.message().SerializeToString()))
 
 
 def _describe_records(catalog: Catalog, name: str) -> None:

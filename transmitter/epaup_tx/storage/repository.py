@@ -128,14 +128,14 @@ class Repository:
             heads = catalog.current([name], with_deleted=True)
             current = heads[0].head if heads else Envelope()
             keyring = catalog.keyring()
-            fallback = Head.FromString(current.payload).fallback.version
             restore = catalog.last_restore()
             return pb.Prepared(
                 state=pb.State(heads=heads, keyrings=keyring.line.keyrings),
-                fallbacks=catalog.versions.fallbacks(name, keyring.signers(name), fallback),
+                fallbacks=catalog.versions.fallbacks(name, keyring.signers(name)),
                 may_be_behind=catalog.is_as_restored(name, restore)
                 or _is_overtaken(catalog, keyring, name, current),
                 recovered=restore.is_recovered,
+                undone=catalog.undone(name),
             )
 
     def upload(self, name: str, recipe: Recipe, blob: Path) -> None:

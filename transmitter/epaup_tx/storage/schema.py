@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, LargeBinary, Table, Text
 
-CATALOG_FORMAT = 2
+CATALOG_FORMAT = 3
 
 metadata = sql.MetaData()
 
@@ -27,8 +27,16 @@ tokens = _table(
     "tokens", 1, hash=Text, role=Text, names=Text, label=Text, created_at=Double, revoked=Boolean
 )
 # `state` is serving, retired or deleted. A deleted name keeps its row, so its floors still hold.
+# `undone` is a serialised Undone.
 names = _table(
-    "names", 1, name=Text, head=LargeBinary, floors=LargeBinary, change=BigInteger, state=Text
+    "names",
+    1,
+    name=Text,
+    head=LargeBinary,
+    floors=LargeBinary,
+    change=BigInteger,
+    state=Text,
+    undone=LargeBinary,
 )
 heads = _table("heads", 2, name=Text, change=BigInteger, head=LargeBinary, stable=Text)
 # `blob` is the last step of the route from nothing. `source` is the record before, if there is one.

@@ -34,8 +34,8 @@ _USABLE = (
     .order_by(versions.c.ran.desc(), versions.c.version.desc())
     .limit(2)
 )
-_FALLBACKS = _USABLE.where(versions.c.standing | _IS_NUMBER, ~versions.c.retired)
 _ROLLBACKS = _USABLE.where(versions.c.standing)
+_FALLBACKS = _ROLLBACKS.where(~versions.c.retired)
 
 
 class Versions:
@@ -51,9 +51,9 @@ class Versions:
         row = self._connection.execute(_ONE, {"of": name, "number": version}).first()
         return _message(row) if row else None
 
-    def fallbacks(self, name: str, signers: list[str], current_fallback: int) -> list[Version]:
+    def fallbacks(self, name: str, signers: list[str]) -> list[Version]:
         """The best two: those that ran come first, and then the newest that no one has refused."""
-        values = {"of": name, "signers": signers, "number": current_fallback}
+        values = {"of": name, "signers": signers}
         return [_message(row) for row in self._connection.execute(_FALLBACKS, values)]
 
     def needed_records(self, name: str, signers: list[str]) -> list[str]:
