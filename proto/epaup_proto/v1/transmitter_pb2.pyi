@@ -88,6 +88,9 @@ class ListRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     PATTERNS_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    after: builtins.str
+    """If set, even to "", the answer is one page: the first of the names that sort after this one."""
     @property
     def patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Each an exact name, or a prefix and "*"."""
@@ -96,8 +99,11 @@ class ListRequest(google.protobuf.message.Message):
         self,
         *,
         patterns: collections.abc.Iterable[builtins.str] | None = ...,
+        after: builtins.str | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["patterns", b"patterns"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_after", b"_after", "after", b"after"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_after", b"_after", "after", b"after", "patterns", b"patterns"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_after", b"_after"]) -> typing.Literal["after"] | None: ...
 
 global___ListRequest = ListRequest
 
@@ -107,6 +113,9 @@ class WatchRequest(google.protobuf.message.Message):
 
     PATTERNS_FIELD_NUMBER: builtins.int
     RECEIVER_FIELD_NUMBER: builtins.int
+    IN_PAGES_FIELD_NUMBER: builtins.int
+    in_pages: builtins.bool
+    """See State.has_more. A receiver that serves on request always gets pages."""
     @property
     def patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -118,9 +127,10 @@ class WatchRequest(google.protobuf.message.Message):
         *,
         patterns: collections.abc.Iterable[builtins.str] | None = ...,
         receiver: global___ReceiverIdentity | None = ...,
+        in_pages: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["receiver", b"receiver"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["patterns", b"patterns", "receiver", b"receiver"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["in_pages", b"in_pages", "patterns", b"patterns", "receiver", b"receiver"]) -> None: ...
 
 global___WatchRequest = WatchRequest
 
@@ -163,7 +173,9 @@ class State(google.protobuf.message.Message):
     HEADS_FIELD_NUMBER: builtins.int
     HAS_MORE_FIELD_NUMBER: builtins.int
     has_more: builtins.bool
-    """The whole state comes in pages, the newest heads first. This is set on all but the last."""
+    """Set on all but the last page of the whole state. A Watch has the newest heads first. A caller
+    that did not ask for pages gets one message, and is refused if that would be too large.
+    """
     @property
     def keyrings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[epaup_proto.v1.trust_pb2.Envelope]:
         """Each keyring that changed the root, then the newest. In a Watch, empty if unchanged."""
@@ -188,9 +200,14 @@ class NamedHead(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     HEAD_FIELD_NUMBER: builtins.int
     RECORD_FIELD_NUMBER: builtins.int
+    IS_NEW_FIELD_NUMBER: builtins.int
     name: builtins.str
     record: builtins.bytes
     """In a Watch, a new head may come with the record that it introduces, which saves a GetRecord."""
+    is_new: builtins.bool
+    """In a Watch: it was committed after the call began, so a publisher may be waiting for a report.
+    It does not wait for the last page.
+    """
     @property
     def head(self) -> epaup_proto.v1.trust_pb2.Envelope: ...
     def __init__(
@@ -199,9 +216,10 @@ class NamedHead(google.protobuf.message.Message):
         name: builtins.str = ...,
         head: epaup_proto.v1.trust_pb2.Envelope | None = ...,
         record: builtins.bytes = ...,
+        is_new: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["head", b"head"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["head", b"head", "name", b"name", "record", b"record"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["head", b"head", "is_new", b"is_new", "name", b"name", "record", b"record"]) -> None: ...
 
 global___NamedHead = NamedHead
 
@@ -260,7 +278,9 @@ class Version(google.protobuf.message.Message):
     standing: builtins.bool
     """It has been the stable version, and no rollback has undone that."""
     ran: builtins.bool
-    """A receiver has said that it runs it."""
+    """An engine has run it. Where no receiver runs the name on an engine, it is enough that one has
+    verified it and none has refused it.
+    """
     refused: builtins.bool
     """A receiver has refused it."""
     pinned: builtins.bool
@@ -586,6 +606,9 @@ class ReportRequest(google.protobuf.message.Message):
     RECEIVER_FIELD_NUMBER: builtins.int
     REPORTS_FIELD_NUMBER: builtins.int
     KEYRING_FIELD_NUMBER: builtins.int
+    IS_STOPPING_FIELD_NUMBER: builtins.int
+    is_stopping: builtins.bool
+    """It is stopping on purpose, so no one should miss it."""
     @property
     def receiver(self) -> global___ReceiverIdentity: ...
     @property
@@ -600,9 +623,10 @@ class ReportRequest(google.protobuf.message.Message):
         receiver: global___ReceiverIdentity | None = ...,
         reports: collections.abc.Iterable[global___NameReport] | None = ...,
         keyring: epaup_proto.v1.trust_pb2.KeyringLine | None = ...,
+        is_stopping: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["keyring", b"keyring", "receiver", b"receiver"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["keyring", b"keyring", "receiver", b"receiver", "reports", b"reports"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_stopping", b"is_stopping", "keyring", b"keyring", "receiver", b"receiver", "reports", b"reports"]) -> None: ...
 
 global___ReportRequest = ReportRequest
 
@@ -745,14 +769,20 @@ class StatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Empty: every name that the token covers."""
+    after: builtins.str
+    """As in ListRequest. If it is set, WatchStatus sends every page of each status in turn."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
+        after: builtins.str | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_after", b"_after", "after", b"after"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_after", b"_after", "after", b"after", "name", b"name"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_after", b"_after"]) -> typing.Literal["after"] | None: ...
 
 global___StatusRequest = StatusRequest
 
@@ -789,12 +819,18 @@ class ReceiverStatus(google.protobuf.message.Message):
     KEYRING_FIELD_NUMBER: builtins.int
     INSTANCE_FIELD_NUMBER: builtins.int
     RETURNING_FIELD_NUMBER: builtins.int
+    SERVES_ON_REQUEST_FIELD_NUMBER: builtins.int
+    HAS_STOPPED_FIELD_NUMBER: builtins.int
     id: builtins.str
     label: builtins.str
     connected: builtins.bool
     instance: builtins.str
     returning: builtins.bool
     """Its server has just gone down, and it has yet to connect again."""
+    serves_on_request: builtins.bool
+    """As in ReceiverIdentity."""
+    has_stopped: builtins.bool
+    """On purpose."""
     @property
     def patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -814,9 +850,11 @@ class ReceiverStatus(google.protobuf.message.Message):
         keyring: epaup_proto.v1.trust_pb2.KeyringLine | None = ...,
         instance: builtins.str = ...,
         returning: builtins.bool = ...,
+        serves_on_request: builtins.bool = ...,
+        has_stopped: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["keyring", b"keyring"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["connected", b"connected", "id", b"id", "instance", b"instance", "keyring", b"keyring", "label", b"label", "patterns", b"patterns", "reports", b"reports", "returning", b"returning"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["connected", b"connected", "has_stopped", b"has_stopped", "id", b"id", "instance", b"instance", "keyring", b"keyring", "label", b"label", "patterns", b"patterns", "reports", b"reports", "returning", b"returning", "serves_on_request", b"serves_on_request"]) -> None: ...
 
 global___ReceiverStatus = ReceiverStatus
 
