@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -205,12 +206,10 @@ def download_base(name: str) -> Path:
     folder = find_base(name)
     if folder and shards(folder):
         return folder
-    from huggingface_hub import snapshot_download
-
     repository, revision = split_revision(name)
     wanted = ["*.json", _WHOLE, _NUMBERED]
     try:
-        folder = Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
+        folder = download_snapshot(repository, revision, wanted)
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         raise InputError(
             f"the base model {name!r} is neither a folder of safetensors weights nor on the Hub "
@@ -220,6 +219,29 @@ def download_base(name: str) -> Path:
     if not shards(folder):
         raise InputError(f"{name!r} has no safetensors weights", "save it with save_pretrained()")
     return folder
+
+
+def download_snapshot(
+    repository: str, revision: str | None, wanted: list[str], unwanted: list[str] | None = None
+) -> Path:
+    """The folder in the Hub's cache that holds the files which match. Raises the Hub's errors."""
+    import huggingface_hub as hub
+
+    patterns: dict[str, Any] = {"allow_patterns": wanted, "ignore_patterns": unwanted}
+    try:
+        return Path(hub.snapshot_download(repository, revision=revision, **patterns))
+    except RuntimeError:
+        if threading.main_thread().is_alive():
+            raise
+    # Its pool takes no work once the main thread has ended.
+    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
+    commit = hub.repo_info(repository, revision=revision).sha
+    for file in filter_repo_objects(hub.list_repo_files(repository, revision=commit), **patterns):
+        hub.hf_hub_download(repository, file, revision=commit)
+    return Path(
+        hub.snapshot_download(repository, revision=commit, local_files_only=True, **patterns)
+    )
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -1,7 +1,11 @@
 """The one call of transformers' `from_pretrained`, which runs no code from a folder or the Hub."""
 
 import errno
+import os
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,6 +17,8 @@ from epaup.formats.model_names import split_revision
 _CAN_BE_WIDENED = ("fp8", "mxfp4")
 _QUANTISED_FOR_KERNELS = ("eetq", "fbgemm_fp8", "metal", "nvfp4")
 _BUILT_ON_KERNELS = ("mra", "rwkv", "yoso")
+_NO_POOL = "HF_DEACTIVATE_ASYNC_LOAD"
+_setting_no_pool = threading.RLock()
 
 # PyTorch raises a plain RuntimeError when the host's memory runs out.
 _NO_MEMORY = re.compile(
@@ -30,7 +36,8 @@ def load_pretrained(kind: Any, name: str, hint: str, **options: Any) -> Any:
     try:
         if hasattr(kind, "from_config") or hasattr(kind, "base_model_prefix"):
             options = _without_hub_kernels(name, hint, options.get("config")) | options
-        return kind.from_pretrained(source, trust_remote_code=False, **options)
+        with _on_this_thread_if_need_be():
+            return kind.from_pretrained(source, trust_remote_code=False, **options)
     except InputError:
         raise
     except Exception as error:  # Each of the libraries under transformers has errors of its own.
@@ -38,6 +45,18 @@ def load_pretrained(kind: Any, name: str, hint: str, **options: Any) -> Any:
             raise UnavailableError(f"out of memory while loading {name!r}", "free some") from error
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{name!r} could not be loaded: {reason:.300}", hint) from error
+
+
+@contextmanager
+def _on_this_thread_if_need_be() -> Iterator[None]:
+    """transformers reads weights on a pool, which takes no work once the main thread has ended."""
+    with ExitStack() as stack:
+        if not threading.main_thread().is_alive():
+            stack.enter_context(_setting_no_pool)
+            if _NO_POOL not in os.environ:
+                os.environ[_NO_POOL] = "1"
+                stack.callback(os.environ.pop, _NO_POOL, None)
+        yield
 
 
 def build_skeleton(folder: Path, class_name: str = "") -> Any:

@@ -11,6 +11,7 @@ from yarl import URL
 
 from epaup.limits import MIB
 from epaup.system.cancellation import Cancellation
+from epaup.transport.resolver import Resolver
 
 _CHUNKS_AHEAD = 16
 
@@ -85,7 +86,10 @@ class Download:
     async def _read(self) -> None:
         url = URL(self._url, encoded=True)  # A signature covers the link's exact spelling.
         session = aiohttp.ClientSession(
-            headers=self._headers, auto_decompress=False, timeout=aiohttp.ClientTimeout(total=None)
+            connector=aiohttp.TCPConnector(resolver=Resolver()),
+            headers=self._headers,
+            auto_decompress=False,
+            timeout=aiohttp.ClientTimeout(total=None),
         )
         # No socket timeout limits a server that answers a byte at a time.
         async with (

@@ -1,10 +1,12 @@
-"""The library changes nothing global in its user's process."""
+"""The library changes nothing global in its user's process, and works from any of its threads."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 from tests.forms import form
+from tests.receiver.engines.pytorch.test_chats import PLAIN, save_tokenizer
 
 SCRIPT = """
 import csv, gc, json, logging, os, signal, sys, threading, warnings
@@ -59,3 +61,39 @@ def test_publishing_serving_and_reading_data_leave_every_setting_alone(fleet, tm
     (before, *later), variables = json.loads(done.stdout)
     assert len(later) > 3 and later == [before] * len(later)
     assert variables == ["GRPC_ENABLE_FORK_SUPPORT"]  # The reference says why.
+
+
+LATE_SCRIPT = """
+import sys, threading
+import epaup, epaup_rx, epaup_tx
+
+def work(base, adapter):
+    threading.main_thread().join()
+    import httpx
+    from epaup.transport.inference.client import InferenceClient
+    from epaup_rx.front.app import serve_front
+
+    with epaup_tx.Publisher() as publisher, epaup_rx.Receiver(model=base) as receiver:
+        publisher.publish(adapter, "a", wait=True)
+        with receiver.use("a") as lease:
+            print(publisher.submit(lease.model, "b").result().name)
+        with serve_front(receiver, "127.0.0.1:0", None) as at:
+            body = {"model": "a", "messages": [{"role": "user", "content": "w5"}], "max_tokens": 1}
+            print(httpx.post(f"http://{at}/v1/chat/completions", json=body).json()["model"])
+            print(httpx.get(f"http://{at}/metrics").status_code)
+            by_name = InferenceClient("", "http://" + at.replace("127.0.0.1", "localhost"), None)
+            print(by_name.ask_blocking("/healthz", timeout=30).status_code)
+    with epaup.Client() as client:
+        print(client.pull("a").version)
+
+threading.Thread(target=work, args=sys.argv[1:]).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_can_do_everything(fleet, tmp_path):
+    entry = form("lora-fp32")
+    adapter = shutil.copytree(entry.path, tmp_path / "adapter")
+    save_tokenizer(adapter, PLAIN)
+    command = [sys.executable, "-c", LATE_SCRIPT, str(entry.base), str(adapter)]
+    done = subprocess.run(command, env=fleet.env, capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["b", "a@1", "200", "200", "1"], done.stderr

@@ -26,6 +26,7 @@ from epaup.transport.inference.answer import (
     whole,
 )
 from epaup.transport.inference.request import ModelRequest
+from epaup.transport.resolver import Resolver
 
 _CONNECT_SECONDS = 5.0
 _IDLE_SECONDS = 2.0  # Under the servers' own 5, so that no request meets a closing connection.
@@ -167,7 +168,9 @@ class InferenceClient:
         if self._socket:
             connector = aiohttp.UnixConnector(str(self._socket), force_close=True, limit=0)
         else:
-            connector = aiohttp.TCPConnector(keepalive_timeout=_IDLE_SECONDS, limit=0)
+            connector = aiohttp.TCPConnector(
+                resolver=Resolver(), keepalive_timeout=_IDLE_SECONDS, limit=0
+            )
         session = aiohttp.ClientSession(
             connector=connector,
             headers=self._headers,

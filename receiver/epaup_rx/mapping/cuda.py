@@ -9,7 +9,6 @@ import functools
 import logging
 import mmap
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 
 from epaup.errors import UnavailableError
+from epaup.system.threads import Workers
 
 log = logging.getLogger("epaup.engine")
 
@@ -37,6 +37,8 @@ SIGNATURES: dict[str, list[Any]] = {
     "cuStreamSynchronize": [c_void_p],
 }
 CU_MEMHOSTREGISTER_READ_ONLY = 0x08
+
+_unlocker = Workers(1, "epaup-unlock")
 
 
 class DriverError(UnavailableError):
@@ -81,13 +83,13 @@ def copy_to_device(path: Path, start: int, end: int, target: int, ordinal: int, 
             finally:
                 # Even a failed call may have started the copy, whose pages must stay until it ends.
                 _call("cuStreamSynchronize", stream)
-        _unlocker().submit(_release, path, undo.pop_all())
+        _unlocker.submit(_release, path, undo.pop_all())
     return route
 
 
 def wait_until_unlocked() -> None:
     """Return once every file that has been copied so far is unlocked and unmapped."""
-    _unlocker().submit(int).result()
+    _unlocker.submit(int).result()
 
 
 def _release(path: Path, undo: ExitStack) -> None:
@@ -155,8 +157,3 @@ def _driver() -> ctypes.CDLL:
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     # One for each device: PyTorch caches freed memory by stream.
     return torch.cuda.Stream(device)
-
-
-@functools.cache
-def _unlocker() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "epaup-unlock")

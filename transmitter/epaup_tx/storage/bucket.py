@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from obstore.store import S3Store
 from epaup.names import is_digest, is_name
 from epaup.system import disk
 from epaup.system.home import make_home
+from epaup.system.threads import Workers
 from epaup.transport.channel import CHUNK_BYTES
 from epaup_tx.s3 import Bucket, error_code
 from epaup_tx.storage.blobs import LINK_SECONDS, OWNER, Stored, missing_blob, sweep_abandoned
@@ -62,7 +62,7 @@ class BucketBlobs:
             return obstore.sign(self._store, "GET", f"{name}/{blob}", timedelta(0, LINK_SECONDS))
 
     def find(self, name: str, blobs: Sequence[str]) -> dict[str, Stored]:
-        with self._asking(), ThreadPoolExecutor(40, "epaup-bucket") as pool:
+        with self._asking(), Workers(40, "epaup-bucket") as pool:
             found = list(pool.map(self._find, [f"{name}/{blob}" for blob in blobs]))
         return {blob: stored for blob, stored in zip(blobs, found, strict=True) if stored}
 

@@ -22,6 +22,7 @@ from typing import Any
 from epaup.base.view import EMBEDDING, HEAD
 from epaup.codec.expand import Embedding
 from epaup.errors import InputError, RefusedError, UnavailableError
+from epaup.system.threads import Workers
 from epaup.transport.inference.client import Response
 from epaup.transport.inference.request import ModelRequest
 from epaup.transport.inference.routes import OPENAI_ROUTES
@@ -74,6 +75,7 @@ class LlamaCpp:
         self._prober = Prober()
         self._chat_check = ChatCheck()
         self._starting_base = threading.Lock()
+        self._base_starter = Workers(1, "epaup-llama")
         self._lock = threading.Lock()
         self._servers: set[Server] = set()
         self._answering: Counter[Server] = Counter()
@@ -144,7 +146,7 @@ class LlamaCpp:
         if loaded:
             loaded.chat.check(request)
         elif None not in self._server_of:
-            await asyncio.to_thread(self._serve_base)
+            await asyncio.wrap_future(self._base_starter.submit(self._serve_base))
         label = loaded.label if loaded else request.model
         with self._lock:
             server = self._server_of.get(loaded)

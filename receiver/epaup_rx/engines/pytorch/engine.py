@@ -1,7 +1,6 @@
 """The built-in engine: each version is a PEFT model of its own over the base's storage."""
 
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ from epaup.formats.base_model import LoadedMatrix
 from epaup.formats.pretrained import is_out_of_memory
 from epaup.formats.safetensors import read_layout
 from epaup.lora.compatibility import check_method
+from epaup.system.threads import Workers
 from epaup_proto.v1.release_pb2 import Base
 from epaup_rx.engines.protocol import Answer, Endpoint, EngineFacts, StoredRelease
 from epaup_rx.engines.pytorch.base import open_base, vocabulary_layers
@@ -79,7 +79,7 @@ class PyTorchEngine:
         self._vocabularies = Vocabularies(source, eager=by_name)
         self._embedding = _embedding(module)
         # One thread runs all answers, a token of each in turn: more would only fight for the GIL.
-        self._worker = ThreadPoolExecutor(1, "epaup-generate")
+        self._worker = Workers(1, "epaup-generate")
 
     def embedding(self) -> Embedding | None:
         return self._embedding
@@ -116,7 +116,7 @@ class PyTorchEngine:
     def probe(self, loaded: LoadedModel) -> None:
         # OpenMP keeps a team for each thread that has used it, and slows down once they outnumber
         # the cores. A thread that ends takes its team with it, so the model keeps its speed.
-        with _refusing(f"{loaded.label} fails when it runs"), ThreadPoolExecutor(1) as thread:
+        with _refusing(f"{loaded.label} fails when it runs"), Workers(1, "epaup-probe") as thread:
             thread.submit(probe, loaded.model, loaded.mapped, loaded.tree).result()
 
     def unload(self, loaded: LoadedModel) -> None:

@@ -5,7 +5,6 @@ import mmap
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +16,7 @@ from epaup.errors import InputError
 from epaup.formats.dtypes import CODES, NAMES, WIDTHS
 from epaup.formats.safetensors import read_layout, write_header
 from epaup.limits import LIMITS, check_limit
+from epaup.system.threads import Workers
 
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 
@@ -131,7 +131,7 @@ def _pinned(size: int, stream: torch.cuda.Stream) -> NDArray[np.uint8]:
     pages = mmap.mmap(-1, size)
     memory = np.frombuffer(pages, np.uint8)
     # A refusal stays behind as its thread's last error, and would fail the trainer's next kernel.
-    with ThreadPoolExecutor(1) as thread:
+    with Workers(1, "epaup-lock") as thread:
         is_locked = thread.submit(_lock, memory.ctypes.data, size, stream).result()
     if not is_locked:
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()

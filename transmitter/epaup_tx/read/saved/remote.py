@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from epaup.base.fingerprint import FINGERPRINT_FILE
 from epaup.errors import InputError
+from epaup.formats.base_model import download_snapshot
 from epaup.limits import LIMITS, check_limit
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system.progress import Progress
@@ -58,21 +59,19 @@ class BucketCopy:
 
 
 def download_from_hub(repo: str, revision: str | None, globs: Sequence[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
     usual = [*_USUAL, *_as_wildcards(globs)]
     # What is fetched only if the repository has no weights at its top.
     others = [*_PICKLED_WEIGHTS, _IMAGE_LORA, *(f"*/{pattern}" for pattern in usual)]
     try:
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=usual))
+        folder = download_snapshot(repo, revision, usual)
         if not any(any(folder.glob(glob)) for glob in _SAFE_WEIGHTS):
-            snapshot_download(repo, revision=folder.name, allow_patterns=others)
+            download_snapshot(repo, folder.name, others)
         top = "" if (folder / CONFIG).exists() else "*/"
-        snapshot_download(
+        download_snapshot(
             repo,
-            revision=folder.name,
-            allow_patterns=[top + glob for glob in TENSOR_FILES],
-            ignore_patterns=[top + glob for glob in _NOT_BESIDE],
+            folder.name,
+            wanted=[top + glob for glob in TENSOR_FILES],
+            unwanted=[top + glob for glob in _NOT_BESIDE],
         )
     except Exception as error:  # The Hub's client raises its HTTP library's errors too.
         at = f" at {revision!r}" if revision else ""

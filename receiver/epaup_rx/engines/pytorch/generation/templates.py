@@ -10,11 +10,11 @@ import resource
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from epaup.errors import InputError, RefusedError, UnavailableError
+from epaup.system.threads import Workers
 
 CPU_SECONDS, MEMORY_BYTES, CHARACTERS = 2, 1 << 30, 32 << 20
 """For one rendering."""
@@ -25,7 +25,7 @@ class Renderer:
     """Call `render` on `thread`, so that no answer under way waits for a template."""
 
     def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "epaup-template")
+        self.thread = Workers(1, "epaup-template")
         self._process: subprocess.Popen[bytes] | None = None
 
     def render(
