@@ -67,7 +67,7 @@ class Client:
         stays down for 10 seconds.
         """
         given: dict[str, Envelope] = {}
-        states = self._states(pb.WatchRequest(patterns=check_patterns(patterns)))
+        states = self._states(pb.WatchRequest(patterns=check_patterns(patterns), in_pages=True))
         with contextlib.closing(states):
             for state in states:
                 keyring = self._trust(state.keyrings)

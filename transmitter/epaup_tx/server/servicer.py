@@ -54,10 +54,13 @@ class Servicer(TransmitterServicer):
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.State]:
         async with self._call(context, "Watch") as grant, contextlib.AsyncExitStack() as stack:
             patterns = grant.narrow(request.patterns)
+            await self._feed.refresh()
+            # Before it counts as a follower, so that any head for which it is awaited is new to it.
+            watcher = stack.enter_context(self._feed.watching(patterns))
             if request.HasField("receiver"):
                 await stack.enter_async_context(self._presence.session(request.receiver, patterns))
-            await self._feed.refresh()
-            states = self._feed.states(grant, patterns)
+            in_pages = request.in_pages or request.receiver.serves_on_request
+            states = self._feed.states(grant, watcher, in_pages)
             async for state in await stack.enter_async_context(contextlib.aclosing(states)):
                 yield state
 
@@ -87,14 +90,12 @@ class Servicer(TransmitterServicer):
     ) -> AsyncIterator[pb.HoldResponse]:
         async with self._call(context, "Hold") as grant:
             name = grant.check(request.name)
-            states = self._feed.states(grant, [name])
-            async with (
-                self._presence.hold(name, check_digest(request.record)),
-                contextlib.aclosing(states),
-            ):
+            async with self._presence.hold(name, check_digest(request.record)):
                 yield pb.HoldResponse()
-                async for _ in states:  # They end when the token is revoked or the server stops.
-                    pass
+                with self._feed.watching([]) as watcher:
+                    # They end when the token is revoked or the server stops.
+                    async for _ in self._feed.states(grant, watcher):
+                        pass
 
     async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
         async with self._call(context, "Report") as grant:

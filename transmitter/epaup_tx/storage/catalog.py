@@ -1,22 +1,21 @@
 """Queries on heads, records, keyrings and tokens. The rules that use them are in repository.py."""
 
 import contextlib
-import heapq
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sql
 
 from epaup.errors import InputError, UnavailableError
 from epaup.formats.release import Release, blob_id, blob_size, route_recipe
 from epaup.limits import LIMITS
-from epaup.names import NameFilter
 from epaup.trust.rules import TrustedHead, TrustedKeyring, open_keyring
 from epaup_proto.v1.transmitter_pb2 import NamedHead, Undone
 from epaup_proto.v1.trust_pb2 import Envelope, Head, Ledger
 from epaup_tx.defaults import KEEP_VERSIONS
 from epaup_tx.storage.access import Grant, Tls
-from epaup_tx.storage.database.base import Database, upsert
+from epaup_tx.storage.database.base import Database, matching, upsert
 from epaup_tx.storage.schema import (
     damaged_blobs,
     heads,
@@ -49,10 +48,17 @@ _KEYRINGS = (
     .where(keyrings.c.new_root | (keyrings.c.version == _NEWEST))
     .order_by(keyrings.c.version)
 )
-_CHANGED = sql.select(names.c.name, names.c.head, names.c.state, names.c.change).where(
-    names.c.change > sql.bindparam("since")
+_CURRENT = sql.select(names.c.name, names.c.head).order_by(names.c.name)
+_IS_DELETED = names.c.state == "deleted"
+_NAMED = _CURRENT.where(
+    names.c.name == _NAME, ~_IS_DELETED | sql.bindparam("with_deleted", type_=sql.Boolean)
 )
-_NAMED = _CHANGED.where(names.c.name.in_(sql.bindparam("names", expanding=True)))
+_CHANGED = (
+    sql.select(names.c.name, names.c.head)
+    .where(names.c.change > sql.bindparam("since"))
+    .where(~_IS_DELETED | (names.c.change > sql.bindparam("forgotten")))
+    .order_by(names.c.change)
+)
 _FLOORS = sql.select(names.c.floors).where(names.c.name == _NAME)
 _PAST = sql.select(names.c.head, names.c.undone).where(names.c.name == _NAME)
 _HISTORY = sql.select(heads.c.head).where(heads.c.name == _NAME).order_by(heads.c.change.desc())
@@ -178,22 +184,30 @@ class Catalog:
         self._access_changed()
 
     def current(
-        self, patterns: Sequence[str], since: int = -1, *, with_deleted: bool = False
+        self, patterns: Sequence[str], *, with_deleted: bool = False, after: str = ""
     ) -> list[NamedHead]:
-        """The heads of the names that match, of those written after `since`.
+        """The heads of the names that match, in the order of their names."""
+        if len(patterns) == 1 and not patterns[0].endswith("*") and not after:
+            values = {"name": patterns[0], "with_deleted": with_deleted}
+            return list(_heads_of(self.connection.execute(_NAMED, values)))
+        query = _CURRENT.where(matching(names.c.name, patterns), names.c.name > after)
+        if not with_deleted:
+            query = query.where(~_IS_DELETED)
+        return list(_heads_of(self.connection.execute(query)))
 
-        Deleted names are never dropped from the catalog, so only the latest of them are given.
+    def changed_since(self, change: int) -> Iterator[NamedHead]:
+        """The current heads that were written later, oldest first. With -1, all of them.
+
+        Deleted names are never dropped from the catalog, so "all" has only the latest of those.
         """
-        wanted = NameFilter(patterns)
-        query = _CHANGED if wanted.prefixes else _NAMED
-        rows = self.connection.execute(query, {"since": since, "names": patterns})
-        matching = [row for row in rows if row.name in wanted]
-        chosen = [row for row in matching if row.state != "deleted"]
-        if with_deleted:
-            deleted = [row for row in matching if row.state == "deleted"]
-            chosen += heapq.nlargest(LIMITS.names, deleted, key=lambda row: row.change)
-        chosen.sort(key=lambda row: row.name)
-        return [NamedHead(name=row.name, head=Envelope.FromString(row.head)) for row in chosen]
+        forgotten = None
+        if change < 0:
+            deletions = (
+                sql.select(names.c.change).where(_IS_DELETED).order_by(names.c.change.desc())
+            )
+            forgotten = self.connection.scalar(deletions.offset(LIMITS.names).limit(1))
+        values = {"since": change, "forgotten": forgotten or -1}
+        return _heads_of(self.connection.execute(_CHANGED, values))
 
     def count_names(self, *states: str) -> int:
         query = sql.select(sql.func.count()).where(names.c.state.in_(states))
@@ -336,6 +350,10 @@ class Catalog:
     def _set_numbers(self, **numbers: int) -> None:
         rows = [{"key": key, "value": b"%d" % value} for key, value in numbers.items()]
         upsert(self.connection, settings, rows)
+
+
+def _heads_of(rows: Iterable[Sequence[Any]]) -> Iterator[NamedHead]:
+    return (NamedHead(name=name, head=Envelope.FromString(head)) for name, head in rows)
 
 
 def state_of(head: TrustedHead) -> str:

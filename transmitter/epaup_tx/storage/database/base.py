@@ -4,6 +4,7 @@ import abc
 import contextlib
 import functools
 import importlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from epaup.errors import UnavailableError
+from epaup.names import NameFilter
 
 
 class Database(abc.ABC):
@@ -70,6 +72,15 @@ class Database(abc.ABC):
 
     def listen(self, hear: Callable[[str], object], stop: threading.Event) -> None:  # noqa: B027
         """Pass on the topics that are announced, until `stop`."""
+
+
+def matching(column: sql.Column[str], patterns: Sequence[str]) -> sql.ColumnElement[bool]:
+    """Whether a name is covered. Not by LIKE, in which "_" is special."""
+    wanted = NameFilter(patterns)
+    tests = [column.in_(wanted.exact)]
+    for length, prefixes in itertools.groupby(sorted(wanted.prefixes, key=len), len):
+        tests.append(sql.func.substr(column, 1, length).in_(list(prefixes)))
+    return sql.or_(*tests)
 
 
 def upsert(connection: sql.Connection, table: sql.Table, rows: Sequence[Mapping[str, Any]]) -> None:
