@@ -66,12 +66,19 @@ class Publisher(Client):
         self._submissions = Submissions(when_idle=self._write_last_release)
         super().__init__(_locator=self._signer.locator)
 
+    def __exit__(self, *exception: object) -> None:
+        if isinstance(exception[1], KeyboardInterrupt):
+            self._submissions.close(is_interrupted=True)
+        self.close()
+
     def close(self) -> None:
         """Finish what has been submitted, and free the snapshots."""
-        self._submissions.finish()
-        vars(self).pop("_reader", None)
-        vars(self).pop("_last_releases", None)
-        super().close()
+        try:
+            self._submissions.close()
+        finally:
+            vars(self).pop("_reader", None)
+            vars(self).pop("_last_releases", None)
+            super().close()
 
     def publish(
         self, source: Source, name: str | None = None, *, tokenizer: Any = None, **options: Any

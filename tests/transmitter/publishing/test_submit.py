@@ -1,10 +1,12 @@
 """`Publisher.submit`: its order, what gives way, and what a step leaves behind."""
 
+import functools
 import gc
 import shutil
 import subprocess
 import sys
 import threading
+import weakref
 
 import peft
 import pytest
@@ -15,6 +17,7 @@ from epaup.errors import InputError, RefusedError, WaitError
 from epaup.lora import WEIGHTS
 from epaup_rx import Receiver
 from epaup_tx import Budget, Publisher
+from epaup_tx.publishing.submissions import Submissions
 from epaup_tx.read.live.copier import Copier
 from tests.forms import form, imitate_training, lora
 from tests.transmitter.method import tiny
@@ -180,6 +183,43 @@ def test_a_script_that_never_closes_still_sends_its_last_step():
     subprocess.run([sys.executable, "-c", script, form("lora-fp32").path], check=True)
     with Publisher() as publisher:
         assert_holds(publisher, "policy", load_file(form("lora-fp32").path / WEIGHTS))
+
+
+@pytest.mark.parametrize(
+    "ending", ["with publisher: raise KeyboardInterrupt", "raise KeyboardInterrupt"]
+)
+def test_ctrl_c_gives_up_a_step_that_is_stuck_and_says_so(ending):
+    script = f"""
+import sys, threading, epaup_tx
+from epaup_tx.publishing import submissions
+submissions._PATIENCE_SECONDS = 0.1
+def stick(*progress):
+    if threading.current_thread() is not threading.main_thread():
+        threading.Event().wait()
+publisher = epaup_tx.Publisher()
+publisher.submit(sys.argv[1], "policy", progress=stick)
+{ending}
+"""
+    command = [sys.executable, "-c", script, form("lora-fp32").path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode and done.stderr.count("policy may not be published") == 1
+
+
+@pytest.mark.parametrize("kind", [InputError, RuntimeError])
+def test_a_failed_future_does_not_keep_its_snapshot(kind):
+    def job(snapshot):
+        try:
+            raise OSError
+        except OSError as error:
+            raise kind("it failed") from error
+
+    submissions, snapshot = Submissions(lambda name: None), torch.zeros(1)
+    kept = weakref.ref(snapshot)
+    future = submissions.add("policy", functools.partial(job, snapshot))
+    del snapshot
+    submissions.close()
+    assert isinstance(future.exception(), kind) and kept() is None
+    assert kind is InputError or "in job" in future.exception().__notes__[0]
 
 
 def test_a_lora_on_a_merged_model_runs_there_and_not_on_the_original(fleet):
