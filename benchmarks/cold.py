@@ -69,7 +69,10 @@ def rows(adapter, steps):
             Path(stack.enter_context(tempfile.TemporaryDirectory())),
             stack.enter_context(link("1gbit")),
         )
-        fleet, peer = stack.enter_context(Fleet(folder, serve=False)), folder / "practice"
+        fleet, peer = (
+            stack.enter_context(Fleet(folder, serve=False, apart=True)),
+            folder / "practice",
+        )
         fleet.spawn("epaup-tx", "serve", "--listen", f"{wire.host}:0", prefix=wire.near).wait_for(
             "listening"
         )

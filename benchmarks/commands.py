@@ -59,7 +59,7 @@ class Shell:
 
 @contextlib.contextmanager
 def open_shell(adapter):
-    with tempfile.TemporaryDirectory() as folder, Fleet(folder) as fleet:
+    with tempfile.TemporaryDirectory() as folder, Fleet(folder, apart=True) as fleet:
         yield Shell(fleet, adapter)
 
 

@@ -44,7 +44,7 @@ def main():
     parser.add_argument("--adapter", choices=ADAPTERS, default="2GB")
     training = Training(*ADAPTERS[parser.parse_args().adapter])
     rows = []
-    with tempfile.TemporaryDirectory() as scratch, Fleet(scratch) as fleet:
+    with tempfile.TemporaryDirectory() as scratch, Fleet(scratch, apart=True) as fleet:
         receiver = fleet.spawn("epaup-rx", "serve")
         receiver.wait_for("connected to")
         # Over gRPC, so that the transmitter takes the upload as well as serving it.

@@ -48,7 +48,7 @@ def transmitter(args, *options):
             options += ("--blobs", backends.pop("EPAUP_BLOBS"))
             os.environ.update(backends)
         with (
-            Fleet(folder, "--metrics", "127.0.0.1:0", *options) as fleet,
+            Fleet(folder, "--metrics", "127.0.0.1:0", *options, apart=True) as fleet,
             Publisher(fleet.home, fleet.home / "invite") as publisher,
         ):
             yield fleet, publisher

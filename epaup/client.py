@@ -112,6 +112,7 @@ class Client:
     ) -> Pulled:
         """`fetch`, saying also which version it was."""
         from epaup.fetch.pull import pull, taking_turns  # It loads numpy.
+        from epaup.fetch.sharing import share
 
         name, version = split_version(name)
         origin = self._locator.origin()
@@ -123,6 +124,7 @@ class Client:
             target = self._store(make_home(self.home) / "pulled" / anchor.fleet[:16])
             turn = taking_turns(target, name)
         with turn:
+            share(target, self.home)
             return pull(origin, anchor, target, name, version, progress)
 
     def _store(self, root: Path) -> Store:

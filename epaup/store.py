@@ -36,7 +36,7 @@ from epaup.trust.rules import (
     raise_floor,
 )
 from epaup_proto.v1.release_pb2 import Pointer
-from epaup_proto.v1.trust_pb2 import Envelope, KeyringLine, Ledger, Run
+from epaup_proto.v1.trust_pb2 import Envelope, Keyring, KeyringLine, Ledger, Run
 
 log = logging.getLogger("epaup.store")
 
@@ -67,6 +67,8 @@ class Store:
 
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
+        self.neighbourhood: Path | None = None
+        """Where the stores that it shares releases with are listed. `fetch.sharing` sets it."""
         self._hashed: dict[tuple[str, str], _Hashed] = {}
         check_format(f"the store {root}", self._format(), STORE_FORMAT)
 
@@ -116,6 +118,11 @@ class Store:
             return open_keyring(*line)
         except TrustError:  # It is damaged, so trust starts again from the invite.
             return None
+
+    def fleet(self) -> str:
+        """Empty until it has a keyring."""
+        line = _read(KeyringLine, self.root / "keyring").keyrings
+        return parse(Keyring, line[-1].payload).fleet if line else ""
 
     def accept_keyring(self, anchor: Anchor, offered: Sequence[Envelope]) -> TrustedKeyring:
         held = self._keyring_of(anchor.fleet)
@@ -293,6 +300,14 @@ class Store:
     def claim(self, release: Release) -> claims.Claim:
         """Keep any process from deleting a release, for as long as the claim lives."""
         return claims.Claim(self.root / "claims", release.name, release.digest)
+
+    def is_lent(self, name: str, digest: str) -> bool:
+        """Whether a program has borrowed or claimed a release."""
+        try:
+            with disk.lock(self.folder(name, digest), wait=False):
+                return claims.is_claimed(self.root / "claims", name, digest)
+        except BlockingIOError:
+            return True
 
     def collect(self, name: str, keep: Collection[Pointer] = ()) -> bool:
         """Delete all releases but these, the live one and the one before.

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from epaup_tx import Publisher
-from tests.fleet import Fleet
+from tests.fleet import Fleet, keep_apart
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell ignores Ctrl-C in its background jobs, and the commands under test would inherit that.
@@ -21,6 +21,12 @@ def private_home(tmp_path, monkeypatch):
     for key in [key for key in os.environ if key.startswith("EPAUP_") and "_TEST_" not in key]:
         monkeypatch.delenv(key)
     monkeypatch.setenv("EPAUP_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture
+def apart(tmp_path):
+    """Every download crosses the link, since no store takes a release from another."""
+    keep_apart(tmp_path / "home")
 
 
 @pytest.fixture

@@ -25,6 +25,12 @@ def clean_environment(home):
     return kept | {"EPAUP_HOME": str(home)}
 
 
+def keep_apart(home):
+    """Have the stores of one home share nothing, as if each were on a machine of its own."""
+    home.mkdir(0o700, parents=True, exist_ok=True)
+    (home / "neighbours").touch()
+
+
 class Daemon:
     def __init__(self, command, log, env):
         self.log_path = log
@@ -63,7 +69,7 @@ class Daemon:
 class Fleet:
     """A transmitter, and whatever else is spawned beside it, until the block ends."""
 
-    def __init__(self, folder, *serve_args, serve=True):
+    def __init__(self, folder, *serve_args, serve=True, apart=False):
         self.folder = Path(folder)
         self.home = self.folder / "home"
         self.env = clean_environment(self.home)
@@ -72,6 +78,8 @@ class Fleet:
         self.address = "127.0.0.1:0"
         self._serve_args, self._serve = serve_args, serve
         self.folder.mkdir(parents=True, exist_ok=True)
+        if apart:
+            keep_apart(self.home)
 
     def __enter__(self):
         if self._serve:

@@ -5,6 +5,9 @@ the store holds. Each blob on the route is saved in the store's staging folder a
 frames are checked and decoded into new files, which are installed if they have the signed
 digests. A bad blob leads to another route, and a wrong result to a route from nothing.
 
+The account's other stores on this machine come before the origin. A release that one of them holds
+is taken from there, as the target or as a delta's source, and one that it is fetching is waited for.
+
 There is one way to resume: the saved part of a blob is never fetched again, by any later
 `Fetcher`, whichever version it aims at. The store's `collect` deletes what is saved.
 
@@ -21,10 +24,11 @@ import shutil
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING
 
-from epaup.errors import CorruptError
+from epaup.errors import CorruptError, NotFoundError
 from epaup.fetch.assemble import Assembly
 from epaup.fetch.download import BadBlobError, Download
 from epaup.fetch.route import Hop, plan_route, split_route
+from epaup.fetch.sharing import Neighbours
 from epaup.formats.release import Release, open_release
 from epaup.names import digest_of
 from epaup.store import Store
@@ -64,6 +68,7 @@ class Fetcher:
         self._store = store
         self._name = name
         self._staging = store.staging(name)
+        self._neighbours = Neighbours(store, name)
         self._embedding = embedding
         self._progress = progress
         self._cancellation = Cancellation()
@@ -91,7 +96,15 @@ class Fetcher:
     def run(self, pointer: Pointer) -> Release:
         """Put the release in the store, unless it is there and intact."""
         target = self.read_record(pointer)
-        label = f"{self._name}@{pointer.version}"
+        while not self._store.is_intact(target) and not self._neighbours.take(target):
+            with self._neighbours.turn(target.digest, self._cancellation) as is_ours:
+                if is_ours and not self._neighbours.take(target):
+                    self._download(target)
+        self._store.remember(target)
+        return target
+
+    def _download(self, target: Release) -> None:
+        label = f"{self._name}@{target.version}"
         fault = f"no route to {label} is left"
         while not self._store.is_intact(target):
             route = self._plan(target)
@@ -108,20 +121,19 @@ class Fetcher:
                     raise _cannot_fetch(label, error.message) from None
                 log.warning("%s: %s; starting again from nothing", label, error.message)
                 self._from_nothing = True
-        self._store.remember(target)
-        return target
 
     def _fetch_record(self, digest: str) -> bytes:
         encoded = self._given_record
         if digest_of(encoded) != digest:
             encoded = self._origin.record(self._name, digest, self._cancellation)
         self.fetched_bytes += len(encoded)
+        self._neighbours.note_progress()
         return encoded
 
     def _plan(self, target: Release) -> list[Hop] | None:
         held = set()
         if not self._from_nothing:
-            held = self._store.held(self._name) - {target.digest}
+            held = (self._store.held(self._name) | self._neighbours.held()) - {target.digest}
         return plan_route(target, held, self._cost, self.read_record)
 
     def _cost(self, hop: Hop) -> int | None:
@@ -143,12 +155,21 @@ class Fetcher:
         self._clear_staging_but(downloads)
         self._expected_bytes = self.fetched_bytes + sum(each.bytes_left for each in downloads)
         lasting = self._store.held(self._name) | {route[-1].release.digest}
+        start = route[0].source
+        if start is not None and start.release not in lasting:
+            self._take_source(start)
         for hops in split_route(route):
             self._assemble(hops)
             # So that a long route takes the disk of two releases, and not of all.
             source = hops[0].source
             if source is not None and source.release not in lasting:
                 self._store.delete(self._name, source.release)
+
+    def _take_source(self, source: Pointer) -> None:
+        with contextlib.suppress(NotFoundError):
+            if self._neighbours.take(self.read_record(source)):
+                return
+        raise CorruptError(f"another store's copy of version {source.version} cannot be used")
 
     def _clear_staging_but(self, downloads: list[Download]) -> None:
         needed = {download.path for download in downloads}
@@ -179,6 +200,7 @@ class Fetcher:
             for chunk in chunks:
                 self.fetched_bytes += len(chunk)
                 self.blob_bytes += len(chunk)
+                self._neighbours.note_progress()
                 self._progress(f"fetching {self._name}", self.fetched_bytes, self._expected_bytes)
                 yield chunk
                 self._cancellation.check()

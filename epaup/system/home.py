@@ -9,7 +9,7 @@ from epaup.errors import InputError, refuse_secret
 from epaup.system.disk import make_folder
 
 _LONGEST_NAME = 255
-_PRIVATE = ("keys", "transmitter", "revoked", "published", "pulled", "store", "uploads")
+_PRIVATE = ("keys", "transmitter", "revoked", "published", "pulled", "store", "stores", "uploads")
 
 
 def given_path(path: str | os.PathLike[str]) -> Path:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import itertools
 import os
 import socket
 import threading
@@ -16,7 +15,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from epaup.errors import (
-    ConflictError,
     EpaupError,
     GoneError,
     InputError,
@@ -27,7 +25,7 @@ from epaup.errors import (
 )
 from epaup.names import NameFilter, check_name, check_patterns, split_version
 from epaup.store import Store
-from epaup.system.home import find_home, given_path, make_home
+from epaup.system.home import find_home, given_path
 from epaup.transport.channel import check_not_forked
 from epaup.trust.invite import InviteSource, given_invite, home_invite
 from epaup.trust.labels import check_text
@@ -38,6 +36,7 @@ from epaup_rx.engines.protocol import Engine, StoredRelease
 from epaup_rx.lease import Lease
 from epaup_rx.slot import Slot
 from epaup_rx.slots import Slots
+from epaup_rx.stores import own_store
 from epaup_rx.sync.desired import Link, OnChange
 from epaup_rx.sync.follower import Follower, Following
 
@@ -303,13 +302,8 @@ class Receiver:
             fleet = self._invite().fleet
         except EpaupError:
             fleet = ""  # The transmitter has yet to start.
-        if folder is not None:
-            return stack.enter_context(Store(given_path(folder)).owned(fleet))
-        stores = make_home(self._home) / "stores"
-        numbers = itertools.count()
-        while True:
-            with contextlib.suppress(ConflictError):
-                return stack.enter_context(Store(stores / str(next(numbers))).owned(fleet))
+        given = None if folder is None else given_path(folder)
+        return stack.enter_context(own_store(self._home, given, fleet))
 
 
 def _parse_following(follow: str | Iterable[str], label: str | None) -> Following:

@@ -4,7 +4,7 @@ from tests.cluster.fixtures import require_servers, use_cluster
 
 
 @pytest.fixture(autouse=True)
-def servers():
+def servers(apart):
     require_servers()
 
 

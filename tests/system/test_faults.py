@@ -20,11 +20,13 @@ from epaup_tx import Admin, Publisher
 from tests.fleet import Fleet, eventually
 from tests.synthetic import WEIGHTS, Training, square, weights_of
 
+pytestmark = pytest.mark.usefixtures("apart")
+
 
 @contextlib.contextmanager
 def small_disk(folder):
     """A file system of 16 MB. Gives a file that fills it."""
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     if subprocess.run(
         ["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", folder], capture_output=True
     ).returncode:
@@ -146,7 +148,7 @@ def test_what_was_retired_is_no_fallback(fleet, publisher, versions):
 
 
 def test_a_full_disk_at_the_transmitter(versions, tmp_path):
-    with small_disk(tmp_path / "home") as filler, Fleet(tmp_path) as fleet:
+    with small_disk(tmp_path / "home") as filler, Fleet(tmp_path, apart=True) as fleet:
         invite = fleet.json("epaup-tx", "invite", "--role", "publish")["invite"]
         far = {"home": tmp_path / "far", "invite": invite}
         with (

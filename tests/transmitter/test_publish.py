@@ -88,7 +88,7 @@ def test_steps_travel_as_deltas_and_every_version_can_be_had_from_nothing(tmp_pa
             )
 
 
-def test_a_receiver_that_lags_takes_the_cheaper_route(tmp_path):
+def test_a_receiver_that_lags_takes_the_cheaper_route(tmp_path, apart):
     training = Training(square(4, 2048))
     with Publisher() as publisher:
         sizes = [publisher.publish(training.step().save(tmp_path / "a"), "a").wire_bytes]

@@ -25,6 +25,7 @@ def base(tmp_path_factory):
     return folder
 
 
+@pytest.mark.usefixtures("apart")
 def test_a_receiver_with_the_base_fetches_coefficients_and_one_without_it_everything(fleet, base):
     model = tiny.stepped(attach(load(base, dtype=torch.float32), "vocab", guard=0))
     with (

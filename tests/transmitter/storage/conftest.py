@@ -8,7 +8,7 @@ from tests.cluster.fixtures import use_cluster
 
 
 @pytest.fixture(params=["embedded", "cluster"])
-def home(request, private_home, tmp_path, monkeypatch):
+def home(request, private_home, apart, tmp_path, monkeypatch):
     """A fleet's home, on SQLite and a folder or on PostgreSQL and S3."""
     if request.param == "cluster":
         use_cluster(monkeypatch)

@@ -12,6 +12,8 @@ from epaup_tx.storage import damage, repository
 from tests.synthetic import weights_of
 from tests.transmitter.steps import Trainer, blob_path
 
+pytestmark = pytest.mark.usefixtures("apart")
+
 
 def lose(path):
     path.unlink()

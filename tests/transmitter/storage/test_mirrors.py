@@ -25,7 +25,7 @@ from tests.synthetic import Training, square, weights_of
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mirrored")
-    with Fleet(folder) as fleet, Publisher(fleet.home) as publisher:
+    with Fleet(folder, apart=True) as fleet, Publisher(fleet.home) as publisher:
         publisher.publish(Training(square(8, 4096), rank=32).save(folder / "a"), "support")
         (fleet.blob,) = (fleet.home / "transmitter/blobs/support").iterdir()
         yield fleet

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from epaup.errors import ConflictError
+from epaup.fetch.sharing import share
 from epaup.formats.release import blob_id
 from epaup.store import Store
 from epaup.system import disk
@@ -54,7 +55,7 @@ class Signer:
         # One object, since it remembers which folders it has hashed.
         if self._store is None or self._store.root != root:
             make_home(self.locator.home)
-            self._store = Store(root).create()
+            self._store = share(Store(root).create(), self.locator.home)
         return self._store
 
     @contextlib.contextmanager
