@@ -8,9 +8,9 @@ The model has Llama-3-8B's shapes, with a float32 LoRA on every linear layer. Th
   practice   a cast and save_file, then sign, nginx, curl, verify, load_file and a copy
   xor        a cast, XOR with the last step and zstd, through nginx on an open connection
 
-The first three need one machine, and the last two cross a link. Only practice signs anything, and
-every peer's sampler hears of a new step for free. Times are means, since every few steps epaup
-also stores the whole adapter for new receivers.
+The first three need one machine, and the last two cross a link. In the "far" rows the trainer is
+a link away too: from the transmitter, and from nginx. Only practice signs anything, and every
+peer's sampler hears of a new step for free.
 """
 
 import argparse
@@ -30,21 +30,23 @@ import psutil
 
 from benchmarks.harness import links, practice
 from benchmarks.harness.actors import Actor
-from benchmarks.harness.delay import distant_link
+from benchmarks.harness.delay import distant_link, third_host
 from benchmarks.harness.rows import settle
 from epaup.cli.terminal import print_table
 from epaup.system.progress import format_bytes
+from epaup_tx.fleet.home import Home
 from tests.fleet import Daemon, clean_environment
 
 # Not the installed command, which a GPU machine may lack.
 TRANSMITTER = [sys.executable, "-c", "from epaup_tx.cli.main import main; main()"]
 ROUND_TRIP = 0.02
+BETWEEN_STEPS = 1
 REAL_BITS = "2.9 bits a value in bfloat16, and 18.9 in float32"
 
 
 SETTINGS = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "max-error": {"max_error": 0.01}}
 """The budget of each. The first is the default."""
-LINKS = ("loopback", "1gbit", "100mbit")
+LINKS = ("loopback", "1gbit", "100mbit", "far-1gbit", "far-100mbit")
 
 
 class Row(NamedTuple):
@@ -63,6 +65,8 @@ class Row(NamedTuple):
     def peers(self):
         if "max_error" in self.budget:
             return ()
+        if self.link.startswith("far-"):
+            return ("xor",)
         return ("hotswap", "load", "bare") if self.link == "loopback" else ("practice", "xor")
 
 
@@ -70,30 +74,40 @@ class Timing(NamedTuple):
     seconds: float
     pause: float
     sent: float = 0
+    uploaded: float = 0
+    """What a far trainer put on its link, headers included."""
     cpu: tuple = ()
     """The CPU seconds of the trainer, the transmitter and the sampler."""
     slowest: float = 0
 
 
 class Pair:
-    """A trainer beside a transmitter, and a sampler across the link."""
+    """A trainer beside a transmitter or far from it, and a sampler across the link."""
 
     def __init__(self, stack, link_name, rank, layers, device):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         wire = links.Link()
+        self._uplink = None
         if link_name != "loopback":
-            wire = stack.enter_context(distant_link(link_name, ROUND_TRIP))
+            wire = stack.enter_context(distant_link(link_name.removeprefix("far-"), ROUND_TRIP))
             self.site = stack.enter_context(practice.web_server(folder / "site", wire))
         near = clean_environment(folder / "home")
         serve = [*wire.near, *TRANSMITTER, "serve", "--listen", f"{wire.host}:0"]
         transmitter = Daemon(serve, folder / "transmitter.log", near)
         stack.callback(transmitter.stop)
         transmitter.wait_for("listening on")
-        invite = json.loads(subprocess.check_output([*TRANSMITTER, "invite", "--json"], env=near))
-        far = clean_environment(folder / "far") | {"EPAUP_INVITE": invite["invite"]}
+        far = clean_environment(folder / "far") | _invite("receive", near)
+        if link_name == "loopback":
+            far = near  # One account has one home.
+        beside = wire.near, near
+        if link_name.startswith("far-"):
+            self._uplink = stack.enter_context(third_host(wire, ROUND_TRIP))
+            key = {"EPAUP_KEY": str(Home(folder / "home").publisher_key)}
+            own = clean_environment(folder / "trainer") | _invite("publish", near) | key
+            beside = self._uplink.near, own
         model = rank, layers, device, folder
         self.trainer = Actor(
-            "benchmarks.harness.stepping:Trainer", *model, prefix=wire.near, env=near
+            "benchmarks.harness.stepping:Trainer", *model, prefix=beside[0], env=beside[1]
         )
         stack.enter_context(self.trainer)
         self.sampler = Actor(
@@ -105,7 +119,7 @@ class Pair:
 
     def by_epaup(self, version, row):
         name = row.setting
-        before = self._cpu_seconds()
+        before, uploaded = self._cpu_seconds(), self._uploaded()
         self.sampler.start("receive", name, version)
         began, resumed = self.trainer.call("submit", name, row.budget)
         ended = self.sampler.result()
@@ -114,7 +128,9 @@ class Pair:
         cpu = [now - then for now, then in zip(self._cpu_seconds(), before, strict=True)]
         if "max_error" not in row.budget:
             self._check(row.dtype, name)
-        return Timing(ended - began, resumed - began, sent, tuple(cpu))
+        uploaded = self._uploaded() - uploaded
+        self._wait_until_idle()
+        return Timing(ended - began, resumed - began, sent, uploaded, tuple(cpu))
 
     def by_peer(self, peer, version, row):
         self.sampler.call("forget")
@@ -129,7 +145,7 @@ class Pair:
             began, resumed, names = self.trainer.call("sign_and_serve", row.dtype, str(version))
             ended = self.sampler.call("fetch_and_verify", self.site, str(version), names)
         else:
-            began, resumed, sent = self.trainer.call("xor", row.dtype)
+            began, resumed, sent = self.trainer.call("xor", row.dtype, self._uplink and self.site)
             ended = self.sampler.call("xor", self.site, row.dtype)
         self._check(row.dtype, None)
         return Timing(ended - began, resumed - began, sent)
@@ -141,6 +157,23 @@ class Pair:
 
     def _cpu_seconds(self):
         return [sum(process.cpu_times()[:2]) for process in self._processes]
+
+    def _uploaded(self):
+        return self._uplink.sent_bytes() if self._uplink else 0
+
+    def _wait_until_idle(self):
+        """So that no peer is slowed by what epaup does between steps."""
+        time.sleep(BETWEEN_STEPS)
+        while True:
+            before = sum(self._cpu_seconds())
+            time.sleep(0.2)
+            if sum(self._cpu_seconds()) - before < 0.03:
+                return
+
+
+def _invite(role, env):
+    printed = subprocess.check_output([*TRANSMITTER, "invite", "--role", role, "--json"], env=env)
+    return {"EPAUP_INVITE": json.loads(printed)["invite"]}
 
 
 def measure(pair, row, runs):
@@ -157,9 +190,9 @@ def measure(pair, row, runs):
 
 
 def _mean(timings):
-    seconds, pause, sent, cpu, _ = zip(*timings, strict=True)
+    seconds, pause, sent, uploaded, cpu, _ = zip(*timings, strict=True)
     each_cpu = tuple(map(statistics.mean, zip(*cpu, strict=True)))
-    return Timing(*map(statistics.mean, (seconds, pause, sent)), each_cpu, max(seconds))
+    return Timing(*map(statistics.mean, (seconds, pause, sent, uploaded)), each_cpu, max(seconds))
 
 
 def print_timings(results, values):
@@ -183,6 +216,14 @@ def print_timings(results, values):
     header = "ROW, BY, SECONDS, SLOWEST, EPAUP IS, PAUSE MS, SENT, BITS A VALUE, CPU SECONDS"
     print_table(header.split(", "), lines)
     print("CPU seconds are the trainer's, the transmitter's and the sampler's.")
+    for row, timings in results.items():
+        ours = timings["epaup"]
+        if ours.uploaded:
+            crossing = 8 * ours.sent / links.RATES[row.link.removeprefix("far-")]
+            print(
+                f"{row.link}, {row.setting}: a step takes {ours.seconds / crossing:.2f} crossings "
+                f"of its delta, and the trainer uploads {ours.uploaded / ours.sent:.2f} deltas."
+            )
     print(f"Real steps of SmolLM2-135M on GSM8K, at a rate of 1e-5, cost {REAL_BITS}.")
 
 
@@ -201,7 +242,7 @@ def main():
     parser.add_argument("--device", default="cpu", help="cpu, or cuda")
     parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    parser.add_argument("--runs", type=int, default=4, help="a multiple of 4 covers whole chains")
+    parser.add_argument("--runs", type=int, default=4)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--chart", type=Path, help="a PNG to draw the results in")
@@ -222,7 +263,8 @@ def main():
     if args.chart:
         from benchmarks.harness.chart import draw
 
-        draw(results, f"One training step of a rank-{args.rank} LoRA, in seconds", args.chart)
+        near = {row: timings for row, timings in results.items() if "far-" not in row.link}
+        draw(near, f"One training step of a rank-{args.rank} LoRA, in seconds", args.chart)
 
 
 if __name__ == "__main__":

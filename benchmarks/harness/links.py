@@ -18,11 +18,13 @@ class Link:
     far: tuple = ()
     host: str = "127.0.0.1"
     bits_per_second: float | None = None
+    device: str = "wire"
+    """The near host's."""
 
     def sent_bytes(self):
         """What has left the near host, headers included."""
         shown = subprocess.check_output(
-            [*self.near, "tc", "-s", "-j", "qdisc", "show", "dev", "wire"]
+            [*self.near, "tc", "-s", "-j", "qdisc", "show", "dev", self.device]
         )
         return json.loads(shown)[0]["bytes"]
 
@@ -47,19 +49,25 @@ def link(name):
         return
     if not can_shape():
         raise SystemExit("shaped links need Linux, iproute2 and root; use --links loopback")
-    spaces = [f"epaup-{side}-{os.getpid()}" for side in ("near", "far")]
-    near, far = (("ip", "netns", "exec", space) for space in spaces)
-    with contextlib.ExitStack() as stack:
-        for space in spaces:
-            _run("ip", "netns", "add", space)
-            stack.callback(_run, "ip", "netns", "delete", space)
-        _run(*near, "ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", spaces[1])
+    with host("near") as near, host("far") as far:
+        _run(*near, "ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", far[-1])
         for side, address in ((near, NEAR), (far, FAR)):
             _run(*side, "ip", "address", "add", f"{address}/30", "dev", "wire")
-            for device in ("lo", "wire"):
-                _run(*side, "ip", "link", "set", device, "up")
+            _run(*side, "ip", "link", "set", "wire", "up")
             _shape(side, rate)
         yield Link(near, far, NEAR, rate)
+
+
+@contextlib.contextmanager
+def host(label):
+    """A network namespace. Gives what to put before a command to run it there."""
+    space = f"epaup-{label}-{os.getpid()}"
+    _run("ip", "netns", "add", space)
+    try:
+        _run("ip", "-n", space, "link", "set", "lo", "up")
+        yield "ip", "netns", "exec", space
+    finally:
+        _run("ip", "netns", "delete", space)
 
 
 def _shape(side, rate):

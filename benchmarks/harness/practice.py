@@ -24,11 +24,11 @@ _ZIPNN_BYTES = 256 << 20  # At a time, so that a file of any size fits in memory
 _NGINX = """
 daemon off; user root; worker_processes 1; pid {0}/nginx.pid; error_log stderr error; events {{}}
 http {{
-  access_log off; sendfile on; client_body_temp_path {0}/temp; proxy_temp_path {0}/temp;
+  keepalive_timeout 1h; access_log off; sendfile on; client_body_temp_path {0}/temp; proxy_temp_path {0}/temp;
   fastcgi_temp_path {0}/temp; uwsgi_temp_path {0}/temp; scgi_temp_path {0}/temp;
   server {{
     listen {1}:{2} ssl; root {0}/bucket; ssl_certificate {0}/tls.crt; ssl_certificate_key {0}/tls.key;
-    ssl_protocols TLSv1.3;
+    ssl_protocols TLSv1.3; dav_methods PUT; client_max_body_size 0; client_body_buffer_size 1m;
   }}
 }}
 """

@@ -80,7 +80,7 @@ class Trainer:
                 weight.normal_(std=SIZE_OF_B)
         self._folder = Path(folder)
         self._publisher = Publisher()
-        self._pending = self._sender = self._last_words = None
+        self._pending = self._sender = self._last_words = self._connection = None
         self.close = self._publisher.close
 
     def train(self):
@@ -125,8 +125,11 @@ class Trainer:
         saved = _now()
         return began, saved, self._sender.send(self._folder / "signed", version)[1]
 
-    def xor(self, dtype):
-        """XOR with the last step's bytes, then zstd on every core. Also gives the bytes sent."""
+    def xor(self, dtype, address):
+        """XOR with the last step's bytes, then zstd on every core. Also gives the bytes sent.
+
+        With an address, they go to that nginx as they are compressed, and not into its folder.
+        """
         began = _now()
         flat = torch.empty(self.count_values(), dtype=getattr(torch, dtype))
         torch._foreach_copy_(_split_like(flat, self._factors), list(self._factors.values()))
@@ -135,10 +138,16 @@ class Trainer:
         if self._last_words is None or len(self._last_words) != len(words):
             self._last_words = np.zeros_like(words)
         self._last_words ^= words
-        packed = zstandard.ZstdCompressor(1, threads=-1).compress(self._last_words.data)
-        (self._folder / "site/bucket/xor").write_bytes(packed)
+        compressor = zstandard.ZstdCompressor(1, threads=-1)
+        stored = self._folder / "site/bucket/xor"
+        if address:
+            self._connection = self._connection or _connect(self._folder, address)
+            self._connection.request("PUT", "/xor", _compressed(compressor, self._last_words))
+            self._connection.getresponse().read()
+        else:
+            stored.write_bytes(compressor.compress(self._last_words.data))
         self._last_words = words
-        return began, copied, len(packed)
+        return began, copied, stored.stat().st_size
 
     def _save(self, dtype, path):
         dtype = getattr(torch, dtype)
@@ -201,9 +210,7 @@ class Sampler:
         dtype = getattr(torch, dtype)
         if dtype != self._xor_dtype:
             self._xor_dtype = dtype
-            tls = ssl.create_default_context(cafile=self._folder / "site/ca.crt")
-            tls.check_hostname = False
-            self._connection = http.client.HTTPSConnection(address, context=tls)
+            self._connection = _connect(self._folder, address)
             count = sum(weight.numel() for weight in self._factors.values())
             self._words = torch.zeros(count, dtype=dtype).view(torch.int16).numpy()
         self._connection.request("GET", "/xor")
@@ -218,6 +225,19 @@ class Sampler:
     def _hold(self, tensors):
         torch._foreach_copy_(list(self._factors.values()), tensors)
         return _now()
+
+
+def _compressed(compressor, words):
+    chunker = compressor.chunker(words.nbytes, 1 << 18)
+    for start in range(0, len(words), 1 << 19):
+        yield from chunker.compress(words[start : start + (1 << 19)].data)
+    yield from chunker.finish()
+
+
+def _connect(folder, address):
+    tls = ssl.create_default_context(cafile=folder / "site/ca.crt")
+    tls.check_hostname = False
+    return http.client.HTTPSConnection(address, context=tls)
 
 
 def _split_like(flat, tensors):
