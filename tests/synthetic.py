@@ -45,6 +45,20 @@ class Training:
         return folder
 
 
+class SharedFactor(Training):
+    """Experts that were trained with one A, which an export has saved for each of them."""
+
+    def __init__(self, experts=40, inputs=5000, outputs=300, rank=8):
+        names = (f"model.layers.0.mlp.experts.{number}.up_proj" for number in range(experts))
+        super().__init__(dict.fromkeys(names, (inputs, outputs)), rank)
+        self.is_shared = True
+
+    def tensors(self):
+        tensors = super().tensors()
+        shared = [name for name in tensors if ".lora_A." in name]
+        return tensors | dict.fromkeys(shared, tensors[shared[0]]) if self.is_shared else tensors
+
+
 def factor_shapes(modules, rank):
     return {
         f"base_model.model.{name}.lora_{factor}.weight": shape

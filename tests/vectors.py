@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from epaup.codec import expand, grid, narrow, planes
+from epaup.codec import expand, grid, planes
 from epaup.codec.entropy import pack_streams
 from epaup.formats.dtypes import DTYPES
 from epaup.formats.safetensors import TensorEntry
@@ -212,7 +212,7 @@ def plane_frames(random):
 
 def row_frames(random):
     """Rows of every width of code, out of order, with a last one that is not full."""
-    spreads = np.repeat([20, 0.15, 1.8, 0.5, 0.15], narrow.ROW)[:-1001]
+    spreads = np.repeat([20, 0.15, 1.8, 0.5, 0.15], 2048)[:-1001]
     steps = np.rint(random.laplace(0, spreads)).astype(np.int64)
     steps[random.integers(0, len(steps), 12)] = [127, 128, -127, -128, 300, -32768] * 2
     for bits in (8, 16, 32):

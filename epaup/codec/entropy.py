@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import zstandard
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from epaup.codec.buffers import Buffers
 from epaup.errors import CorruptError
@@ -75,6 +76,20 @@ class Streams:
         stream = self.take(len(space), space)
         if stream is not space:
             space[:] = stream
+
+    def take_planes(self, count: int, planes: int, dtype: DTypeLike) -> NDArray[Any]:
+        """Words from the next streams, which have a byte of each, the most significant first."""
+        words = self.take(count).astype(dtype)
+        self.append_planes(words, planes - 1)
+        return words
+
+    def append_planes(
+        self, words: NDArray[Any], planes: int, buffers: Buffers | None = None
+    ) -> None:
+        """Shift the next streams into the words from below."""
+        for _ in range(planes):
+            words <<= 8
+            words |= self.take(len(words), buffers.take("planes", len(words)) if buffers else None)
 
     def take_byte(self) -> int:
         return int(self.take(1)[0])

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from epaup.codec import narrow
+from epaup.codec import by_exponent, narrow, older
 from epaup.codec.buffers import Buffers
+from epaup.codec.by_exponent import Order
 from epaup.codec.entropy import Bytes, Payload, Streams, pack_streams, sample
 from epaup.errors import CorruptError
 
@@ -18,25 +19,36 @@ Words = NDArray[Any]
 FRAME = "frame"
 """The buffer that coding may overwrite, and that decoding fills. A reference may be read into it."""
 
-# How differences are stored. Format 1 wrote the first two.
-_ZIGZAG, _SPARSE_ZIGZAG, _CENTRED = range(3)
-# Added to a difference, so that each byte of a small one is near the middle of its range.
-_BIAS = {1: narrow.CENTRE, 2: narrow.CENTRE, 4: narrow.CENTRE << 16 | 0x8080}
-_FAR = 255
+_BY_EXPONENT = 3
+"""The first byte of a delta. Formats 1 and 2 wrote the lower ones."""
 
 _ESCAPE = 15
 _ESCAPED_SHARE = 0.03
 
 
-def encode(words: Words, reference: Words | None = None, buffers: Buffers | None = None) -> Payload:
+def encode(
+    words: Words,
+    reference: Words | None = None,
+    buffers: Buffers | None = None,
+    order: Order | None = None,
+    *,
+    is_float16: bool = False,
+) -> Payload:
     """Code unsigned words of 1, 2 or 4 bytes. Words equal to the reference code to nothing.
 
-    With `buffers`, the payload lasts only until this thread uses them again.
+    With `buffers`, the payload lasts only until this thread uses them again. `order` is the
+    reference's, if that is ready.
     """
     scratch = buffers or Buffers()
     if reference is not None:
-        streams = _split_changes(words, reference.view(words.dtype), scratch)
-        return pack_streams(streams, buffers) if streams else b""
+        reference = reference.view(words.dtype)
+        if _is_same(words, reference, scratch):
+            return b""
+        order = order or by_exponent.sort(reference, scratch)
+        changes = np.subtract(words, reference, out=scratch.take(FRAME, len(words), words.dtype))
+        # The key of a float16 ends with three bits of its fraction.
+        streams = by_exponent.split(changes, order, 8 if is_float16 else 1, scratch)
+        return pack_streams([np.array([_BY_EXPONENT], np.uint8), *streams], buffers)
     if words.itemsize == 1:
         return pack_streams([words], buffers, text=True)
     return pack_streams(_split_floats(words, scratch), buffers)
@@ -48,6 +60,7 @@ def decode(
     width: int,
     reference: Words | None = None,
     buffers: Buffers | None = None,
+    order: Order | None = None,
 ) -> Bytes:
     """The `size` bytes that `encode` was given. With `buffers`, they may be in its FRAME."""
     count, remainder = divmod(size, width)
@@ -59,14 +72,33 @@ def decode(
     streams = Streams(payload)
     words = buffers.take(FRAME, count, f"<u{width}")
     if reference is not None:
-        difference = _join_changes(streams, count, width, buffers)
-        np.add(reference.view(words.dtype), difference, out=words)
+        reference = reference.view(words.dtype)
+        np.add(reference, _join_changes(streams, reference, order, buffers), out=words)
     elif width == 1:
         streams.take_into(words)
     else:
         _join_floats(streams, words, buffers)
     streams.finish()
     return words.view(np.uint8)
+
+
+def _is_same(words: Words, reference: Words, buffers: Buffers) -> bool:
+    if (words[:1024] != reference[:1024]).any():
+        return False
+    return bool(np.equal(words, reference, out=buffers.take("flags", len(words), bool)).all())
+
+
+def _join_changes(
+    streams: Streams, reference: Words, order: Order | None, buffers: Buffers
+) -> Words:
+    """What to add to each word of the reference."""
+    changes = buffers.take("words", len(reference), reference.dtype)
+    kind = streams.take_byte()
+    if kind == _BY_EXPONENT:
+        by_exponent.join(streams, order or by_exponent.sort(reference, buffers), changes, buffers)
+    else:
+        older.join_changes(kind, streams, changes, buffers)
+    return changes
 
 
 def _split_floats(words: Words, buffers: Buffers) -> list[Bytes]:
@@ -81,7 +113,7 @@ def _split_floats(words: Words, buffers: Buffers) -> list[Bytes]:
 
 def _join_floats(streams: Streams, words: Words, buffers: Buffers) -> None:
     words[:] = _join_exponents(streams, len(words), buffers)
-    _append_planes(words, streams, words.itemsize - 1, buffers)
+    streams.append_planes(words, words.itemsize - 1, buffers)
     signs = buffers.take("words", len(words), words.dtype)
     np.left_shift(words, 8 * words.itemsize - 1, out=signs)
     words >>= 1
@@ -111,70 +143,6 @@ def _join_exponents(streams: Streams, count: int, buffers: Buffers) -> Bytes:
     return plane
 
 
-def _split_changes(words: Words, reference: Words, buffers: Buffers) -> list[Bytes]:
-    """Nearby floats have nearby bit patterns, and a small step leaves most of them alone."""
-    count, width = len(words), words.itemsize
-    centred = np.subtract(words, reference, out=buffers.take(FRAME, count, words.dtype))
-    if not (centred[:64].any() or centred.max()):
-        return []
-    centred += words.dtype.type(_BIAS[width])
-    low_planes: list[Bytes] = []
-    if width == 4:
-        low_planes = _peel(centred, buffers.take("planes", 2 * count).reshape(2, count))
-        centred >>= 8
-    near = narrow.take_rows(count, buffers)
-    np.copyto(near[:count], centred, casting="unsafe")
-    far_planes: list[Bytes] = []
-    if width > 1:
-        places = narrow.find_at_least(centred, _FAR, buffers)
-        near[places] = _FAR
-        far_planes = _peel(centred.take(places), np.empty((2, len(places)), np.uint8))
-    return [np.array([_CENTRED], np.uint8), *narrow.split(near, buffers), *far_planes, *low_planes]
-
-
-def _join_changes(streams: Streams, count: int, width: int, buffers: Buffers) -> Words:
-    """What to add to each word of the reference."""
-    kind = streams.take_byte()
-    if kind > _CENTRED:
-        raise CorruptError("a frame stores its changes in an unknown way")
-    difference = buffers.take("words", count, f"<u{width}")
-    if kind == _CENTRED:
-        _join_centred(streams, difference, buffers)
-    elif kind == _ZIGZAG:
-        _join_zigzag(streams, difference, buffers)
-    else:
-        is_changed = np.unpackbits(streams.take(-(-count // 8)), count=count)
-        places = np.flatnonzero(is_changed.view(bool))
-        changes = np.empty(len(places), difference.dtype)
-        _join_zigzag(streams, changes, buffers)
-        difference[:] = 0
-        difference[places] = changes
-    return difference
-
-
-def _join_centred(streams: Streams, difference: Words, buffers: Buffers) -> None:
-    count, width = len(difference), difference.itemsize
-    near = narrow.join(streams, count, buffers)
-    difference[:] = near
-    if width > 1:
-        places = narrow.find_at_least(near, _FAR, buffers)
-        far = streams.take(len(places)).astype(np.uint16)
-        _append_planes(far, streams, 1, buffers)
-        difference[places] = far
-    if width == 4:
-        _append_planes(difference, streams, 2, buffers)
-    difference -= difference.dtype.type(_BIAS[width])
-
-
-def _join_zigzag(streams: Streams, difference: Words, buffers: Buffers) -> None:
-    """Zigzag has folded 0, -1, 1, -2 into 0, 1, 2, 3."""
-    difference[:] = streams.take(len(difference))
-    _append_planes(difference, streams, difference.itemsize - 1, buffers)
-    signs = np.negative(difference & 1)
-    difference >>= 1
-    difference ^= signs
-
-
 def _peel(words: Words, planes: Bytes) -> list[Bytes]:
     """Fill `planes` with the words' lowest bytes, the most significant of them first.
 
@@ -185,10 +153,3 @@ def _peel(words: Words, planes: Bytes) -> list[Bytes]:
         words >>= 8
         np.copyto(plane, words, casting="unsafe")
     return list(planes)
-
-
-def _append_planes(words: Words, streams: Streams, planes: int, buffers: Buffers) -> None:
-    """Shift the next streams into the words from below."""
-    for _ in range(planes):
-        words <<= 8
-        words |= streams.take(len(words), buffers.take("planes", len(words)))

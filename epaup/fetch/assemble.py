@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from epaup.codec.buffers import MOST_CODERS, Buffers
-from epaup.codec.frames import decode_frame, read_spans
+from epaup.codec.frames import decode_frame, fill_repeats, read_spans
 from epaup.codec.planes import FRAME
 from epaup.errors import CorruptError
 from epaup.fetch.download import Download, ReadBlob
@@ -55,6 +55,7 @@ class Assembly:
         for delta in self._deltas:
             delta.save(read, self._buffers)
         folder.mkdir(parents=True)
+        self._folder = folder
         files = self.release.manifest.files
         with contextlib.ExitStack() as stack:
             for file in files:
@@ -73,7 +74,8 @@ class Assembly:
         data = self._decode(self._first, number, self._read_source(number))
         for delta in self._deltas:
             data = self._decode(delta, number, data)
-        disk.write_at(self._outputs[place.file.name], data.data, place.offset)
+        if not place.frame.repeats:
+            disk.write_at(self._outputs[place.file.name], data.data, place.offset)
         return place, data
 
     def _decode(self, download: Download, number: int, before: Bytes | None) -> Bytes:
@@ -92,4 +94,7 @@ class Assembly:
 
     def _hash_frame(self, written: tuple[PlacedFrame, Bytes]) -> None:
         place, data = written
+        if place.frame.repeats:  # They are read from earlier frames, so they wait for their turn.
+            fill_repeats(place.frame, data, place.offset, self._folder / place.file.name)
+            disk.write_at(self._outputs[place.file.name], data.data, place.offset)
         self._hashes[place.file.name].update(data.data)

@@ -108,5 +108,7 @@ def _lines_up(hop: Hop, delta: Hop) -> bool:
 def _replaces(old: PlacedFrame, new: PlacedFrame) -> bool:
     if (old.file.name, old.frame.size) != (new.file.name, new.frame.size):
         return False
+    if new.frame.reference and old.frame.repeats and old.frame.repeats != new.frame.repeats:
+        return False  # Only the last frame in a place has its repeats filled.
     spans = [(span.offset, span.size) for span in new.frame.reference]
     return not spans or spans == [(new.offset, new.frame.size)]

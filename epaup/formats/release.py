@@ -105,6 +105,8 @@ def place_frames(release: Release, recipe: Recipe) -> Iterator[PlacedFrame]:
             frame = next(frames, None)
             if frame is None:
                 break
+            if any(each.origin + each.size > offset + each.start for each in frame.repeats):
+                raise InputError(f"a frame repeats bytes that {file.name} has not had yet")
             yield PlacedFrame(frame, file, offset)
             offset += frame.size
         if offset != file.size:
@@ -145,6 +147,15 @@ def check_frames(recipe: Recipe) -> None:
             raise InputError("a frame refers to bytes past any file's end")
         if frame.reference and source_of(recipe) is None:
             raise InputError("a frame refers to a source, but its recipe has none")
+        _check_repeats(frame)
+
+
+def _check_repeats(frame: Frame) -> None:
+    end = 0
+    for repeat in frame.repeats:
+        if repeat.start < end or not 0 < repeat.size <= frame.size - repeat.start:
+            raise InputError("a frame's repeats overlap, or lie outside it")
+        end = repeat.start + repeat.size
 
 
 def _is_plain_path(name: str) -> bool:

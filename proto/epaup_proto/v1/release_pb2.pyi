@@ -367,6 +367,7 @@ class Frame(google.protobuf.message.Message):
     SHA256_FIELD_NUMBER: builtins.int
     CODING_FIELD_NUMBER: builtins.int
     REFERENCE_FIELD_NUMBER: builtins.int
+    REPEATS_FIELD_NUMBER: builtins.int
     size: builtins.int
     """Decoded."""
     coded_size: builtins.int
@@ -377,6 +378,10 @@ class Frame(google.protobuf.message.Message):
     def reference(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Span]:
         """Ranges of the source's file of the same name. Either none, or they add up to `size`."""
 
+    @property
+    def repeats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Repeat]:
+        """Parts of a planes frame that its payload leaves out, ascending. From format 3 on."""
+
     def __init__(
         self,
         *,
@@ -385,10 +390,36 @@ class Frame(google.protobuf.message.Message):
         sha256: builtins.bytes = ...,
         coding: global___Coding.ValueType = ...,
         reference: collections.abc.Iterable[global___Span] | None = ...,
+        repeats: collections.abc.Iterable[global___Repeat] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["coded_size", b"coded_size", "coding", b"coding", "reference", b"reference", "sha256", b"sha256", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["coded_size", b"coded_size", "coding", b"coding", "reference", b"reference", "repeats", b"repeats", "sha256", b"sha256", "size", b"size"]) -> None: ...
 
 global___Frame = Frame
+
+@typing.final
+class Repeat(google.protobuf.message.Message):
+    """Bytes that the same file has already had."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    start: builtins.int
+    """In the frame."""
+    size: builtins.int
+    origin: builtins.int
+    """In the file. Those bytes end before these begin."""
+    def __init__(
+        self,
+        *,
+        start: builtins.int = ...,
+        size: builtins.int = ...,
+        origin: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["origin", b"origin", "size", b"size", "start", b"start"]) -> None: ...
+
+global___Repeat = Repeat
 
 @typing.final
 class Span(google.protobuf.message.Message):

@@ -2,19 +2,21 @@ import contextlib
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from epaup.codec import planes
+from epaup.codec import by_exponent, planes
 from epaup.codec.buffers import Buffers
-from epaup.codec.entropy import Streams
-from epaup.codec.narrow import ROW, find_at_least
+from epaup.codec.entropy import pack_streams
+from epaup.codec.narrow import find_at_least
 from epaup.errors import CorruptError
 from epaup.formats.dtypes import DTYPES
 from epaup.transport.origin import FrameCutter
 from epaup_proto.v1.release_pb2 import Frame
 
+ROW = 2048
 widths = st.sampled_from([1, 2, 4])
+floats = st.sampled_from(["BF16", "F16", "F32"])
 seeds = st.integers(0, 2**32)
 
 
@@ -43,7 +45,7 @@ def test_any_change_comes_back(seed, count, width, share, reach):
     assert np.array_equal(reference, kept)
 
 
-@given(seeds, st.integers(1, 200_000), st.sampled_from(["BF16", "F16", "F32"]), st.floats(-30, 30))
+@given(seeds, st.integers(1, 200_000), floats, st.floats(-30, 30))
 def test_floats_of_one_scale_come_back_with_their_outliers(seed, count, dtype, exponent):
     random = np.random.default_rng(seed)
     values = random.standard_normal(count) * 10**exponent * (random.random(count) > 0.01)
@@ -72,17 +74,66 @@ def test_reused_buffers_leave_nothing_of_one_frame_in_the_next(seed, frames):
             assert decoded.tobytes() == words.tobytes()
 
 
-def test_each_row_gets_codes_as_wide_as_its_changes_and_costs_near_its_entropy():
-    spreads = np.repeat([0.15, 0.5, 1.8, 20], 16 * ROW)
-    steps = np.rint(np.random.default_rng(0).laplace(0, spreads)).astype(np.int16)
-    reference = random_words(0, len(steps), 2)
-    payload = planes.encode(reference + steps.view(np.uint16), reference)
-    streams = Streams(payload)
-    assert streams.take_byte() == 2
-    assert np.median(streams.take(64).reshape(4, 16), axis=1).tolist() == [0, 1, 2, 3]
-    counts = [np.unique(part, return_counts=True)[1] for part in np.split(steps, 4)]
-    entropy = sum(-(each * np.log2(each / each.sum())).sum() for each in counts) / 8
-    assert len(payload) < 1.06 * entropy
+def step(random, count, dtype, rate):
+    """A LoRA's two kinds of weight, in tensors that do not end with the blocks, and their next step."""
+    is_a = np.arange(count) // 50_000 % 2
+    old = np.where(is_a, random.uniform(-0.03, 0.03, count), random.normal(0, 1e-3, count))
+    floats = (values.astype(DTYPES[dtype]) for values in (old + random.normal(0, rate, count), old))
+    return [values.view(f"<u{values.itemsize}") for values in floats]
+
+
+@settings(max_examples=30)
+@given(seeds, st.integers(1, 200_000), floats, st.floats(-10, -1))
+def test_a_step_comes_back_and_is_the_same_whatever_was_prepared(seed, count, dtype, rate):
+    new, old = step(np.random.default_rng(seed), count, dtype, 10**rate)
+    orders = [None, by_exponent.sort(old), by_exponent.sort(old).inverted()]
+    [payload] = {planes.encode(new, old, None, each, is_float16=dtype == "F16") for each in orders}
+    for order in orders:
+        decoded = planes.decode(payload, new.nbytes, new.itemsize, old, None, order)
+        assert decoded.tobytes() == new.tobytes()
+
+
+@pytest.mark.parametrize("rate", [1e-6, 1e-5, 1e-4])
+@pytest.mark.parametrize("dtype", ["BF16", "F16", "F32"])
+def test_a_step_costs_near_its_entropy_given_the_old_exponent(dtype, rate):
+    new, old = step(np.random.default_rng(0), 1 << 19, dtype, rate)
+    exponents = np.frexp(old.view(DTYPES[dtype]).astype(np.float32))[1]
+    changes = (new - old).view(f"<i{old.itemsize}").astype(np.int64)
+    # There are too few samples to count wide changes, so all but their first bits cost a bit each.
+    spare = np.maximum(np.frexp(changes)[1] - 5, 0)
+    kinds, bits = (changes >> spare) * 64 + spare, spare.sum()
+    for exponent in np.unique(exponents):
+        counts = np.unique(kinds[exponents == exponent], return_counts=True)[1]
+        bits -= (counts * np.log2(counts / counts.sum())).sum()
+    assert 8 * len(planes.encode(new, old, is_float16=dtype == "F16")) < 1.07 * bits
+
+
+@pytest.mark.parametrize("gap", [0, 254, 255, 256, 510, 70_000])
+def test_rare_changes_come_back_however_far_apart(gap):
+    old = np.full(150_000, 0x3C00, np.uint16)
+    new = old.copy()
+    new[[gap, 2 * gap + 1, -1]] += np.array([1, 0x8000, 0xFFFF], np.uint16)
+    payload = planes.encode(new, old)
+    assert len(payload) < 100
+    assert planes.decode(payload, new.nbytes, 2, old).tobytes() == new.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("streams", "fault"),
+    [
+        ([[0], [254, 0, 8]], "cover every exponent"),
+        ([[1], [255, 0, 8, 255, 0, 8]], "cover every exponent"),
+        ([[0], [255, 2, 8]], "unknown width"),
+        ([[0], [255, 0, 3]], "unknown width"),
+        ([[0], [255, 1, 0]], "unknown width"),
+        ([[0], [255, 0, 0], [255] * 4], "more words than it has"),
+        ([[0], [255, 0, 0], [1, 0, 0, 0], [4]], "past its end"),
+    ],
+)
+def test_impossible_runs_are_refused(streams, fault):
+    payload = pack_streams([np.array(stream, np.uint8) for stream in [[3], *streams]])
+    with pytest.raises(CorruptError, match=fault):
+        planes.decode(payload, 8, 2, np.zeros(4, np.uint16))
 
 
 @given(st.lists(st.integers(0, 300), max_size=70), st.integers(0, 300))

@@ -151,7 +151,7 @@ def test_a_lossy_release_keeps_its_digest_and_its_size_under_another_name(new_fo
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rate", "period"), [("BF16", 1e-8, 33), ("BF16", 1e-4, 3), ("F32", 3e-5, 2)]
+    ("dtype", "rate", "period"), [("BF16", 1e-8, 33), ("BF16", 1e-4, 4), ("F32", 3e-5, 2)]
 )
 def test_a_full_comes_when_the_chain_is_long_or_heavy(new_folder, dtype, rate, period):
     training, earlier, with_full = Training(square(2, 1024), dtype=dtype), [], []

@@ -15,9 +15,10 @@ from epaup.formats.file_digests import Hash, new_blake3
 from epaup.system import disk
 from epaup.system.parallel import in_order
 from epaup.system.progress import Progress
-from epaup_proto.v1.release_pb2 import Frame, Recipe, Span
-from epaup_tx.pack.coding import check_finite, encode_piece, read_piece, total_size
+from epaup_proto.v1.release_pb2 import Frame, Recipe
+from epaup_tx.pack.coding import check_finite, encode_piece, frame_of, read_piece, total_size
 from epaup_tx.pack.pieces import Piece, read_structures
+from epaup_tx.pack.repeats import find_repeats
 from epaup_tx.read.adapter import Adapter, FileData
 from epaup_tx.read.files import check_one_save
 
@@ -52,6 +53,11 @@ class BlobWriter:
         self._stamps = {path: disk.stamp(path) for path in self._on_disk.values()}
         self._stamps.update(adapter.stamps)
         self.structures = read_structures(self.files)
+        try:
+            self.repeats = find_repeats(self.files, self.structures)
+        except CorruptError:
+            check_one_save(self._stamps)
+            raise
         self.blobs: list[Blob] = []
         self.blake3 = {name: new_blake3(file.size) for name, file in self.structures.items()}
         self.sha256: dict[str, Hash] = {}
@@ -96,14 +102,7 @@ class BlobWriter:
             if piece.file in self._copies:
                 disk.write_at(self._copies[piece.file], data.data, piece.offset)
         payload = encode_piece(self._adapter, piece, data, source, self._buffers)
-        frame = Frame(
-            size=piece.size,
-            coded_size=len(payload),
-            sha256=hashlib.sha256(payload).digest(),
-            coding=piece.coding,
-            reference=[Span(offset=offset, size=size) for offset, size in piece.reference],
-        )
-        return _Coded(piece, data, payload, frame)
+        return _Coded(piece, data, payload, frame_of(piece, payload))
 
     def _append(self, output: BinaryIO, recipe: Recipe, frames: int, coded: _Coded) -> None:
         """Called in the pieces' order, while other threads code those that follow."""

@@ -1,11 +1,13 @@
 """One piece's bytes, checked and coded."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 
 from epaup.codec import planes
 from epaup.codec.buffers import Buffers
 from epaup.codec.entropy import Bytes, Payload
-from epaup.codec.frames import WORD_BYTES, read_spans
+from epaup.codec.frames import WORD_BYTES, kept_spans, read_spans
+from epaup.codec.orders import Orders
 from epaup.errors import InputError
 from epaup.formats.dtypes import WIDTHS, first_non_finite_in_bytes
 from epaup_proto.v1 import release_pb2 as pb
@@ -24,8 +26,14 @@ def read_piece(files: Mapping[str, FileData], piece: Piece, buffers: Buffers) ->
 
 
 def encode_piece(
-    adapter: Adapter, piece: Piece, data: Bytes, source: Mapping[str, FileData], buffers: Buffers
+    adapter: Adapter,
+    piece: Piece,
+    data: Bytes,
+    source: Mapping[str, FileData],
+    buffers: Buffers,
+    orders: Orders | None = None,
 ) -> Payload:
+    """`orders` are those prepared from `source`."""
     reference = None
     if piece.reference:
         space = buffers.take(planes.FRAME, piece.size)
@@ -40,7 +48,24 @@ def encode_piece(
         from epaup.codec import expand
 
         return expand.encode(adapter.expansions[piece.tensors[0].name])
-    return planes.encode(_words(piece, data), reference, buffers)
+    if piece.repeats:
+        kept = kept_spans(piece.size, piece.repeats)
+        if not kept:
+            return b""
+        size = sum(length for _, length in kept)
+        data = read_spans(data.data, kept, buffers.take("kept piece", size))
+        if reference is not None:
+            reference = read_spans(reference.data, kept, buffers.take("kept", size))
+    order = orders.find(piece.file, _outline(piece)) if orders else None
+    is_float16 = piece.dtype == "F16"
+    return planes.encode(_words(piece, data), reference, buffers, order, is_float16=is_float16)
+
+
+def frame_of(piece: Piece, payload: Payload) -> pb.Frame:
+    frame = _outline(piece)
+    frame.coded_size = len(payload)
+    frame.sha256 = hashlib.sha256(payload).digest()
+    return frame
 
 
 def check_finite(piece: Piece, data: Bytes) -> None:
@@ -83,6 +108,14 @@ def _estimate_saving(
     reference = read_spans(source[piece.file], [(start, size)])
     saving = len(planes.encode(words)) - len(planes.encode(words, reference))
     return saving * piece.size / size
+
+
+def _outline(piece: Piece) -> pb.Frame:
+    """All of its frame that is known before it is coded."""
+    reference = [pb.Span(offset=offset, size=size) for offset, size in piece.reference]
+    return pb.Frame(
+        size=piece.size, coding=piece.coding, reference=reference, repeats=piece.repeats
+    )
 
 
 def _words(piece: Piece, data: Bytes) -> planes.Words:

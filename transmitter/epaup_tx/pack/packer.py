@@ -26,6 +26,7 @@ from epaup_tx.pack.blob_writer import Blob, BlobWriter
 from epaup_tx.pack.coding import encode_piece, is_worth_a_delta, read_piece, total_size
 from epaup_tx.pack.model_signature import sign_model
 from epaup_tx.pack.pieces import Piece, cut, read_structures
+from epaup_tx.pack.repeats import find_repeats
 from epaup_tx.read.adapter import Adapter, FileData, size_of
 from epaup_tx.read.files import location_digest
 from epaup_tx.read.stock import find_grids
@@ -142,7 +143,9 @@ def as_shipped(adapter: Adapter) -> Adapter:
 def full_size(adapter: Adapter) -> int:
     """The bytes of the adapter's `full` blob."""
     adapter = as_shipped(adapter)
-    return coded_size(adapter, cut(adapter, read_structures(adapter.files), {}))
+    structures = read_structures(adapter.files)
+    repeats = find_repeats(adapter.files, structures)
+    return coded_size(adapter, cut(adapter, structures, {}, repeats))
 
 
 def coded_size(adapter: Adapter, pieces: Sequence[Piece]) -> int:
@@ -160,16 +163,16 @@ def _write_blobs(adapter: Adapter, earlier: Sequence[Earlier], writer: BlobWrite
     """Write the blobs, and return the size of the chain since the last `full`."""
     chain = None
     for release, files in earlier:
-        pieces = cut(adapter, writer.structures, read_structures(files))
+        pieces = cut(adapter, writer.structures, read_structures(files), writer.repeats)
         if is_worth_a_delta(pieces, writer.files, files):
             delta = writer.write(Recipe(source=release.pointer), pieces, files)
             chain = chain or _extended(release.record.chain, delta.recipe)
     if chain is None or _is_too_long(chain):
-        full = writer.write(Recipe(), cut(adapter, writer.structures, {}), {})
+        full = writer.write(Recipe(), cut(adapter, writer.structures, {}, writer.repeats), {})
         chain = Chain(full_bytes=blob_size(full.recipe))
     if adapter.expansions:
         embedding = next(iter(adapter.expansions.values())).embedding
-        pieces = cut(adapter, writer.structures, {}, expand=True)
+        pieces = cut(adapter, writer.structures, {}, writer.repeats, expand=True)
         writer.write(Recipe(embedding=embedding), pieces, {})
     return chain
 

@@ -28,6 +28,8 @@ _PLANES_BY_WIDTH = {
 }
 
 Coding: TypeAlias = "pb.Coding.ValueType"
+Repeats: TypeAlias = frozenset[tuple[str, int]]
+"""Each tensor whose bytes its file has already had, and where those start."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Piece:
     reference: list[tuple[int, int]] = field(default_factory=list)
     """The ranges of the source's file that it is coded against: each an offset and a size."""
     tensors: list[TensorEntry] = field(default_factory=list)
+    repeats: list[pb.Repeat] = field(default_factory=list)
 
 
 def read_structures(files: Mapping[str, FileData]) -> dict[str, Structure]:
@@ -76,6 +79,7 @@ def cut(
     adapter: Adapter,
     structures: Mapping[str, Structure],
     source: Mapping[str, Structure],
+    repeats: Mapping[str, Repeats] | None = None,
     *,
     expand: bool = False,
 ) -> list[Piece]:
@@ -87,22 +91,27 @@ def cut(
     for name, structure in structures.items():
         codings = frozenset(whole.items() if name == WEIGHTS else ())
         cut_file = _cut_tensors if structure.layout else _cut_file
-        pieces += cut_file(name, structure, source.get(name), codings)
+        repeated = (repeats or {}).get(name, frozenset())
+        pieces += cut_file(name, structure, source.get(name), codings, repeated)
     return pieces
 
 
 def _cut_file(
-    name: str, new: Structure, old: Structure | None, whole: frozenset[tuple[str, Coding]]
+    name: str,
+    new: Structure,
+    old: Structure | None,
+    whole: frozenset[tuple[str, Coding]],
+    repeats: Repeats,
 ) -> tuple[Piece, ...]:
     """`whole` gives the codings of the tensors that are not coded as planes."""
-    codings = dict(whole)
+    codings, origins = dict(whole), dict(repeats)
     frame_bytes = _SMALL_FRAME_BYTES if new.size < _SMALL_FILE_BYTES else FRAME_BYTES
     cutter = _Cutter(name, frame_bytes)
     for part, old_start in _parts(new, old):
         if part.name in codings:
             cutter.add_whole(part, codings[part.name], old_start)
         else:
-            cutter.add_planes(part, old_start)
+            cutter.add_planes(part, old_start, origins.get(part.name))
     return tuple(cutter.pieces)
 
 
@@ -134,8 +143,8 @@ class _Cutter:
         self._file = file
         self._frame_bytes = frame_bytes
 
-    def add_planes(self, part: TensorEntry, old_start: int | None) -> None:
-        """Add a part that may be split among pieces."""
+    def add_planes(self, part: TensorEntry, old_start: int | None, origin: int | None) -> None:
+        """Add a part that may be split among pieces. If it is a repeat, it has an `origin`."""
         coding = _PLANES_BY_WIDTH[WIDTHS[part.dtype]]
         offset = part.start
         while offset < part.end:
@@ -143,6 +152,9 @@ class _Cutter:
             size = min(part.end - offset, self._room_in(piece))
             if old_start is not None:
                 _refer(piece, old_start + offset - part.start, size)
+            if origin is not None:
+                first = origin + offset - part.start
+                piece.repeats.append(pb.Repeat(start=piece.size, size=size, origin=first))
             piece.size += size
             piece.tensors.append(part)
             offset += size
