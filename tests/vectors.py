@@ -7,23 +7,24 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
-from epaup.codec import expand, grid, planes
+from epaup.codec import by_exponent, expand, grid, planes
 from epaup.codec.entropy import pack_streams
 from epaup.formats.dtypes import DTYPES
 from epaup.formats.safetensors import TensorEntry
 from epaup.names import digest_of
 from epaup.trust.dsse import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
 from epaup_proto.v1.release_pb2 import Pointer
-from epaup_proto.v1.trust_pb2 import Action, Head, Keyring, PublisherKey
+from epaup_proto.v1.trust_pb2 import Action, Head, Keyring, PublisherKey, VersionRange
 from epaup_tx import Publisher
 from epaup_tx.fleet.home import Home
 from epaup_tx.fleet.key_files import load_key
 from epaup_tx.fleet.setup import ensure_set_up
 from epaup_tx.reduce.budget import Budget
-from tests.synthetic import Training, square
+from tests.synthetic import SharedFactor, Training, square
 
 NAME, NOW = "support", 1_800_000_000
 
@@ -87,7 +88,7 @@ def method_model():
 def make_releases(home, model, out):
     """What a real publisher leaves in a real catalog."""
     training, folder, told = Training(square(2, 96), rank=4), home.path.parent / "adapter", []
-    lossy = Budget(max_error=0.05)
+    lossy, experts = Budget(max_error=0.05), SharedFactor(3, 96, 40, rank=4)
     steps = [
         ("an E-PAUP adapter: full and expand", lambda: model, Budget()),
         ("a LoRA: full", lambda: training.save(folder), Budget()),
@@ -99,6 +100,8 @@ def make_releases(home, model, out):
             lambda: Training(square(3, 96), 6).step(2e-3).save(folder),
             lossy,
         ),
+        ("experts that share a factor: repeats", lambda: experts.save(folder), Budget()),
+        ("their next step: a delta with repeats", lambda: experts.step().save(folder), Budget()),
     ]
     repository = home.open_repository()
     with Publisher(home.path) as publisher:
@@ -145,6 +148,10 @@ def make_trust(home):
     def draws(id):
         return int(digest_of(f"{NAME} {canary.release} {id}".encode())[:16], 16) < 0.3 * 2**64
 
+    def ranges(*pairs):
+        return [VersionRange(first=first, last=last) for first, last in pairs]
+
+    split = {"canary": canary, "canary_share": 0.3}
     ids, altered = [f"{n:016x}" for n in range(12)], head()
     altered.payload = head(sequence=3).payload
     heads = [
@@ -170,6 +177,37 @@ def make_trust(home):
         ("another payload type", head(kind=KEYRING_TYPE), {}),
         ("sequence 0", head(sequence=0), {}),
         ("a canary with no stable", head(stable=None, canary=canary, canary_share=0.3), {}),
+        ("a label with a control character", head(labels={"step": "1\n2"}), {}),
+        ("a label with a bad key", head(labels={"-": "1"}), {}),
+        ("its stable is withdrawn", head(withdrawn=ranges((1, 1))), {}),
+        ("its stable is deleted", head(deleted_at=2), {}),
+        ("its canary is withdrawn", head(**split, withdrawn=ranges((2, 2))), {}),
+        (
+            "its fallback is withdrawn",
+            head(stable=canary, fallback=stable, withdrawn=ranges((1, 1))),
+            {},
+        ),
+    ]
+    sixth = Pointer(release="6" * 64, record="a" * 64, version=6)
+    heads += [
+        (
+            "a canary of requests",
+            head(**split, canary_of_requests=True),
+            dict.fromkeys(ids, 1),
+            {"sessions": {id: 1 + draws(id) for id in ids}},
+        ),
+        (
+            "after a deletion and two rollbacks",
+            head(sequence=10, stable=sixth, deleted_at=3, withdrawn=ranges((5, 5), (7, 9))),
+            dict.fromkeys(ids[:1], 6),
+            {"withdrawn": [1, 2, 5, 7, 8, 9], "erased": [1, 2]},
+        ),
+        (
+            "a deletion erases every version",
+            head(stable=None, action=Action.ACTION_DELETE, deleted_at=2),
+            dict.fromkeys(ids[:1]),
+            {"withdrawn": [1, 2], "erased": [1, 2]},
+        ),
     ]
     return {
         "fleet": fleet,
@@ -180,7 +218,8 @@ def make_trust(home):
         "keyrings": [{"about": a, "valid": v, "envelopes": e} for a, v, e in keyrings],
         "heads": [
             {"about": about, "valid": bool(runs), "envelope": text(envelope), "assigned": runs}
-            for about, envelope, runs in heads
+            | dict(*more)
+            for about, envelope, runs, *more in heads
         ],
     }
 
@@ -210,24 +249,53 @@ def plane_frames(random):
     yield frame("streams of the wrong size", coding, payload, old[1:], valid=False)
 
 
-def row_frames(random):
-    """Rows of every width of code, out of order, with a last one that is not full."""
-    spreads = np.repeat([20, 0.15, 1.8, 0.5, 0.15], 2048)[:-1001]
-    steps = np.rint(random.laplace(0, spreads)).astype(np.int64)
-    steps[random.integers(0, len(steps), 12)] = [127, 128, -127, -128, 300, -32768] * 2
-    for bits in (8, 16, 32):
-        old = (np.arange(len(steps)) * 0x01030507).astype(f"<u{bits // 8}")
-        moves = steps if bits < 32 else (steps << 16) + random.integers(-2, 2, len(steps)) * 129
-        new = old + moves.astype(old.dtype)
-        payload = planes.encode(new, old)
-        yield frame(f"{bits}-bit delta, in rows", f"PLANES_{bits}", payload, new, old)
-    one = np.zeros(1, "u1")
-    for about, streams in [
-        ("an unknown kind of differences", [[3], [0]]),
-        ("an unknown width of codes", [[2], [4]]),
-    ]:
-        payload = pack_streams([np.array(stream, "u1") for stream in streams])
-        yield frame(about, "PLANES_8", payload, one, one, valid=False)
+def step_frames(random):
+    """Steps of floats of many sizes, cut into short runs so that they have every kind."""
+    for dtype in ("BF16", "F16", "F32"):
+        before = random.standard_normal(3001) * 2.0 ** random.uniform(-14, 10, 3001)
+        after = before + random.laplace(0, 1e-5 if dtype == "F32" else 1e-3, len(before))
+        old, new = (values.astype(DTYPES[dtype]) for values in (before, after))
+        old, new = (values.view(f"<u{values.itemsize}") for values in (old, new))
+        with mock.patch.object(by_exponent, "_FEWEST_IN_A_RUN", 50):
+            payload = planes.encode(new, old, is_float16=dtype == "F16")
+        yield frame(f"a step of {dtype}, in runs", f"PLANES_{8 * old.itemsize}", payload, new, old)
+    old = (np.arange(by_exponent.BLOCK + 999) % 7).astype("u1")
+    new = old + (random.random(len(old)) < 0.003 + (old > 4) * 0.003)
+    yield frame("runs that span two blocks", "PLANES_8", planes.encode(new, old), new, old)
+
+
+def run_frames():
+    """Written out by hand from docs/format.md. The keys are 2, 1, 2, 1 and 200."""
+    old = np.array([0x0100, 0x8080, 0x0101, 0x00FF, 0x6400], "<u2")
+    two_bits = [
+        [0xB1],
+        [0x81],
+        [0x81],
+    ]  # The codes are 1, 3, 0 and 2, and the escaped top is 0x101.
+    one_change = [[1, 0, 0, 0], [0], [0x80], [0], [2]]
+    low_byte = [[0x7F, 0x7F, 0x80, 0x7E, 0xFF], [0x80, 0x81, 0x80, 0x80, 0x80]]
+    no_change = [[0] * 4, [], [], [], []]
+    valid = [
+        (
+            "two bits, and sparse",
+            [[1], [2, 0, 2, 255, 0, 0], *two_bits, *one_change],
+            [-1, 0, 1, 256, -3],
+        ),
+        ("a low byte, with no escape", [[0], [255, 1, 8], *low_byte], [256, 0, -256, 1, 0x8000]),
+        ("one with no words", [[1], [0, 0, 4, 255, 0, 0], [], [], [], *no_change], [0] * 5),
+    ]
+    invalid = [
+        ("short of the last key", [[0], [254, 1, 8], *low_byte], None),
+        ("out of order", [[1], [255, 1, 8, 255, 0, 0], *low_byte, *no_change], None),
+        ("an unknown width of codes", [[0], [255, 1, 3], *low_byte], None),
+        ("a change past the end", [[0], [255, 0, 0], [1, 0, 0, 0], [5], [0], [0], [0]], None),
+    ]
+    for about, streams, changes in valid + invalid:
+        payload = pack_streams([np.array(stream, "u1") for stream in [[3], *streams]])
+        new = old + np.array(changes or 0).astype("<u2")
+        yield frame(f"runs: {about}", "PLANES_16", payload, new, old, valid=bool(changes))
+    payload = pack_streams([np.array([4], "u1")])
+    yield frame("an unknown kind of differences", "PLANES_16", payload, old, old, valid=False)
 
 
 def paired_frames():
@@ -297,7 +365,8 @@ def main(out):
             "trust": make_trust(home),
             "frames": [
                 *plane_frames(random),
-                *row_frames(random),
+                *step_frames(random),
+                *run_frames(),
                 *paired_frames(),
                 *grid_frames(random),
                 *expand_frames(random, method["E"]),

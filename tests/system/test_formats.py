@@ -14,6 +14,7 @@ import pytest
 from epaup import Client
 from epaup.base.fingerprint import FINGERPRINT_FILE, read_fingerprint
 from epaup.formats import release
+from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.names import digest_of
 from epaup.trust.invite import decode_invite, encode_invite
 from epaup_rx import Receiver
@@ -21,7 +22,7 @@ from epaup_tx import Publisher
 from epaup_tx.admin import Admin
 from tests.fixtures.make import save_base
 from tests.fleet import Fleet, eventually
-from tests.synthetic import Training, square, weights_of
+from tests.synthetic import WEIGHTS, Training, square, weights_of
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*.tar.gz"))
 
@@ -114,6 +115,31 @@ def test_an_older_release_is_unchanged_by_the_same_files_and_the_source_of_the_n
         changed = publisher.publish(folder, "support-small")
         assert (changed.version, list(changed.recipes)) == (3, ["delta"])
         assert weights_of(publisher.fetch("support-small", tmp_path / "new")) == weights_of(folder)
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[:-1], ids=lambda archive: archive.name)
+def test_a_step_from_an_older_release_reaches_an_old_store_and_a_new_one(archive, tmp_path):
+    unpack(archive, tmp_path)
+    folder = shutil.copytree(tmp_path / "store/adapters/support/current", tmp_path / "a")
+    tensors = read_tensors(weights_of(folder))
+    moved = {
+        name: (values + np.float32(2e-5)).astype(values.dtype) for name, values in tensors.items()
+    }
+    (folder / WEIGHTS).chmod(0o644)
+    (folder / WEIGHTS).write_bytes(write_tensors(moved))
+    fleet = Fleet(tmp_path)
+    fleet.json("epaup-tx", "keys", "renew-tls")
+    with fleet, Publisher() as publisher:
+        published = publisher.publish(folder, "support")
+        assert list(published.recipes) == ["delta"]
+        invite = fleet.json("epaup-tx", "invite")["invite"]
+        fetched = {}
+        for store in ("store", "empty"):
+            with Client(tmp_path / f"home-of-{store}", invite) as client:
+                pulled = client.pull("support", tmp_path / store)
+                assert weights_of(pulled.path) == weights_of(folder)
+                fetched[store] = pulled.fetched_bytes
+    assert fetched["store"] < fetched["empty"] / 2
 
 
 @pytest.mark.parametrize("seed", [0, 1])

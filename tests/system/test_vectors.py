@@ -35,6 +35,8 @@ class Vectors:
             for name in ("trust", "frames", "releases", "method")
         )
         self.embedding = Embedding(Rows(self.method["E"]))
+        self.repeats = set()
+        """Whether each frame with repeats that has been built had a reference."""
 
     def open_keyrings(self, case):
         root = base64.b64decode(self.trust["root"])
@@ -65,6 +67,7 @@ class Vectors:
                 assert built == case["files"]
                 folders[release.digest] = folder
                 kinds |= {(Coding.Name(f.coding), bool(f.reference)) for f in recipe.frames}
+                self.repeats |= {bool(f.reference) for f in recipe.frames if f.repeats}
         return list(folders.values()), kinds
 
 
@@ -105,6 +108,12 @@ def test_heads(vectors, case):
         head = vectors.open_head(case["envelope"])
     for id, version in case["assigned"].items():
         assert getattr(head.assigned(id), "version", None) == version
+    for session, version in case.get("sessions", {}).items():
+        assert (head.canary if head.draws_canary(session) else head.stable).version == version
+    if "withdrawn" in case:
+        versions = range(1, head.body.sequence + 1)
+        assert list(filter(head.withdraws, versions)) == case["withdrawn"]
+        assert list(filter(head.has_deleted, versions)) == case["erased"]
 
 
 @each(lambda vectors: vectors.frames)
@@ -122,6 +131,7 @@ def test_every_recipe_gives_its_files_and_every_coding_has_a_vector(vectors, tmp
     codings = set(Coding.keys()) - {"CODING_UNSPECIFIED"}
     assert {coding for coding, _ in kinds} == {case["coding"] for case in vectors.frames} == codings
     assert {("CODING_GRID", True), ("CODING_GRID", False), ("CODING_PLANES_16", True)} <= kinds
+    assert vectors.repeats == ({False, True} if vectors.format >= 3 else set())
 
 
 @each_set

@@ -7,7 +7,7 @@ import { decodeFrame } from "./frames.js";
 import { digest, parse } from "./messages.js";
 import { checkMethod } from "./method.js";
 import { fetchRelease, follow, openRecord, type Origin } from "./release.js";
-import { assigned, verifyHead, verifyKeyrings } from "./trust.js";
+import { assigned, drawn, erases, verifyHead, verifyKeyrings, withdraws } from "./trust.js";
 
 const read = (...path: string[]) => readFileSync(join(process.argv[2], ...path));
 const [trust, frames, releases, method] = ["trust", "frames", "releases", "method"].map((name) =>
@@ -26,10 +26,15 @@ for (const { about, envelopes, valid } of trust.keyrings) {
   test(`keyrings: ${about}`, () => judge(valid, () => verifyKeyrings(anchor, envelopes.map(envelope))));
 }
 
-for (const { about, envelope: head, valid, assigned: versions = {} } of trust.heads) {
+for (const { about, envelope: head, valid, assigned: versions = {}, sessions = {}, withdrawn, erased } of trust.heads) {
   test(`head: ${about}`, () => {
     judge(valid, () => openHead(head));
     for (const id in versions) assert.equal(assigned(openHead(head), id)?.version ?? null, versions[id]);
+    for (const session in sessions) assert.equal(drawn(openHead(head), session)?.version, sessions[session]);
+    if (!withdrawn) return;
+    const all = Array.from({ length: openHead(head).sequence }, (_, index) => index + 1);
+    assert.deepEqual(all.filter((version) => withdraws(openHead(head), version)), withdrawn);
+    assert.deepEqual(all.filter((version) => erases(openHead(head), version)), erased);
   });
 }
 

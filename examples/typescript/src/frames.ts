@@ -7,7 +7,7 @@ export type Matrix = number[][];
 
 const range = (count: number) => Array.from({ length: count }, (_, index) => index);
 const sum = (numbers: number[]) => numbers.reduce((a, b) => a + b, 0);
-const ROW = 2048;
+const [ROW, BLOCK] = [2048, 65536];
 const unzigzag = (z: number) => (z >>> 1) ^ -(z & 1);
 
 // Puts `values`, in order, where the flags are set, and zero elsewhere.
@@ -44,11 +44,14 @@ class Streams {
     return this.codes(count, 4, lowest);
   }
 
+  folded(count: number, bits: number): number[] {
+    if (bits === 8) return [...this.take(count)];
+    const pairs = this.folded(Math.ceil(count / 2), 2 * bits);
+    return [...pairs.map((pair) => pair % 2 ** bits), ...pairs.map((pair) => pair >> bits)].slice(0, count);
+  }
+
   codes(count: number, bits: number, lowest: number): number[] {
-    let codes = [...this.take((count * bits) / 8)];
-    for (let width = 4; width >= bits; width /= 2) {
-      codes = [...codes.map((code) => code % 2 ** width), ...codes.map((code) => code >> width)];
-    }
+    const codes = this.folded(count, bits);
     const escaped = codes.map((code) => Number(code === 2 ** bits - 1));
     const others = scatter(escaped, this.take(sum(escaped)));
     return codes.map((code, index) => (escaped[index] ? others[index] : (lowest + code) % 256));
@@ -69,9 +72,10 @@ class Streams {
   }
 
   // What to add to each word of the reference.
-  differences(count: number, width: number): number[] {
-    const [kind] = this.take(1);
-    check(kind <= 2, "unknown kind of differences");
+  differences(reference: number[], width: number): number[] {
+    const [[kind], count] = [this.take(1), reference.length];
+    check(kind <= 3, "unknown kind of differences");
+    if (kind === 3) return this.byExponent(reference, width);
     if (kind < 2) {
       const changed = kind === 1 ? unpackBits(this.take(Math.ceil(count / 8)), count) : range(count).fill(1);
       return scatter(changed, this.planes(sum(changed), width)).map(unzigzag);
@@ -86,9 +90,50 @@ class Streams {
     return this.planes(count, 3, centred).map((value) => value - 0x7f8080);
   }
 
-  nibbles(count: number): number[] {
-    const bytes = [...this.take(Math.ceil(count / 2))];
-    return [...bytes.map((byte) => byte & 15), ...bytes.map((byte) => byte >> 4)].slice(0, count);
+  byExponent(reference: number[], width: number): number[] {
+    const keys = reference.map((word) => (word >>> Math.max(0, 8 * width - 9)) & 255);
+    const block = (index: number) => Math.floor(index / BLOCK);
+    const order = range(keys.length).sort((a, b) => block(a) - block(b) || keys[a] - keys[b] || a - b);
+    const table = this.take(3 * (this.take(1)[0] + 1));
+    const differences = keys.map(() => 0);
+    let first = 0;
+    for (let at = 0; at < table.length; at += 3) {
+      const [last, low, bits] = table.subarray(at);
+      check(last >= first && [0, 2, 4, 8].includes(bits) && low < (bits ? width : 1), "a run is malformed");
+      const members = order.filter((index) => first <= keys[index] && keys[index] <= last);
+      const run = bits ? this.denseRun(members.length, width, low, bits) : this.sparseRun(members.length, width);
+      members.forEach((index, place) => (differences[index] = run[place]));
+      first = last + 1;
+    }
+    check(first === 256, "the runs do not cover every key");
+    return differences;
+  }
+
+  denseRun(count: number, width: number, low: number, bits: number): number[] {
+    const middle = (bytes: number) => sum(range(bytes).map((byte) => 128 * 256 ** byte));
+    let tops = this.folded(count, bits);
+    if (bits < 8 * (width - low)) {
+      const isEscaped = tops.map((code) => Number(code === 2 ** bits - 1));
+      const escaped = scatter(isEscaped, this.planes(sum(isEscaped), width - low));
+      tops = tops.map((code, index) => (isEscaped[index] ? escaped[index] - middle(width - low) : code));
+    }
+    const bias = (2 ** (bits - 1) - 1) * 256 ** low + middle(low);
+    return this.planes(count, 1 + low, tops).map((value) => value - bias);
+  }
+
+  sparseRun(count: number, width: number): number[] {
+    const size = this.take(4).readUInt32LE();
+    const places: number[] = [];
+    let passed = 0;
+    for (const gap of this.take(size)) {
+      passed += gap;
+      if (gap < 255) places.push(passed++);
+    }
+    check(size <= count && places.every((place) => place < count), "a change lies past its run");
+    const isNegative = unpackBits(this.take(Math.ceil(places.length / 8)), places.length);
+    const run = range(count).fill(0);
+    this.planes(places.length, width).forEach((less, at) => (run[places[at]] = isNegative[at] ? -less - 1 : less + 1));
+    return run;
   }
 
   planes(count: number, width: number, top: ArrayLike<number> = this.take(count)): number[] {
@@ -112,7 +157,7 @@ class Streams {
     };
     const mode = this.take(1)[0];
     if (mode === 0) return beyond(this.flags(count), 1);
-    if (mode === 1) return beyond(this.nibbles(count), 15);
+    if (mode === 1) return beyond(this.folded(count, 4), 15);
     check(mode <= 3, "unknown packing");
     const low = [...this.take(count)];
     return mode === 2 ? low : this.packed(count).map((high, index) => high * 256 + low[index]);
@@ -125,9 +170,8 @@ function decodePlanes(payload: Buffer, size: number, width: number, reference?: 
   const [count, modulus] = [size / width, 256 ** width];
   let words: number[];
   if (reference) {
-    words = streams
-      .differences(count, width)
-      .map((difference, index) => (reference.readUIntLE(index * width, width) + difference + modulus) % modulus);
+    const before = range(count).map((index) => reference.readUIntLE(index * width, width));
+    words = streams.differences(before, width).map((change, index) => (before[index] + change + modulus) % modulus);
   } else {
     words = streams.planes(count, width, width > 1 ? streams.exponents(count) : undefined);
     if (width > 1) words = words.map((word) => (word >>> 1) + (word & 1) * (modulus / 2));

@@ -15,6 +15,7 @@ export interface Frame {
   sha256: Buffer;
   coding: string;
   reference: { offset: number; size: number }[];
+  repeats: { start: number; size: number; origin: number }[];
 }
 export interface Recipe { source: Pointer | null; embedding: string; frames: Frame[] }
 
@@ -40,6 +41,12 @@ export interface Messages {
     expiresAt: number;
     fallback: Pointer | null;
     action: string;
+    reason: string;
+    labels: Record<string, string>;
+    canaryLabels: Record<string, string>;
+    withdrawn: { first: number; last: number }[];
+    deletedAt: number;
+    canaryOfRequests: boolean;
   };
   Record: { format: number; manifest: Buffer; modelSignature: Buffer; recipes: Recipe[] };
   Manifest: { format: number; files: { name: string; size: number; sha256: string; blake3: string }[] };

@@ -1,7 +1,7 @@
 // From a pointer to verified files: steps 4 to 7 of docs/format.md.
 import { blake3 } from "@noble/hashes/blake3";
 import { decodeFrame, type Matrix } from "./frames.js";
-import { check, digest, parse, type Messages, type Pointer, type Recipe } from "./messages.js";
+import { check, digest, parse, type Frame, type Messages, type Pointer, type Recipe } from "./messages.js";
 
 const FORMAT = 3;
 
@@ -22,6 +22,22 @@ export async function openRecord(origin: Origin, pointer: Pointer): Promise<Mess
   return record;
 }
 
+// Fills the end of `file`, whose earlier bytes are complete.
+function writeFrame(frame: Frame, payload: Buffer, before: Buffer | undefined, E: Matrix | undefined, file: Buffer) {
+  const place = file.subarray(-frame.size);
+  const starts = [0, ...frame.repeats.map(({ start, size }) => start + size)];
+  const ends = [...frame.repeats.map(({ start }) => start), frame.size];
+  check(starts.every((start, index) => start <= ends[index]), "a frame's repeats overlap, or lie outside it");
+  const kept = (bytes: Buffer) => starts.map((start, index) => bytes.subarray(start, ends[index]));
+  const size = kept(place).reduce((total, part) => total + part.length, 0);
+  let rest = size ? decodeFrame(frame.coding, payload, size, before && Buffer.concat(kept(before)), E) : payload;
+  for (const part of kept(place)) rest = rest.subarray(rest.copy(part));
+  for (const { start, size, origin } of frame.repeats) {
+    check(origin + size <= file.length - frame.size + start, "a frame repeats bytes that its file has not had");
+    file.copy(place, start, origin, origin + size);
+  }
+}
+
 export async function follow(origin: Origin, record: Messages["Record"], recipe: Recipe, embedding?: Matrix) {
   const source = recipe.source ? await fetchRelease(origin, recipe.source) : undefined;
   const blob = await origin.blob(digest(Buffer.concat(recipe.frames.map((frame) => frame.sha256))));
@@ -31,16 +47,15 @@ export async function follow(origin: Origin, record: Messages["Record"], recipe:
   const manifest = parse("Manifest", record.manifest);
   for (const file of manifest.files) {
     check(file.name.split("/").every((part) => /^[^.\\][^\\]*$/.test(part)), `unsafe name ${file.name}`);
-    const parts: Buffer[] = [];
-    for (let filled = 0; filled < file.size; filled += parts.at(-1)!.length) {
+    const bytes = Buffer.alloc(file.size);
+    for (let filled = 0; filled < file.size; ) {
       const frame = frames.shift();
-      check(frame?.size, "the frames do not fill the files");
+      check(frame?.size && filled + frame.size <= file.size, "the frames do not fill the files");
       const payload = blob.subarray(offset, (offset += frame.codedSize));
       check(digest(payload) === frame.sha256.toString("hex"), "a frame differs from its digest");
       const spans = frame.reference.map((at) => source!.get(file.name)!.subarray(at.offset, at.offset + at.size));
-      parts.push(decodeFrame(frame.coding, payload, frame.size, spans[0] && Buffer.concat(spans), embedding));
+      writeFrame(frame, payload, spans[0] && Buffer.concat(spans), embedding, bytes.subarray(0, (filled += frame.size)));
     }
-    const bytes = Buffer.concat(parts);
     const isSigned =
       manifest.format === 1 ? digest(bytes) === file.sha256 : Buffer.from(blake3(bytes)).toString("hex") === file.blake3;
     check(isSigned, `${file.name} differs from its digest`);

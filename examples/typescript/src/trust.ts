@@ -30,6 +30,13 @@ export function verifyKeyrings(anchor: Anchor, envelopes: Envelope[]): Keyring {
   return trusted;
 }
 
+const isText = (text: string) => Buffer.byteLength(text) <= 1024 && !/[\x00-\x1f\x7f]/.test(text);
+
+function areLabels(labels: Record<string, string>): boolean {
+  const entries = Object.entries(labels);
+  return entries.length <= 32 && entries.every(([key, value]) => /^[a-z0-9][\w./-]{0,62}$/i.test(key) && isText(value));
+}
+
 // A lasting receiver also stores each head, and refuses a lower one. This client keeps nothing.
 export function verifyHead(keyring: Keyring, name: string, envelope: Envelope, now: number): Head {
   const publisher = keyring.publishers.find(({ key }) => digest(key) === envelope.signatures[0]?.keyid);
@@ -44,12 +51,32 @@ export function verifyHead(keyring: Keyring, name: string, envelope: Envelope, n
   check(!head.canary || (head.stable && head.canaryShare > 0 && head.canaryShare <= 1), "the canary is malformed");
   check(!head.fallback || head.stable, "a retired name has a fallback");
   check(head.action !== "ACTION_DELETE" || !head.stable, "a deleted name has a release");
+  check(head.withdrawn.length <= 1024, "the head withdraws too many ranges");
+  for (const pointer of [head.stable, head.canary, head.fallback]) {
+    check(!pointer || !withdraws(head, pointer.version), "the head withdraws a version that it names");
+  }
+  check(isText(head.reason) && [head.labels, head.canaryLabels].every(areLabels), "the head's labels are malformed");
   check(head.expiresAt === 0 || now < head.expiresAt, "the head has expired");
   return head;
 }
 
+// Whether a version's weights must be erased.
+export function erases(head: Head, version: number): boolean {
+  return head.action === "ACTION_DELETE" || version < head.deletedAt;
+}
+
+// Whether a version may no longer be served, however it is asked for.
+export function withdraws(head: Head, version: number): boolean {
+  return erases(head, version) || head.withdrawn.some(({ first, last }) => first <= version && version <= last);
+}
+
+// What a receiver runs. Under a canary of requests, it gives a request `drawn(head, session)`.
 export function assigned(head: Head, receiver: string): Pointer | null {
+  return head.canaryOfRequests ? head.stable : drawn(head, receiver);
+}
+
+export function drawn(head: Head, who: string): Pointer | null {
   if (!head.canary) return head.stable;
-  const drawn = digest(Buffer.from(`${head.name} ${head.canary.release} ${receiver}`));
-  return BigInt(`0x${drawn.slice(0, 16)}`) < head.canaryShare * 2 ** 64 ? head.canary : head.stable;
+  const lot = digest(Buffer.from(`${head.name} ${head.canary.release} ${who}`));
+  return BigInt(`0x${lot.slice(0, 16)}`) < head.canaryShare * 2 ** 64 ? head.canary : head.stable;
 }
