@@ -21,9 +21,10 @@ class Limits:
     request_bytes: int = 32 * MIB
     request_items: int = 1_000_000
     connections: int = 10_000
+    reports: int = 10_000
     report_bytes: int = 64 << 10
     training_bytes: int = 1 << 30
-    names: int = 10_000
+    names: int = 250_000
     history: int = 100_000
     withdrawn: int = 1024
     patterns: int = 10_000

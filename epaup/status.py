@@ -33,6 +33,8 @@ class HeadInfo:
     canary_labels: dict[str, str] = field(default_factory=dict, hash=False)
     fallback_version: int | None = None
     """What a receiver serves if it cannot run what it is assigned."""
+    canary_of: str | None = None
+    """What the canary has a share of: receivers or requests."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class ReceiverInfo:
     label: str
     connected: bool
     state: str
-    """waiting, fetching, verified, live, refused, failing, retired or other_base."""
+    """waiting, fetching, verified, live, refused, failing, retired, other_base, on_request or stopped."""
     version: int | None
     """The version that takes its requests, whatever the state."""
     assigned_version: int | None
@@ -59,11 +61,13 @@ class ReceiverInfo:
     """Tells apart receivers that were started from copies of one store."""
     held_at: int | None = None
     """The version at which `--follow NAME@V` holds it."""
+    canary_version: int | None = None
+    """The canary that takes its share of the requests there, beside `version`."""
 
     @property
     def follows_head(self) -> bool:
-        """False if it is held at a version or has another base model. No one waits for those."""
-        return self.held_at is None and self.state != "other_base"
+        """False if it has no reason to be running the name's newest version now."""
+        return self.held_at is None and self.state not in ("other_base", "on_request", "stopped")
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,14 @@ def describe_head(keyring: TrustedKeyring, head: TrustedHead) -> HeadInfo:
         labels=dict(sorted(head.body.labels.items())),
         canary_labels=dict(sorted(head.body.canary_labels.items())),
         fallback_version=head.body.fallback.version or None,
+        canary_of=canary_of(head),
     )
+
+
+def canary_of(head: TrustedHead) -> str | None:
+    if head.canary is None:
+        return None
+    return "requests" if head.body.canary_of_requests else "receivers"
 
 
 def inspect_head(
@@ -118,7 +129,11 @@ def describe_fleet(keyring: TrustedKeyring, status: pb.FleetStatus) -> list[Name
 def describe_receiver(
     receiver: pb.ReceiverStatus, aged: pb.AgedReport | None, head: TrustedHead | None
 ) -> ReceiverInfo:
-    report = aged.report if aged else pb.NameReport()
+    # A cache says nothing of the names that no one has asked it for.
+    untouched = pb.PHASE_ON_REQUEST if receiver.serves_on_request else pb.PHASE_UNSPECIFIED
+    report = aged.report if aged else pb.NameReport(phase=untouched)
+    if receiver.has_stopped:
+        report = pb.NameReport(sequence=report.sequence)
     assigned = head.assigned(receiver.id) if head else None
     assigned_version = assigned.version if assigned else None
     is_newest = head is not None and report.sequence == head.body.sequence
@@ -126,7 +141,7 @@ def describe_receiver(
         id=receiver.id,
         label=receiver.label,
         connected=receiver.connected,
-        state=phase_name(report),
+        state="stopped" if receiver.has_stopped else phase_name(report),
         version=report.live.version or None,
         assigned_version=report.held_at or assigned_version,
         current=is_newest and report.phase in (pb.PHASE_LIVE, pb.PHASE_RETIRED),
@@ -138,6 +153,7 @@ def describe_receiver(
         age_seconds=round(aged.age_seconds, 3) if aged else None,
         instance=receiver.instance,
         held_at=report.held_at or None,
+        canary_version=report.canary.version or None,
     )
 
 

@@ -14,6 +14,7 @@ from epaup.errors import UnavailableError
 
 LOST = (errno.ENOENT, errno.EIO)
 """What the system says of a file that is gone, or that the disk can no longer read."""
+FULL = (errno.ENOSPC, errno.EDQUOT)
 
 Stamp = tuple[int, int, int]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from epaup.errors import BY_STATUS, EpaupError, RefusedError, UnavailableError
-from epaup.limits import LIMITS
+from epaup.limits import LIMITS, check_limit
 from epaup.system.cancellation import Cancellation
 from epaup.transport.channel import (
     HINT_KEY,
@@ -60,9 +60,12 @@ class Connection:
         self._pid = os.getpid()
 
     def state(self, patterns: Sequence[str]) -> pb.State:
-        request = pb.ListRequest(patterns=patterns)
-        with self._calling() as opened:
-            return opened.stub.List(request, _CALL_SECONDS, metadata=opened.token)
+        whole = pb.State(has_more=True)
+        while whole.has_more:
+            request = pb.ListRequest(patterns=patterns, after=_last_name(whole))
+            with self._calling() as opened:
+                _add_page(whole, opened.stub.List(request, _CALL_SECONDS, metadata=opened.token))
+        return whole
 
     def history(self, name: str, limit: int, version: int = 0) -> pb.State:
         request = pb.HistoryRequest(name=name, limit=limit, version=version)
@@ -75,9 +78,13 @@ class Connection:
             return opened.stub.Versions(request, _CALL_SECONDS, metadata=opened.token)
 
     def status(self, name: str) -> pb.FleetStatus:
-        request = pb.StatusRequest(name=name)
-        with self._calling() as opened:
-            return opened.stub.Status(request, _CALL_SECONDS, metadata=opened.token)
+        whole = pb.FleetStatus(state=pb.State(has_more=True))
+        while whole.state.has_more:
+            request = pb.StatusRequest(name=name, after=_last_name(whole.state))
+            with self._calling() as opened:
+                page = opened.stub.Status(request, _CALL_SECONDS, metadata=opened.token)
+            _add_status_page(whole, page)
+        return whole
 
     def record(self, name: str, digest: str, cancellation: Cancellation | None = None) -> bytes:
         request = pb.GetRecordRequest(name=name, record=digest)
@@ -139,9 +146,16 @@ class Connection:
         self, name: str, seconds: float | None
     ) -> Generator[pb.FleetStatus, None, None]:
         """The status, again and again. It ends only by raising."""
-        request = pb.StatusRequest(name=name)
+        request = pb.StatusRequest(name=name, after="")
+        whole = pb.FleetStatus()
         with self._calling() as opened:
-            yield from _messages(opened.stub.WatchStatus(request, seconds, metadata=opened.token))
+            call = opened.stub.WatchStatus(request, seconds, metadata=opened.token)
+            with contextlib.closing(_messages(call)) as pages:
+                for page in pages:
+                    _add_status_page(whole, page)
+                    if not whole.state.has_more:
+                        yield whole
+                        whole = pb.FleetStatus()
         raise _ended()
 
     def read(
@@ -256,12 +270,35 @@ def _connect(invite: Invite) -> _OpenChannel:
     return _OpenChannel(channel, TransmitterStub(channel), invite.address, token)
 
 
-def _messages(call: Any) -> Iterator[Any]:
+def _messages(call: Any) -> Generator[Any, None, None]:
     """A stream's messages. The call is cancelled when its reader leaves."""
     try:
         yield from call
     finally:
         call.cancel()
+
+
+def _last_name(state: pb.State) -> str:
+    return state.heads[-1].name if state.heads else ""
+
+
+def _add_page(whole: pb.State, page: pb.State) -> None:
+    whole.heads.extend(page.heads)
+    check_limit("names in a list", len(whole.heads), 3 * LIMITS.names)
+    whole.has_more = page.has_more and bool(page.heads)
+    # The last page's keyring is no older than any head.
+    del whole.keyrings[:]
+    whole.keyrings.extend(page.keyrings)
+
+
+def _add_status_page(whole: pb.FleetStatus, page: pb.FleetStatus) -> None:
+    _add_page(whole.state, page.state)
+    known = {(receiver.id, receiver.instance): receiver for receiver in whole.receivers}
+    for receiver in page.receivers:
+        if (receiver.id, receiver.instance) in known:
+            known[receiver.id, receiver.instance].reports.extend(receiver.reports)
+        else:
+            whole.receivers.append(receiver)
 
 
 def _ended() -> LinkError:

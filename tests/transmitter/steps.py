@@ -69,10 +69,10 @@ def blob_path(version, name="a"):
         return repository.blobs.path(name, blob_id(route_recipe(Record.FromString(record))))
 
 
-def report(*, runs=None, refuses=None, fetches=None, receiver="r", name="a"):
+def report(*, runs=None, refuses=None, fetches=None, receiver="r", name="a", untested=False):
     """Record what a receiver says, with no server."""
     with open_repository() as repository:
-        said = pb.NameReport(name=name, phase=pb.PHASE_LIVE)
+        said = pb.NameReport(name=name, phase=pb.PHASE_LIVE, untested=untested)
         if runs:
             said.live.CopyFrom(pointer_of(repository, runs, name))
         if fetches:

@@ -31,7 +31,7 @@ from epaup_tx.heads.commit import Committed, commit_release
 from epaup_tx.heads.next_head import Target
 from epaup_tx.heads.session import Session, Signer
 from epaup_tx.heads.versions import VersionInfo, is_version
-from epaup_tx.heads.waiting import wait_for_fleet
+from epaup_tx.heads.waiting import wait_for_fleet, warn_of_unreached_canary
 from epaup_tx.publishing.published import Published as Published
 from epaup_tx.publishing.published import describe_commit
 from epaup_tx.publishing.request import Request
@@ -97,6 +97,7 @@ class Publisher(Client):
             budget: What may be lost to save bytes. By default, nothing.
             check: Prompts on which to compare the reduced adapter with the original.
             canary: Give it only to this share of the fleet, such as "10%".
+            of: What the canary has a share of: "receivers", by default, or "requests".
             expires: How long receivers may accept it, such as "12h".
             labels: Signed notes on this version, such as {"step": 120}.
             reason: Why it is published, for the history.
@@ -240,6 +241,8 @@ class Publisher(Client):
             receivers = wait_for_fleet(
                 self._locator.origin(), done.head, done.followers, request.timeout, request.progress
             )
+        else:
+            warn_of_unreached_canary(done.head, done.followers)
         return describe_commit(done, receivers, time.monotonic() - request.began)
 
     def _move(

@@ -1,20 +1,25 @@
 """Where a rollback goes, and what a head names to fall back to."""
 
 import contextlib
+import itertools
 from dataclasses import replace
 
 import pytest
 
 from epaup.errors import InputError, NotFoundError, RefusedError
+from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_rx import Receiver
 from epaup_tx import Admin
 from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.heads.revocation import revoke
 from epaup_tx.heads.session import Signer
+from epaup_tx.storage import presence
 from epaup_tx.storage.catalog import writing
 from epaup_tx.storage.schema import meta
+from tests.fixtures.make import MODULES, save_base
 from tests.receiver.stand_in import StandInEngine
-from tests.transmitter.steps import Trainer, enrol, report
+from tests.synthetic import Training
+from tests.transmitter.steps import Trainer, enrol, open_repository, report
 
 
 def test_a_new_replica_serves_what_its_peers_serve_after_bad_publishes(fleet, trainer, tmp_path):
@@ -57,6 +62,72 @@ def test_with_no_receiver_the_version_before_is_taken_unless_it_was_refused(trai
     report(refuses=trainer.step().version)
     trainer.step()
     assert trainer.head().fallback_version == 1
+    assert trainer.rollback("a").version == 1
+
+
+@pytest.mark.parametrize("engine_says", [{"refuses": 3}, {}])
+def test_a_receiver_with_no_engine_has_no_say_beside_one_that_has(trainer, engine_says):
+    report(runs=trainer.step().version, receiver="engine")
+    for _ in range(2):
+        report(runs=trainer.step().version, receiver="copier", untested=True)
+    report(runs=1, receiver="engine", **engine_says)
+    assert [version.ran for version in trainer.versions("a")] == [False, False, True]
+    assert trainer.head().fallback_version == 1
+    assert trainer.rollback("a").version == 1
+
+
+def test_with_no_engine_a_verified_version_counts_until_it_is_refused(trainer):
+    for _ in range(2):
+        report(runs=trainer.step().version, untested=True)
+    trainer.step()
+    report(refuses=2, receiver="engine")
+    assert [version.ran for version in trainer.versions("a")] == [False, False, True]
+    trainer.step()
+    assert trainer.rollback("a").version == 1
+
+
+@pytest.fixture
+def run_on(trainer, tmp_path):
+    """Publish a version for one of two bases, and have that base's receiver run it."""
+    for seed, base in enumerate(["old", "new"]):
+        save_base(tmp_path / base, seed)
+    ranks = itertools.count(1)  # So that none is a delta, which would keep its source.
+
+    def publish(base):
+        folder = Training(MODULES, rank=next(ranks)).save(tmp_path / "adapter")
+        version = trainer.publish(folder, "a", base=str(tmp_path / base)).version
+        with open_repository() as repository:
+            batch = presence.Batch()
+            batch.arrive(base, pb.ReceiverIdentity(), ["a"], "server", base)
+            batch.end(base)
+            batch.write(repository.database)
+        report(runs=version, receiver=base)
+
+    return publish
+
+
+def test_what_last_ran_on_each_base_outlasts_collection(trainer, run_on):
+    for base in ["old"] * 3 + ["new"] * 4:
+        run_on(base)
+    with Admin() as admin:
+        admin.gc(keep=2)
+    assert trainer.kept() == [2, 3, 6, 7]
+
+
+@pytest.mark.parametrize(("is_still_run", "target"), [(True, 2), (False, 1)])
+def test_a_rollback_passes_over_another_base_once_no_one_runs_it(
+    trainer, run_on, is_still_run, target
+):
+    for base in ("new", "old", "new"):
+        run_on(base)
+    if not is_still_run:
+        report(receiver="old")
+    assert trainer.rollback("a").version == target
+
+
+def test_a_rollback_can_undo_the_move_to_a_new_base(trainer, run_on):
+    for base in ("old", "new"):
+        run_on(base)
     assert trainer.rollback("a").version == 1
 
 

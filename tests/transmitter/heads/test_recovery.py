@@ -1,7 +1,9 @@
 """After a restore, no version means two things, and `recover` frees everyone who was ahead."""
 
 import filecmp
+import os
 import shutil
+import time
 
 import pytest
 
@@ -63,6 +65,16 @@ def test_a_plain_copy_of_a_home_takes_no_number_that_was_lost(tmp_path, restore)
         assert first > 2
         assert trainer.step().version == first + 1
         assert trainer.step("late").version > 1
+
+
+def test_new_modes_owners_and_links_leave_the_numbering_alone(trainer, tmp_path):
+    trainer.step()
+    time.sleep(0.02)  # Past a tick of the file system's clock.
+    for number, path in enumerate((tmp_path / "home/transmitter/witness").iterdir()):
+        path.chmod(path.stat().st_mode)
+        os.chown(path, os.getuid(), os.getgid())
+        (tmp_path / f"link-{number}").hardlink_to(path)
+    assert trainer.step().version == 2
 
 
 def test_a_write_that_is_cut_short_is_not_taken_for_a_restore(trainer, tmp_path):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from epaup.errors import RefusedError, WaitError
+from epaup.errors import InputError, RefusedError, WaitError
 from epaup.transport.connection import Connection
 from epaup.trust.invite import home_invite
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -15,9 +15,10 @@ from tests.transmitter.steps import Trainer
 
 
 class Puppet:
-    def __init__(self, home, name, secret=b"s", instance="1"):
+    def __init__(self, home, name, secret=b"s", instance="1", is_cache=False):
         self._name = name
         self._identity = pb.ReceiverIdentity(secret=secret * 32, instance=instance, label=instance)
+        self._identity.serves_on_request = is_cache
         self._connection = Connection(lambda: home_invite(home))
         self.connect()
 
@@ -31,6 +32,9 @@ class Puppet:
         said = pb.NameReport(name=self._name, sequence=sequence, phase=phase, live=live, **more)
         self._connection.report(pb.ReportRequest(receiver=self._identity, reports=[said]))
 
+    def stop(self):
+        self._connection.report(pb.ReportRequest(receiver=self._identity, is_stopping=True))
+
     def close(self):
         self._states.close()
         self._connection.close()
@@ -39,13 +43,13 @@ class Puppet:
 class Rig:
     def __init__(self, fleet, name, stack):
         self.fleet = fleet
-        self._name = name
+        self.name = name
         self._stack = stack
         self.trainer = stack.enter_context(Trainer(fleet.folder / name, home=fleet.home))
         self._pool = stack.enter_context(ThreadPoolExecutor(1))
 
     def receiver(self, **identity):
-        puppet = Puppet(self.fleet.home, self._name, **identity)
+        puppet = Puppet(self.fleet.home, self.name, **identity)
         return self._stack.enter_context(contextlib.closing(puppet))
 
     def publish(self, **options):
@@ -59,14 +63,14 @@ class Rig:
                 waiting.set()
 
         future = self._pool.submit(
-            self.trainer.step, self._name, wait=True, timeout=20, progress=note, **options
+            self.trainer.step, self.name, wait=True, timeout=20, progress=note, **options
         )
         future.add_done_callback(lambda _: waiting.set())
         assert waiting.wait(30)
         return future
 
     def receivers(self):
-        return self.trainer.status(self._name)[0].receivers
+        return self.trainer.status(self.name)[0].receivers
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +133,75 @@ def test_a_canary_that_reached_no_receiver_fails(rig):
     receiver.say(2, runs=1)
     with pytest.raises(WaitError, match="reached no receiver"):
         published.result()
+
+
+def test_a_canary_that_reaches_no_one_says_so_without_a_wait(rig, caplog):
+    rig.receiver(secret=b"w")
+    rig.trainer.step(rig.name)
+    rig.trainer.step(rig.name, canary="100%")
+    rig.trainer.step(rig.name, canary=1e-9, of="requests")
+    assert not caplog.text
+    rig.trainer.step(rig.name, canary=1e-9)
+    assert "reached no receiver: none of the 1 following" in caplog.text
+
+
+def test_a_canary_of_requests_is_live_beside_the_stable_version(rig):
+    receiver = rig.receiver(secret=b"q")
+    rig.trainer.step(rig.name)
+    published = rig.publish(canary="1%", of="requests")
+    receiver.say(2, runs=1, canary={"version": 2})
+    assert published.result().canary_of == "requests"
+    [status] = rig.trainer.status(rig.name)
+    assert (status.canary_of, status.canary_share) == ("requests", 0.01)
+    assert [(r.version, r.canary_version, r.current) for r in status.receivers] == [(1, 2, True)]
+    published = rig.publish(canary="1%", of="requests")
+    receiver.say(3, runs=1)
+    with pytest.raises(WaitError, match="no receiver gives its canary any requests"):
+        published.result()
+    assert rig.trainer.promote(rig.name).canary_of is None
+
+
+@pytest.mark.parametrize("options", [{"of": "requests"}, {"canary": "1%", "of": "users"}])
+def test_a_canary_of_nothing_is_refused(trainer, options):
+    with pytest.raises(InputError, match=options["of"]):
+        trainer.step(**options)
+
+
+def test_a_cache_is_waited_for_and_counts_only_while_it_holds_the_name(rig):
+    cache = rig.receiver(secret=b"k", is_cache=True)
+    published = rig.publish()
+    assert [(r.state, r.follows_head) for r in rig.receivers()] == [("on_request", False)]
+    assert rig.counts[-1] == (0, 1)
+    cache.say(1)
+    published.result()
+    assert [(r.state, r.follows_head) for r in rig.receivers()] == [("live", True)]
+    cache.say(1, pb.PHASE_ON_REQUEST)
+    published = rig.publish()
+    assert rig.counts[-1] == (0, 1)
+    cache.say(2, pb.PHASE_ON_REQUEST)
+    assert [r.sequence for r in published.result().receivers] == [2]
+
+
+def test_a_receiver_that_stops_on_purpose_is_not_missed(rig):
+    stays, leaves = (rig.receiver(secret=f"stop{n}".encode(), instance=n) for n in "12")
+    published = rig.publish()
+    stays.say(1)
+    leaves.stop()
+    assert [r.instance for r in published.result().receivers] == ["1"]
+    assert [(r.state, r.follows_head) for r in rig.receivers()] == [
+        ("live", True),
+        ("stopped", False),
+    ]
+    assert rig.trainer.step(rig.name).followers == 1
+
+
+def test_a_wait_for_receivers_that_are_away_names_them(rig):
+    rig.trainer.step(rig.name)
+    rig.receiver(secret=b"away", instance="edge-1").close()
+    eventually(lambda: not rig.receivers()[0].connected)
+    with pytest.raises(WaitError, match="edge-1 did, and went away") as raised:
+        rig.publish().result()
+    assert "epaup-tx serve" not in raised.value.hint
 
 
 @pytest.mark.parametrize("end", ["stop", "kill"])

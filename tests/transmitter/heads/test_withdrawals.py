@@ -4,7 +4,6 @@ import random
 from pathlib import Path
 
 import pytest
-import sqlalchemy as sql
 
 from epaup.errors import NotFoundError
 from epaup.fetch import pull
@@ -14,7 +13,8 @@ from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.trust_pb2 import Action, Head
 from epaup_tx import Admin
 from epaup_tx.heads import next_head
-from epaup_tx.storage import catalog, schema
+from epaup_tx.storage import catalog, migration, schema
+from epaup_tx.storage.catalog import writing
 from epaup_tx.storage.withdrawals import Withdrawals
 from tests.transmitter.steps import Trainer, enrol, open_repository
 
@@ -121,9 +121,9 @@ def test_a_format_2_history_reaches_the_next_head(trainer, monkeypatch):
         trainer.step()
         trainer.rollback("a")
         trainer.step()
-    with open_repository() as repository, repository.database.altering() as connection:
-        connection.execute(sql.DDL("ALTER TABLE %(fullname)s DROP undone").against(schema.names))
-        connection.execute(schema.meta.update().values(format=2))
+    with open_repository() as repository, writing(repository.database) as catalog:
+        catalog.connection.execute(schema.names.update().values(undone=b""))
+        migration._note_withdrawals(catalog, "a")
     assert not withdrawn([1, 4])
     trainer.step()
     assert withdrawn([1, 3, 4, 6, 7]) == [1, 4]

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
@@ -13,6 +14,8 @@ from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_tx.fleet.home import Home
 from epaup_tx.server import feed as feed_module
 from epaup_tx.server.feed import Feed
+from epaup_tx.server.service import Service
+from epaup_tx.storage import catalog, presence
 from tests.fleet import Fleet
 from tests.transmitter.steps import Trainer
 
@@ -70,6 +73,58 @@ def test_versions_come_newest_first_until_the_name_is_deleted(crowded):
     trainer.delete("a")
     with pytest.raises(NotFoundError):
         connection.versions("a")
+
+
+def test_lists_and_statuses_are_whole_though_they_come_in_pages(trainer, monkeypatch):
+    names = ["a", "b-1", "b_1", "b1", "c"]
+    for name in [*names, "b-gone"]:
+        trainer.step(name)
+    trainer.delete("b-gone")
+    monkeypatch.setattr(catalog, "_PAGE_NAMES", 3)
+    monkeypatch.setattr(presence, "_PAGE_REPORTS", 4)
+    with serving_here(trainer.home) as (connection, service):
+        for receiver in ("1", "2"):
+            identity = pb.ReceiverIdentity(secret=receiver.encode() * 32, label=receiver)
+            next(connection.watch(pb.WatchRequest(patterns=["*"], receiver=identity)))
+            said = [pb.NameReport(name=name) for name in names]
+            connection.report(pb.ReportRequest(receiver=identity, reports=said))
+        assert names_in(connection.state(["*"])) == sorted(names)
+        assert names_in(connection.state(["b*", "c"])) == sorted(names[1:])
+        with contextlib.closing(connection.watch_status("", 30)) as statuses:
+            for status in (connection.status(""), next(statuses), next(statuses)):
+                assert names_in(status.state) == sorted(names) and len(status.state.keyrings) == 1
+                reported = [sorted(a.report.name for a in r.reports) for r in status.receivers]
+                assert reported == [sorted(names)] * 2
+        calls = service.metrics.registry.get_sample_value
+        pages = [calls("epaup_tx_calls_total", {"method": call}) for call in ("List", "Status")]
+        assert pages == [4, 3]
+
+
+@contextlib.contextmanager
+def serving_here(home):
+    """A server in this process, whose pages a test can make small."""
+
+    async def serve(started):
+        service = Service(repository, None)
+        invite.address = f"127.0.0.1:{await service.start('127.0.0.1:0')}"
+        stop = asyncio.Event()
+        started.set_result((service, asyncio.get_running_loop(), stop))
+        await stop.wait()
+        await service.stop()
+
+    invite = home_invite(home)
+    with (
+        contextlib.closing(Home(home).open_repository()) as repository,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        started = Future()
+        pool.submit(asyncio.run, serve(started))
+        service, loop, stop = started.result(30)
+        try:
+            with contextlib.closing(Connection(lambda: invite)) as connection:
+                yield connection, service
+        finally:
+            loop.call_soon_threadsafe(stop.set)
 
 
 def watch_a_page_at_a_time(trainer, steps, in_pages=True):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -27,8 +28,16 @@ def publish(home, tmp_path):
 
 
 def arrive(database, id, patterns, server="a", session=None):
-    (batch := presence.Batch()).arrive(id, f"label {id}", patterns, server, session or id + server)
+    (batch := presence.Batch()).arrive(
+        id, pb.ReceiverIdentity(), patterns, server, session or id + server
+    )
     batch.write(database)
+
+
+def go_down(database, seconds_ago, **which):
+    with database.writing() as connection:
+        until = database.now() - seconds_ago
+        connection.execute(schema.leases.update().values(until=until).filter_by(**which))
 
 
 def test_patterns_choose_names_and_are_never_sql(repository, publish):
@@ -102,27 +111,47 @@ def test_collection_keeps_the_newest_and_what_a_receiver_runs(repository, tmp_pa
 
 def test_followers_are_those_of_every_live_server(repository):
     database = repository.database
-    for server in "ab":
-        presence.heartbeat(database, server)
     arrive(database, "1", ["support"], "a")
     arrive(database, "2", ["sup*"], "b")
     arrive(database, "3", ["other"], "b")
-    arrive(database, "4", ["*"], "never heard from")
+    arrive(database, "4", ["*"], "c")
+    go_down(database, 1, server="b")
+    go_down(database, presence.RETURN_SECONDS, server="c")
+    assert presence.renew(database, "a") == {"1a"}
     presence.forget_absent(database)
     assert sorted(presence.followers(database, "support")) == ["1", "2"]
-    with database.writing() as connection:
-        connection.execute(schema.servers.update().values(seen_at=0).filter_by(id="b"))
-    presence.end_lapsed_sessions(database)
-    presence.forget_absent(database)
+    found = {s.id: (s.connected, s.returning) for s in presence.statuses(database, ["support"])}
+    assert found == {"1": (True, False), "2": (False, True), "4": (False, False)}
+
+
+def test_receivers_have_time_to_return_however_long_no_server_ran(repository):
+    database = repository.database
+    arrive(database, "1", ["*"])
+    go_down(database, 3600)
+    assert presence.followers(database, "support") == []
+    presence.renew(database, "b", has_come_up=True)
+    presence.renew(database, "b")
     assert presence.followers(database, "support") == ["1"]
-    found = {status.id: status.connected for status in presence.statuses(database, ["support"])}
-    assert found == {"1": True, "2": False, "4": False}
+
+
+def test_a_receiver_that_stopped_is_soon_forgotten_unless_it_is_held(repository):
+    database = repository.database
+    held = pb.NameReport(name="a", held_at=1, live={"record": "r"})
+    for id, said in {"silent": {}, "stopped": {"is_stopping": True}}.items():
+        arrive(database, id, ["*"])
+        (batch := presence.Batch()).report(id, pb.ReportRequest(**said))
+        batch.write(database)
+    arrive(database, "held", ["*"])
+    (batch := presence.Batch()).report("held", pb.ReportRequest(reports=[held], is_stopping=True))
+    batch.write(database)
+    with database.writing() as connection:
+        connection.execute(schema.receivers.update().values(seen_at=time.time() - 7200))
+    presence.forget_absent(database)
+    assert [status.id for status in presence.statuses(database, ["*"])] == ["held", "silent"]
 
 
 def test_a_late_word_from_one_replica_does_not_disconnect_a_receiver_of_another(repository):
     database = repository.database
-    for server in "ab":
-        presence.heartbeat(database, server)
     arrive(database, "1", ["*"], "b")
     arrive(database, "1", ["*"], "a", "old")
     (batch := presence.Batch()).end("old")
@@ -194,10 +223,8 @@ def test_a_replica_that_was_taken_for_dead_lists_its_receivers_again(repository)
         task = asyncio.create_task(writer.run())
         await writer.heartbeat()
         async with writer.session(pb.ReceiverIdentity(secret=b"s" * 32), ["*"]):
-            with database.writing() as connection:
-                connection.execute(schema.servers.update().values(seen_at=0))
-            presence.end_lapsed_sessions(database)
-            presence.heartbeat(database, "another")
+            go_down(database, 3600)
+            presence.renew(database, "another")
             assert presence.followers(database, "a") == []
             written = writer.written
             await writer.heartbeat()

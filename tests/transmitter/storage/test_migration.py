@@ -1,4 +1,4 @@
-"""A format 1 catalog, in SQLite or in PostgreSQL, is brought to this format whole."""
+"""An older catalog, in SQLite or in PostgreSQL, is brought to this format whole."""
 
 import contextlib
 import json
@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sql
 
+from epaup.errors import ConflictError
 from epaup.names import digest_of
+from epaup.system import disk
 from epaup.trust.invite import home_invite
 from epaup_tx import Admin, Publisher
 from epaup_tx.fleet.home import Home
@@ -22,7 +24,7 @@ from tests.transmitter.steps import Trainer, enrol, open_repository
 
 
 def load_into_postgres(file, url):
-    """The same tables and rows, as format 1 made them there."""
+    """The same tables and rows, as the older epaup made them there."""
     old = sql.MetaData()
     source = sql.create_engine(f"sqlite:///{file}", poolclass=sql.NullPool)
     target = sql.create_engine(url.replace("://", "+psycopg://"), poolclass=sql.NullPool)
@@ -39,13 +41,22 @@ def load_into_postgres(file, url):
                 theirs.execute(table.insert(), dict(row))
 
 
+@pytest.fixture
+def format():
+    return 1
+
+
 @pytest.fixture(params=["embedded", "cluster"])
-def old_home(request, private_home, tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).parents[2] / "fixtures/format-1.tar.gz") as archive:
+def old_home(request, format, private_home, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).parents[2] / f"fixtures/format-{format}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="tar")
     data = tmp_path / "home/transmitter"
     with contextlib.closing(sqlite3.connect(data / "catalog.db")) as catalog, catalog:
-        catalog.execute("UPDATE records SET damaged = 1 WHERE name = 'support-small'")
+        damage = {
+            1: "UPDATE records SET damaged = 1",
+            2: "INSERT INTO damaged_blobs SELECT name, blob FROM records",
+        }
+        catalog.execute(f"{damage[format]} WHERE name = 'support-small'")
     if request.param == "cluster":
         load_into_postgres(data / "catalog.db", use_cluster(monkeypatch)["EPAUP_CATALOG"])
         monkeypatch.setenv("EPAUP_BLOBS", str(data / "blobs"))
@@ -64,6 +75,7 @@ def test_every_version_is_listed_and_can_be_rolled_back_to(old_home, tmp_path):
         assert digest_of(weights_of(publisher.fetch("support"))) == expected["support@1"]
 
 
+@pytest.mark.parametrize("format", [1, 2])
 def test_the_tables_are_a_new_catalogs_and_damage_is_remembered(old_home):
     with (
         contextlib.closing(old_home.open_repository()) as repository,
@@ -87,6 +99,22 @@ def test_all_that_is_there_is_kept_until_a_server_says_how_much(old_home, monkey
         assert admin.gc().keep == 3
         set_retention(repository.database, None)
         assert admin.gc().keep == 20
+
+
+def test_no_catalog_is_migrated_under_an_older_server(old_home):
+    url = old_home.backends.catalog.replace("://", "+psycopg://")
+    with contextlib.ExitStack() as serving:
+        if url:
+            engine = sql.create_engine(url, poolclass=sql.NullPool, isolation_level="AUTOCOMMIT")
+            run = serving.enter_context(engine.connect()).exec_driver_sql
+            run("INSERT INTO epaup.servers VALUES ('old', extract(epoch FROM now()))")
+            serving.callback(run, "DELETE FROM epaup.servers")
+        else:
+            old_home.serving.touch()
+            serving.enter_context(disk.lock(old_home.serving))
+        with pytest.raises(ConflictError, match="an older epaup is serving"):
+            old_home.open_repository()
+    old_home.open_repository().close()
 
 
 def test_a_migration_that_is_cut_short_is_run_again(old_home, monkeypatch):

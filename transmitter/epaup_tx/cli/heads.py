@@ -116,7 +116,7 @@ def describe(head: HeadInfo, *, with_labels: bool = True) -> str:
         text += f", canary {head.canary_version}"
         if head.canary_labels and with_labels:
             text += f" ({format_labels(head.canary_labels)})"
-        text += f" for {100 * head.canary_share:g}%"
+        text += f" for {100 * head.canary_share:g}% of {head.canary_of}"
     if head.expires_at:
         text += f", until {head.expires_at}"
     return text

@@ -35,6 +35,9 @@ if TYPE_CHECKING:
 )
 @option("--reason", default="", metavar="TEXT", help="Why it is published, for the history.")
 @option("--canary", metavar="SHARE", help="Give it only to a share of the fleet: 10%.")
+@option(
+    "--of", metavar="WHAT", help="What that is a share of: receivers (the default) or requests."
+)
 @option("--expires", metavar="TIME", help="How long receivers may accept it: 12h.")
 @option("--dtype", metavar="TYPE", help="Cast to bfloat16, float16 or float32.")
 @option("--rank", type=int, metavar="R", help="Cut every layer to this rank at most.")
@@ -68,6 +71,7 @@ def publish(
     labels: tuple[str, ...],
     reason: str,
     canary: str | None,
+    of: str | None,
     expires: str | None,
     dtype: str | None,
     rank: int | None,
@@ -105,6 +109,7 @@ def publish(
             budget=budget,
             check=comparison,
             canary=canary,
+            of=of,
             expires=expires,
             labels=parse_labels(labels),
             reason=reason,
@@ -131,7 +136,7 @@ def _headline(published: Published) -> str:
     if published.unchanged:
         return f"{version} already has this content, so nothing was published"
     if published.canary_share:
-        version += f" as a canary for {100 * published.canary_share:g}%"
+        version += f" as a canary for {100 * published.canary_share:g}% of {published.canary_of}"
     size, to_send = format_bytes(published.size_bytes), format_bytes(published.wire_bytes)
     return f"published {version}: {size}, {to_send} to send"
 
@@ -145,7 +150,7 @@ def _notes(published: Published) -> list[str]:
     if published.left_behind:
         notes.append(f"left behind: {', '.join(published.left_behind)}")
     took = f"{published.seconds:.2f} s"
-    live = sum(receiver.version == published.version for receiver in published.receivers)
+    live = sum(published.version in (r.version, r.canary_version) for r in published.receivers)
     if published.receivers:
         fetched = format_bytes(sum(receiver.fetched_bytes for receiver in published.receivers))
         notes.append(f"live on {count(live, 'receiver')} in {took} ({fetched} fetched)")

@@ -108,7 +108,7 @@ def _render(names: list[NameStatus], *, ages: bool = True) -> str:
 
 
 def _state(receiver: ReceiverInfo) -> str:
-    if not receiver.connected:
+    if not receiver.connected and receiver.state != "stopped":
         return "silent"
     if receiver.held_at and receiver.state == "live":
         return "held"

@@ -26,7 +26,7 @@ TABLES = [
     schema.versions,
     schema.damaged_blobs,
 ]
-PRESENCE_TABLES = [schema.receivers, schema.reports, schema.newer_keyrings]
+PRESENCE_TABLES = [schema.receivers, schema.reports]
 
 Blob = tuple[str, str]
 """A name, and one of its blobs."""

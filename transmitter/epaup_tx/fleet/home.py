@@ -1,7 +1,7 @@
 """A transmitter's home.
 
 keys/          root.pem, publisher.pem and tls-authority.pem, with their public halves
-transmitter/   catalog.db, its witness/, and blobs/
+transmitter/   catalog.db, its witness/ and its reserve of space, and blobs/
 backends.json  where those are instead, if they are elsewhere
 invite         how this account's programs reach the server, with its last address
 revoked/       the hashes of the invites that were revoked from here

@@ -29,6 +29,7 @@ class Rollout:
     """Which receivers get a release, for how long they may accept it, and what is said of it."""
 
     canary_share: float | None = None
+    canary_of_requests: bool = False
     lifetime: float | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     reason: str = ""
@@ -50,6 +51,7 @@ class Rollout:
             canary=pointer,
             canary_labels=labels,
             canary_share=self.canary_share,
+            canary_of_requests=self.canary_of_requests,
             action=Action.ACTION_CANARY,
         )
 

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from epaup.errors import ConflictError, InputError, NotFoundError
+from epaup.formats.release import open_release
 from epaup.names import check_name, split_version
 from epaup.status import NameStatus, ReceiverInfo, describe_head
 from epaup.system.progress import silent
 from epaup.system.retry import retry
 from epaup.trust.labels import check_text
+from epaup_proto.v1.release_pb2 import Base
 from epaup_proto.v1.transmitter_pb2 import PinRequest
 from epaup_proto.v1.trust_pb2 import Action
 from epaup_tx.heads.next_head import CurrentHead, Target
@@ -53,7 +55,7 @@ def move_head(
 def rolled_back(session: Session, to: int | None) -> Target:
     current = session.current
     _, kept = session.versions()
-    chosen = _version_before(current, kept) if to is None else find_version(kept, current.name, to)
+    chosen = _version_before(session, kept) if to is None else find_version(kept, current.name, to)
     fallbacks = [v for v in best_before(kept, chosen.number) if not v.reported.retired]
     _check_fleet_survives(current, chosen, fallbacks)
     session.build_on(replace(current, fallbacks=fallbacks))
@@ -112,18 +114,46 @@ def _check_fleet_survives(
         )
 
 
-def _version_before(current: CurrentHead, kept: Sequence[KeptVersion]) -> KeptVersion:
+def _version_before(session: Session, kept: Sequence[KeptVersion]) -> KeptVersion:
     """The stable version under a canary, or else the last one that really ran."""
-    number = math.inf
-    if current.head and current.head.stable:
-        number = current.head.stable.version
-        stable = next((version for version in kept if version.number == number), None)
-        if stable and current.head.canary:
-            return stable
+    head = session.current.head
+    number = head.stable.version if head and head.stable else math.inf
+    stable = next((version for version in kept if version.number == number), None)
+    if stable and head and head.canary:
+        return stable
     earlier = best_before(kept, number)
     if not earlier:
         raise NotFoundError(
-            f"{current.name!r} has no earlier version to roll back to",
+            f"{session.name!r} has no earlier version to roll back to",
             "name one with --to, or retire it",
         )
-    return earlier[0]
+    if stable is None:
+        return earlier[0]
+    return _for_the_same_base(session, stable, earlier) or earlier[0]
+
+
+def _for_the_same_base(
+    session: Session, stable: KeptVersion, earlier: Sequence[KeptVersion]
+) -> KeptVersion | None:
+    """Other bases' versions are passed over, and so withdrawn, only if no receiver runs them."""
+    origin = session.locator.origin()
+
+    def base(version: KeptVersion) -> Base:
+        pointer = version.pointer
+        record = origin.record(session.name, pointer.record)
+        return open_release(session.name, pointer, record).manifest.base
+
+    ours = base(stable)
+    as_good = (version for version in earlier if version.reported.ran == earlier[0].reported.ran)
+    same = next((version for version in as_good if not _is_another(ours, base(version))), None)
+    if same is None or same is earlier[0]:
+        return same
+    receivers = [r for r in origin.status(session.name).receivers if not r.has_stopped]
+    running = {aged.report.live.version for receiver in receivers for aged in receiver.reports}
+    return None if any(same.number < version < stable.number for version in running) else same
+
+
+def _is_another(one: Base, other: Base) -> bool:
+    """For certain. One model can be in two folders, or be sampled in two precisions."""
+    are_sampled = bool(one.samples and other.samples)
+    return are_sampled and one.samples != other.samples and one.name != other.name

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from epaup.errors import TrustError
 from epaup.formats.messages import parse
@@ -33,6 +33,7 @@ class Target:
     stable: Pointer | None
     canary: Pointer | None = None
     canary_share: float = 0.0
+    canary_of_requests: bool = False
     lifetime: float | None = None
     labels: Mapping[str, str] = field(default_factory=dict, compare=False)
     canary_labels: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -70,6 +71,7 @@ class CurrentHead:
             stable=self.head.stable,
             canary=self.head.canary,
             canary_share=body.canary_share,
+            canary_of_requests=body.canary_of_requests,
             lifetime=lifetime,
             labels=dict(body.labels),
             canary_labels=dict(body.canary_labels),
@@ -82,7 +84,7 @@ class CurrentHead:
         if self.head is None or now.canary is None:
             return now
         lifetime = self.head.body.stable_lifetime or None
-        return replace(now, canary=None, canary_share=0.0, canary_labels={}, lifetime=lifetime)
+        return Target(now.stable, lifetime=lifetime, labels=now.labels)
 
     def sign(self, target: Target, key: PrivateKey) -> TrustedHead:
         """The next head. It is checked as a receiver would, so a wrong key fails here."""
@@ -94,6 +96,7 @@ class CurrentHead:
             stable=target.stable,
             canary=target.canary,
             canary_share=target.canary_share,
+            canary_of_requests=target.canary_of_requests,
             signed_at=int(now),
             expires_at=math.ceil(now + target.lifetime) if target.lifetime else 0,
             action=target.action,

@@ -129,8 +129,16 @@ class Session:
             verify=verify,
         )
         followers = retry(lambda: self.locator.origin().commit(request), RETRY_SECONDS)
-        self.store.save_head(head)
+        self._remember(head)
         return followers
+
+    def _remember(self, head: TrustedHead) -> None:
+        """A full disk must not stop a rollback or a deletion. The next session tries again."""
+        try:
+            self.store.save_head(head)
+        except OSError as error:
+            if error.errno not in disk.FULL:
+                raise
 
     def _patience(self) -> float:
         """An address that has never answered is more likely wrong than restarting."""
@@ -146,7 +154,7 @@ class Session:
         prepared = self.locator.origin().prepare(self.name)
         current = current_head(self._accept_keyring(prepared.state), self.name, prepared, memory)
         if current.head and current.head.envelope not in memory.floors:
-            self.store.save_head(current.head)
+            self._remember(current.head)
         return current
 
 

@@ -1,6 +1,7 @@
 """Waiting for a head's followers to run what it assigns them."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Collection
 
@@ -9,10 +10,23 @@ from epaup.limits import LONGEST_WAIT
 from epaup.status import ReceiverInfo, describe_receiver
 from epaup.system.progress import Progress
 from epaup.system.retry import retry
+from epaup.transport.connection import Connection
 from epaup.transport.origin import Origin
 from epaup.trust.rules import TrustedHead, claimed_sequence
 from epaup_proto.v1.transmitter_pb2 import FleetStatus
 from epaup_proto.v1.trust_pb2 import Action
+
+log = logging.getLogger("epaup.publisher")
+
+_WIDEN = "publish it again with a larger --canary, or with --of requests"
+
+
+def warn_of_unreached_canary(head: TrustedHead, followers: Collection[str]) -> None:
+    """For a publisher that does not wait. Each receiver's lot is drawn from its id."""
+    if head.body.action != Action.ACTION_CANARY or head.body.canary_of_requests:
+        return
+    if not any(map(head.draws_canary, followers)):
+        log.warning("%s; %s", _unreached(head, len(followers)), _WIDEN)
 
 
 def wait_for_fleet(
@@ -25,7 +39,7 @@ def wait_for_fleet(
     """Fails on a refusal, on a timeout, or if no receiver runs it. The head stands in every case."""
     wait = _Wait(origin, head, followers, min(timeout, LONGEST_WAIT), progress)
     if not followers:
-        raise wait.no_follower()
+        raise wait.no_follower(wait.last_status())
     try:
         # The transmitter may be restarting.
         return retry(wait.watch, min(timeout, LONGEST_WAIT), longest_pause=0.2)
@@ -37,7 +51,7 @@ def wait_for_fleet(
 
 
 class _Wait:
-    """A follower counts while it is returning, and for good once it has been seen connected."""
+    """A follower counts while it is returning, and once seen connected, until it stops on purpose."""
 
     def __init__(
         self,
@@ -66,11 +80,23 @@ class _Wait:
                     return arrived
         raise UnavailableError("the time is up")
 
-    def no_follower(self) -> WaitError:
-        return WaitError(
-            f"{self.published}, but no receiver is following that name",
-            "start `epaup-tx serve` and `epaup-rx serve`, and it goes live",
-        )
+    def last_status(self) -> FleetStatus:
+        with contextlib.suppress(UnavailableError):
+            return self._origin.status(self._head.body.name)
+        return FleetStatus()
+
+    def no_follower(self, status: FleetStatus) -> WaitError:
+        problem = f"{self.published}, but no receiver is following that name"
+        away = [r.label for r in status.receivers if not r.connected]
+        if not isinstance(self._origin, Connection):
+            hint = "start `epaup-tx serve` and `epaup-rx serve`, and it goes live"
+        elif away:
+            others = f" and {len(away) - 1} more" if away[1:] else ""
+            problem += f": {away[0]}{others} did, and went away"
+            hint = f"it goes live when one is back; see `epaup-tx status {self._head.body.name}`"
+        else:
+            hint = "start `epaup-rx serve`, and it goes live"
+        return WaitError(problem, hint)
 
     def _judge(self, status: FleetStatus) -> tuple[ReceiverInfo, ...]:
         """The followers, once all have arrived. Until then, nothing."""
@@ -96,7 +122,7 @@ class _Wait:
                 other_base[0].reason,
             )
         if not counted:
-            raise self.no_follower()
+            raise self.no_follower(status)
         if newest == self._head.body.sequence:
             self._check_canary(counted)
         return tuple(counted)
@@ -104,7 +130,7 @@ class _Wait:
     def _followers(self, status: FleetStatus) -> list[ReceiverInfo]:
         found = []
         for receiver in status.receivers:
-            if receiver.id not in self._ids:
+            if receiver.id not in self._ids or receiver.has_stopped:
                 continue
             key = receiver.id, receiver.instance
             if receiver.connected:
@@ -117,7 +143,8 @@ class _Wait:
     def _has_arrived(self, receiver: ReceiverInfo, since: range) -> bool:
         if receiver.sequence not in since:
             return False
-        if receiver.state in ("live", "retired"):
+        # A cache tests a new head at once, but may have had to make room again since.
+        if receiver.state in ("live", "retired", "on_request"):
             return True
         # It runs what this head assigns, and is at work on a later one, or has refused that.
         is_past = receiver.sequence > self._head.body.sequence
@@ -127,15 +154,28 @@ class _Wait:
         body = self._head.body
         if body.action != Action.ACTION_CANARY:
             return
-        if not any(receiver.version == body.canary.version for receiver in receivers):
+        if body.canary_of_requests:
+            if all(r.state == "live" and not r.canary_version for r in receivers):
+                raise WaitError(
+                    f"{self.published}, but no receiver gives its canary any requests",
+                    "upgrade the receivers, or publish it again with --of receivers",
+                )
+        elif all(r.assigned_version != body.canary.version for r in receivers):
             raise WaitError(
-                f"{self.published}, but its canary reached no receiver: none of the "
-                f"{len(receivers)} following is in its share of {100 * body.canary_share:g}%",
-                "publish it again with a larger --canary",
+                f"{self.published}, but {_unreached(self._head, len(receivers))}", _WIDEN
             )
+
+
+def _unreached(head: TrustedHead, followers: int) -> str:
+    return (
+        f"the canary reached no receiver: none of the {followers} following is in its share of "
+        f"{100 * head.body.canary_share:g}%"
+    )
 
 
 def _cause(receiver: ReceiverInfo) -> str:
     state = receiver.state if receiver.connected else "disconnected"
+    if state == "on_request":  # It has yet to say anything of this head.
+        state = "waiting"
     reason = f" ({receiver.reason})" if receiver.reason else ""
     return f"{receiver.label} is {state}{reason}"

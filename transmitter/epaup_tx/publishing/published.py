@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from epaup.formats.release import Release, blob_size, source_of
-from epaup.status import ReceiverInfo
+from epaup.status import ReceiverInfo, canary_of
 from epaup_tx.heads.commit import Committed
 
 
@@ -30,6 +30,8 @@ class Published:
     receivers: tuple[ReceiverInfo, ...]
     """With `wait`, each follower as it arrived."""
     seconds: float
+    canary_of: str | None = None
+    """What a canary has a share of: receivers or requests."""
 
 
 def describe_commit(
@@ -53,6 +55,7 @@ def describe_commit(
         kl=None,
         unchanged=done.unchanged,
         canary_share=done.head.body.canary_share,
+        canary_of=canary_of(done.head),
         followers=len(done.followers),
         receivers=receivers,
         seconds=round(seconds, 3),

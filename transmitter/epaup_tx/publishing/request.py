@@ -35,6 +35,7 @@ class Request:
     budget: Budget = EXACT
     check: Check | None = None
     canary: str | float | None = None
+    of: str | None = None
     expires: str | float | None = None
     labels: Labels | None = None
     reason: str = ""
@@ -48,8 +49,13 @@ class Request:
     def __post_init__(self) -> None:
         if self.name is not None:
             check_name(self.name)
+        if self.of not in (None, "receivers", "requests"):
+            raise InputError(f"a canary cannot be of {self.of!r}", "write receivers or requests")
+        if self.of and self.canary is None:
+            raise InputError(f"no share of {self.of} is given", "give it as --canary 10%")
         self.rollout = Rollout(
             canary_share=None if self.canary is None else parse_share(self.canary),
+            canary_of_requests=self.of == "requests",
             lifetime=None if self.expires is None else parse_duration(self.expires),
             labels=check_labels(self.labels),
             reason=check_text("the reason", self.reason),

@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import functools
 import logging
-import math
 import re
 import secrets
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from epaup.errors import EpaupError, InputError
@@ -29,19 +27,16 @@ class PresenceWriter:
         self.server = secrets.token_hex(8)
         self.written = asyncio.Event()
         """Set, and replaced, after each write by any replica."""
+        self.is_up = False
+        """Whether the last heartbeat reached the catalog."""
         self._database = database
         self._count_write = count_write
         self._batch = Batch()
         self._open: dict[str, Entry] = {}
         self._due = asyncio.Event()
         self._outcome: asyncio.Future[EpaupError | None] = asyncio.Future()
-        self._up_since = math.inf
         self._is_stopping = False
-
-    @property
-    def is_up(self) -> bool:
-        """Whether the last heartbeat reached the catalog."""
-        return self._up_since < math.inf
+        self._turn = asyncio.Lock()  # Two writes to the same leases could wait on each other.
 
     @property
     def linger(self) -> float:
@@ -55,7 +50,8 @@ class PresenceWriter:
             batch, self._batch = self._batch, Batch()
             outcome, self._outcome = self._outcome, asyncio.Future()
             try:
-                await asyncio.to_thread(batch.write, self._database)
+                async with self._turn:
+                    await asyncio.to_thread(batch.write, self._database)
             except EpaupError as error:
                 log.warning("cannot record what receivers say: %s", error)
                 outcome.set_result(error)
@@ -69,18 +65,20 @@ class PresenceWriter:
                 await asyncio.sleep(self.linger)
 
     async def heartbeat(self) -> None:
+        renew = functools.partial(presence.renew, has_come_up=not self.is_up)
+        written = self._open.keys() - self._batch.leases.keys()
         try:
-            was_listed = await asyncio.to_thread(presence.heartbeat, self._database, self.server)
+            async with self._turn:
+                renewed = await asyncio.to_thread(renew, self._database, self.server)
         except EpaupError:
-            self._up_since = math.inf
+            self.is_up = False
             raise
-        self._up_since = min(self._up_since, time.monotonic())
-        if not was_listed and self._open:  # Another replica took this one for dead.
-            for add in self._open.values():
-                add(self._batch)
+        self.is_up = True
+        for id in (
+            written - renewed
+        ) & self._open.keys():  # Another replica took this one for dead.
+            self._open[id](self._batch)
             self._due.set()
-        if time.monotonic() - self._up_since >= presence.RETURN_SECONDS:
-            await asyncio.to_thread(presence.end_lapsed_sessions, self._database)
 
     def note_written(self) -> None:
         written, self.written = self.written, asyncio.Event()
@@ -109,17 +107,17 @@ class PresenceWriter:
         arrive = functools.partial(
             Batch.arrive,
             key=_key_of(receiver),
-            label=receiver.label,
+            identity=receiver,
             patterns=patterns,
             server=self.server,
-            session=id,
+            lease=id,
         )
         return self._while_open(id, arrive)
 
     def hold(self, name: str, record: str) -> contextlib.AbstractAsyncContextManager[None]:
         """Keep a record from collection."""
         id = secrets.token_hex(8)
-        hold = functools.partial(Batch.hold, name=name, record=record, server=self.server, hold=id)
+        hold = functools.partial(Batch.hold, name=name, record=record, server=self.server, lease=id)
         return self._while_open(id, hold)
 
     @contextlib.asynccontextmanager

@@ -55,7 +55,7 @@ def serve(home: Home, options: Options) -> None:
                     f"a transmitter is already serving {home.path}",
                     "use that one, or another EPAUP_HOME",
                 )
-            # This is the only server, so any that the catalog lists was killed.
+            # This is the only server, so any whose leases are left was killed.
             presence.sign_off(repository.database, None)
         revoke_again(home, repository.database)
         set_retention(repository.database, options.keep)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, TypeVar
 
 from epaup.errors import EpaupError, InputError, NotFoundError, ScopeError, explain
 from epaup.limits import LIMITS, check_limit
@@ -13,7 +13,7 @@ from epaup.names import check_digest, check_name, digest_of, matches
 from epaup.transport.channel import HINT_KEY, grpc
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.transmitter_pb2_grpc import TransmitterServicer
-from epaup_tx.server.feed import Feed
+from epaup_tx.server.feed import Feed, too_many_names
 from epaup_tx.server.links import Links
 from epaup_tx.server.metrics import Metrics
 from epaup_tx.server.presence_writer import PresenceWriter
@@ -26,6 +26,7 @@ from epaup_tx.storage.repository import Repository
 log = logging.getLogger("epaup.transmitter")
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Whole = TypeVar("Whole", pb.State, pb.FleetStatus)
 _STATUS_POLL_SECONDS = 0.25  # For what no write announces, such as a replica that has died.
 
 
@@ -49,7 +50,10 @@ class Servicer(TransmitterServicer):
 
     async def List(self, request: pb.ListRequest, context: Context) -> pb.State:
         async with self._call(context, "List") as grant:
-            return await asyncio.to_thread(self._repository.state, grant.narrow(request.patterns))
+            patterns = grant.narrow(request.patterns)
+            if request.HasField("after"):
+                return await asyncio.to_thread(self._repository.page, patterns, request.after)
+            return _in_one_message(await asyncio.to_thread(self._repository.state, patterns))
 
     async def Watch(self, request: pb.WatchRequest, context: Context) -> AsyncIterator[pb.State]:
         async with self._call(context, "Watch") as grant, contextlib.AsyncExitStack() as stack:
@@ -161,6 +165,11 @@ class Servicer(TransmitterServicer):
                 status = await self._status(self._feed.grant(grant.hash), request)
                 took = time.monotonic() - began
                 yield status
+                while status.state.has_more:
+                    rest = pb.StatusRequest(after=status.state.heads[-1].name)
+                    status = await self._status(self._feed.grant(grant.hash), rest)
+                    took = time.monotonic() - began
+                    yield status
                 await asyncio.sleep(took)  # A large fleet's reports come first.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(written.wait(), _STATUS_POLL_SECONDS)
@@ -194,7 +203,9 @@ class Servicer(TransmitterServicer):
 
     async def _status(self, grant: Grant, request: pb.StatusRequest) -> pb.FleetStatus:
         name = request.name and grant.check(request.name)
-        return await asyncio.to_thread(self._repository.status, name, grant.names)
+        if request.HasField("after") and not name:
+            return await asyncio.to_thread(self._repository.status_page, grant.names, request.after)
+        return _in_one_message(await asyncio.to_thread(self._repository.status, name, grant.names))
 
     @contextlib.asynccontextmanager
     async def _call(
@@ -223,16 +234,26 @@ class Servicer(TransmitterServicer):
             await context.abort(grpc.StatusCode[error.status], error.message[:1000], hint)
 
 
+def _in_one_message(answer: Whole) -> Whole:
+    if answer.ByteSize() > LIMITS.message_bytes:
+        raise too_many_names()
+    return answer
+
+
 def _covered_reports(request: pb.ReportRequest, grant: Grant) -> pb.ReportRequest:
     """A store can hold names that a later, narrower invite does not cover. Those are dropped."""
-    check_limit("reports in a call", len(request.reports), LIMITS.names)
+    check_limit("reports in a call", len(request.reports), LIMITS.reports)
     check_limit("bytes in a keyring", request.keyring.ByteSize(), LIMITS.config_bytes)
     covered = [r for r in request.reports if matches(grant.names, check_name(r.name))]
     for report in covered:
         check_limit("bytes in a report", report.ByteSize(), LIMITS.report_bytes)
-        for digest in filter(None, [report.live.record, report.fetching.record]):
+        for digest in filter(
+            None, [report.live.record, report.fetching.record, report.canary.record]
+        ):
             check_digest(digest)
         for digest in report.damaged_records:
             check_digest(digest)
     keyring = request.keyring if request.HasField("keyring") else None
-    return pb.ReportRequest(receiver=request.receiver, reports=covered, keyring=keyring)
+    return pb.ReportRequest(
+        receiver=request.receiver, reports=covered, keyring=keyring, is_stopping=request.is_stopping
+    )

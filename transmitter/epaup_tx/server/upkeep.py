@@ -11,6 +11,7 @@ from typing import Any
 from epaup.errors import EpaupError, NotFoundError, explain
 from epaup_tx.fleet import certificates
 from epaup_tx.server.feed import Feed
+from epaup_tx.server.transfers import on_blob_thread
 from epaup_tx.storage import presence, retention
 from epaup_tx.storage.repository import Repository
 
@@ -21,6 +22,7 @@ Loop = Coroutine[Any, Any, None]
 _COLLECT_SECONDS = 30
 _EXAMINE_AGAIN_SECONDS = 600
 _HOUR = 3600
+_REST = 9  # So the daily round takes a tenth of the server's time, however many names there are.
 
 
 class Upkeep:
@@ -48,15 +50,15 @@ class Upkeep:
 
     async def _collect_all(self) -> None:
         # In parts, so that a server that is told to stop need not finish them all.
-        names = await asyncio.to_thread(self._repository.blobs.names)
+        names = await on_blob_thread(self._repository.blobs.names)
         for start in range(0, len(names), 20):
+            began = time.monotonic()
             await self._collect(names[start : start + 20])
+            await asyncio.sleep(_REST * (time.monotonic() - began))
 
     async def _collect(self, names: list[str]) -> None:
         repository = self._repository
-        done = await asyncio.to_thread(
-            retention.collect, repository.database, repository.blobs, names
-        )
+        done = await on_blob_thread(retention.collect, repository.database, repository.blobs, names)
         if done.blobs:
             log.info("collected %d releases and %d blobs", done.releases, done.blobs)
 
@@ -70,7 +72,7 @@ class Upkeep:
                 continue
             self._examined[name, record] = now
             with contextlib.suppress(NotFoundError):  # It has been collected.
-                if not await asyncio.to_thread(self._repository.examine, name, record):
+                if not await on_blob_thread(self._repository.examine, name, record):
                     log.error(
                         "a blob of %s is damaged; its next publish will not build on it", name
                     )
@@ -82,7 +84,8 @@ class Upkeep:
                 "the TLS certificate ends on %s; run `epaup-tx keys renew-tls`", expires.date()
             )
         await asyncio.to_thread(presence.forget_absent, self._repository.database)
-        await asyncio.to_thread(self._repository.blobs.sweep)
+        await asyncio.to_thread(self._repository.database.scrub)
+        await on_blob_thread(self._repository.blobs.sweep)
 
 
 async def every(

@@ -41,7 +41,7 @@ class Backends:
 
         database = self._connect(data)
         try:
-            prepare_tables(database)
+            prepare_tables(database, None if self.catalog else data / "serving")
         except BaseException:
             database.close()
             raise

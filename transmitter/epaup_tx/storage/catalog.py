@@ -11,7 +11,7 @@ from epaup.errors import InputError, UnavailableError
 from epaup.formats.release import Release, blob_id, blob_size, route_recipe
 from epaup.limits import LIMITS
 from epaup.trust.rules import TrustedHead, TrustedKeyring, open_keyring
-from epaup_proto.v1.transmitter_pb2 import NamedHead, Undone
+from epaup_proto.v1.transmitter_pb2 import NamedHead, State, Undone
 from epaup_proto.v1.trust_pb2 import Envelope, Head, Ledger
 from epaup_tx.defaults import KEEP_VERSIONS
 from epaup_tx.storage.access import Grant, Tls
@@ -32,6 +32,8 @@ from epaup_tx.storage.withdrawals import FEW_SPANS, Withdrawals
 
 CHANGED = "catalog"
 """The topic that each write announces."""
+_PAGE_NAMES = 2000
+_PAGE_BYTES = 4 << 20
 
 # What each publish runs is built once: that takes SQLAlchemy longer than running it does.
 _NAME = sql.bindparam("name", type_=sql.Text)
@@ -183,17 +185,29 @@ class Catalog:
         upsert(self.connection, tokens, [{**vars(grant), "names": " ".join(grant.names)}])
         self._access_changed()
 
-    def current(
-        self, patterns: Sequence[str], *, with_deleted: bool = False, after: str = ""
-    ) -> list[NamedHead]:
+    def current(self, patterns: Sequence[str], *, with_deleted: bool = False) -> list[NamedHead]:
         """The heads of the names that match, in the order of their names."""
-        if len(patterns) == 1 and not patterns[0].endswith("*") and not after:
+        if len(patterns) == 1 and not patterns[0].endswith("*"):
             values = {"name": patterns[0], "with_deleted": with_deleted}
             return list(_heads_of(self.connection.execute(_NAMED, values)))
-        query = _CURRENT.where(matching(names.c.name, patterns), names.c.name > after)
+        query = _CURRENT.where(matching(names.c.name, patterns))
         if not with_deleted:
             query = query.where(~_IS_DELETED)
         return list(_heads_of(self.connection.execute(query)))
+
+    def page(self, patterns: Sequence[str], after: str) -> State:
+        """The first of `current` whose names come after this one."""
+        query = _CURRENT.where(matching(names.c.name, patterns), names.c.name > after, ~_IS_DELETED)
+        page = State()
+        room = _PAGE_BYTES
+        with self.connection.execute(query.limit(_PAGE_NAMES + 1)) as rows:
+            for named in _heads_of(rows):
+                if room <= 0 or len(page.heads) == _PAGE_NAMES:
+                    page.has_more = True
+                    break
+                page.heads.append(named)
+                room -= named.ByteSize()
+        return page
 
     def changed_since(self, change: int) -> Iterator[NamedHead]:
         """The current heads that were written later, oldest first. With -1, all of them.

@@ -1,8 +1,12 @@
 """Making a new catalog's tables, and bringing an older catalog's up to date."""
 
+from pathlib import Path
+
 import sqlalchemy as sql
 
+from epaup.errors import ConflictError
 from epaup.formats.release import blob_id, blob_size, check_format, route_recipe
+from epaup.system import disk
 from epaup.trust.rules import TrustedHead, TrustedKeyring, signer
 from epaup_proto.v1.release_pb2 import Pointer, Record
 from epaup_proto.v1.trust_pb2 import Envelope, Head
@@ -10,10 +14,11 @@ from epaup_tx.defaults import KEEP_VERSIONS
 from epaup_tx.storage import schema
 from epaup_tx.storage.catalog import Catalog, state_of
 from epaup_tx.storage.database.base import Database
+from epaup_tx.storage.presence import LEASE_SECONDS
 from epaup_tx.storage.schema import CATALOG_FORMAT
 from epaup_tx.storage.withdrawals import Withdrawals
 
-# The first makes a format 1 server that is still running fail, so it cannot write half of a change.
+# The first makes a format 1 program that is still running fail, so it writes no half of a change.
 _FROM_FORMAT_1 = [
     ("meta", "RENAME COLUMN change TO last_change"),
     ("names", "ADD COLUMN state TEXT NOT NULL DEFAULT ''"),
@@ -22,10 +27,20 @@ _FROM_FORMAT_1 = [
     ("reports", "ADD COLUMN wanted TEXT NOT NULL DEFAULT ''"),
     ("reports", "ADD COLUMN ahead BIGINT NOT NULL DEFAULT 0"),
 ]
+_FROM_FORMAT_2 = [
+    ("names", "undone {bytes}"),
+    ("reports", "has_engine BOOLEAN NOT NULL DEFAULT FALSE"),
+    ("receivers", "serves_on_request BOOLEAN NOT NULL DEFAULT FALSE"),
+    ("receivers", "has_stopped BOOLEAN NOT NULL DEFAULT FALSE"),
+    ("receivers", "keyring {bytes}"),
+]
 
 
-def prepare_tables(database: Database) -> None:
-    """One transaction, so a run that is cut short leaves the catalog as it was."""
+def prepare_tables(database: Database, serving: Path | None) -> None:
+    """One transaction, so a run that is cut short leaves the catalog as it was.
+
+    `serving` is the file that a server locks, if the catalog can have only one.
+    """
     with database.reading() as connection:
         if _stored_format(database, connection) == CATALOG_FORMAT:
             return
@@ -34,10 +49,16 @@ def prepare_tables(database: Database) -> None:
         if found is None:
             schema.metadata.create_all(connection)
             connection.execute(schema.meta.insert().values((CATALOG_FORMAT, 0, 0)))
+        if found not in (1, 2):
+            return
+        _check_no_server(database, connection, serving)
+        _alter_tables(database, connection, found)
+        catalog = Catalog(connection)
         if found == 1:
-            _upgrade_from_format_1(database, connection)
-        if found in (1, 2):
-            _upgrade_from_format_2(database, connection)
+            _upgrade_from_format_1(database, catalog)
+        for name in connection.scalars(sql.select(schema.names.c.name)).all():
+            _note_withdrawals(catalog, name)
+        connection.execute(schema.meta.update().values(format=CATALOG_FORMAT))
 
 
 def _stored_format(database: Database, connection: sql.Connection) -> int | None:
@@ -48,14 +69,52 @@ def _stored_format(database: Database, connection: sql.Connection) -> int | None
     return found
 
 
-def _upgrade_from_format_1(database: Database, connection: sql.Connection) -> None:
-    prefix = f"{database.schema}." if database.schema else ""
-    for table, change in _FROM_FORMAT_1:
-        connection.exec_driver_sql(f"ALTER TABLE {prefix}{table} {change}")
+def _check_no_server(database: Database, connection: sql.Connection, serving: Path | None) -> None:
+    """Any that runs is an older epaup, which would fail from here on."""
+    if serving:
+        is_served = disk.is_locked(serving)
+    else:
+        servers = sql.table("servers", sql.column("seen_at"), schema=database.schema)
+        is_up = servers.c.seen_at > database.now() - LEASE_SECONDS
+        is_served = bool(connection.scalar(sql.select(sql.exists().where(is_up))))
+    if is_served:
+        raise ConflictError(
+            f"an older epaup is serving the catalog {database.label}, which this one would migrate",
+            "stop every older `epaup-tx serve` first; receivers go on serving meanwhile",
+        )
+
+
+def _alter_tables(database: Database, connection: sql.Connection, found: int) -> None:
+    prefix = _prefix(database)
+    run = connection.exec_driver_sql
+    is_sqlite = connection.dialect.name == "sqlite"
+    no_bytes = "BLOB NOT NULL DEFAULT x''" if is_sqlite else "BYTEA NOT NULL DEFAULT ''"
+    if found == 1:
+        for table, change in _FROM_FORMAT_1:
+            run(f"ALTER TABLE {prefix}{table} {change}")
+    else:
+        run(f"ALTER TABLE {prefix}versions ADD COLUMN verified BOOLEAN NOT NULL DEFAULT FALSE")
+    for table, column in _FROM_FORMAT_2:
+        run(f"ALTER TABLE {prefix}{table} ADD COLUMN {column.format(bytes=no_bytes)}")
     schema.metadata.create_all(connection)
-    for index in [*schema.reports.indexes, *schema.sessions.indexes]:
+    for index in [*schema.names.indexes, *schema.reports.indexes]:
         index.create(connection, checkfirst=True)
-    catalog = Catalog(connection)
+    # The last server's receivers are returning. They show their keyrings again when they do.
+    run(
+        f"INSERT INTO {prefix}leases (id, server, until, receiver, name, record)"
+        f" SELECT id, server, 0, receiver, '', '' FROM {prefix}sessions"
+    )
+    for table in ("servers", "sessions", "holds", "newer_keyrings"):
+        run(f"DROP TABLE IF EXISTS {prefix}{table}")
+
+
+def _prefix(database: Database) -> str:
+    return f"{database.schema}." if database.schema else ""
+
+
+def _upgrade_from_format_1(database: Database, catalog: Catalog) -> None:
+    connection = catalog.connection
+    prefix = _prefix(database)
     for name in connection.scalars(sql.select(schema.names.c.name)).all():
         _describe_records(catalog, name)
         _list_versions(catalog, name)
@@ -67,19 +126,6 @@ def _upgrade_from_format_1(database: Database, connection: sql.Connection) -> No
     # Format 1 did not store `serve --keep`. Until a server starts, all that is there is kept.
     counts = sql.select(sql.func.count()).select_from(schema.versions).group_by("name")
     catalog.set_keep(max([KEEP_VERSIONS, *connection.scalars(counts)]), is_guess=True)
-
-
-def _upgrade_from_format_2(database: Database, connection: sql.Connection) -> None:
-    prefix = f"{database.schema}." if database.schema else ""
-    binary = sql.LargeBinary().compile(connection.dialect)
-    empty = "x''" if connection.dialect.name == "sqlite" else "''"
-    connection.exec_driver_sql(
-        f"ALTER TABLE {prefix}names ADD COLUMN undone {binary} NOT NULL DEFAULT {empty}"
-    )
-    catalog = Catalog(connection)
-    for name in connection.scalars(sql.select(schema.names.c.name)).all():
-        _note_withdrawals(catalog, name)
-    connection.execute(schema.meta.update().values(format=CATALOG_FORMAT))
 
 
 def _note_withdrawals(catalog: Catalog, name: str) -> None:

@@ -12,6 +12,7 @@ does not hold up a rollback.
 """
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Generator, Sequence
@@ -20,9 +21,10 @@ from pathlib import Path
 from epaup.errors import ConflictError, InputError, NotFoundError, TrustError
 from epaup.formats.release import Release, blob_id, blob_size, open_release, route_recipe
 from epaup.limits import LIMITS, check_limit
-from epaup.names import check_digest, digest_of
+from epaup.names import check_digest, check_name, digest_of
 from epaup.status import HeadInfo, describe_head
 from epaup.system.cancellation import Cancellation
+from epaup.system.retry import retry
 from epaup.trust.rules import (
     TrustedHead,
     TrustedKeyring,
@@ -35,13 +37,14 @@ from epaup.trust.rules import (
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer, Recipe, Record
 from epaup_proto.v1.trust_pb2 import Envelope, Head
-from epaup_tx.storage import damage, presence, retention
+from epaup_tx.storage import damage, deletions, presence, retention
 from epaup_tx.storage.blobs import Blobs, Stored, missing_blob
 from epaup_tx.storage.catalog import Catalog, reading, writing
 from epaup_tx.storage.database.base import Database
 from epaup_tx.storage.restores import notice_restore, witnessed_writing
 
 _STATUS_POLL_SECONDS = 0.05
+_COLLECTION_SECONDS = 5
 _VERIFY_SECONDS = 20  # A stable version's route and a canary's fit in a call's deadline.
 
 
@@ -63,6 +66,12 @@ class Repository:
             # Heads first, so that the keyring is no older than any of them.
             heads = catalog.current(patterns, with_deleted=with_deleted)
             return pb.State(heads=heads, keyrings=catalog.keyrings())
+
+    def page(self, patterns: Sequence[str], after: str) -> pb.State:
+        with reading(self.database) as catalog:
+            page = catalog.page(patterns, after and check_name(after))
+            page.keyrings.extend(catalog.keyrings())
+            return page
 
     def history(self, name: str, limit: int, version: int = 0) -> pb.State:
         limit = min(limit or LIMITS.history, LIMITS.history)
@@ -92,6 +101,13 @@ class Repository:
         if name and not state.heads:
             raise no_such_name(name)
         return pb.FleetStatus(state=state, receivers=presence.statuses(self.database, patterns))
+
+    def status_page(self, within: Sequence[str], after: str) -> pb.FleetStatus:
+        page = self.page(within, after)
+        names = presence.first_page(self.database, [named.name for named in page.heads])
+        page.has_more |= len(names) < len(page.heads)
+        del page.heads[len(names) :]
+        return pb.FleetStatus(state=page, receivers=presence.statuses(self.database, within, names))
 
     def watch_status(
         self, name: str, seconds: float | None
@@ -152,6 +168,10 @@ class Repository:
 
     def write_head(self, request: pb.CommitRequest) -> HeadInfo | None:
         """Gives the head, unless it was current already."""
+        write = functools.partial(self._write_head_once, request)
+        return retry(write, _COLLECTION_SECONDS, on=deletions.BeingDeletedError)
+
+    def _write_head_once(self, request: pb.CommitRequest) -> HeadInfo | None:
         name = request.name
         with reading(self.database) as catalog:
             checked_at, _ = catalog.counters()
@@ -163,9 +183,9 @@ class Repository:
             for pointer in head.pointers:
                 self._verify_route(name, pointer)
         with witnessed_writing(self.database) as catalog:
-            # Collection deletes blobs only while it is the one writer.
-            if release and catalog.change != checked_at + 1:
-                self._check_uploaded(release)
+            if release:
+                sent = [blob_id(recipe) for recipe in release.record.recipes]
+                deletions.check_undisturbed(self.database, catalog, name, sent, checked_at)
             return _replace_head(catalog, request, release)
 
     def pin(self, request: pb.PinRequest) -> None:
@@ -179,7 +199,8 @@ class Repository:
                 )
 
     def erase(self, name: str) -> None:
-        """Delete the blobs of a name that has just been deleted."""
+        """Leave nothing of a name that has just been deleted, but the head that says so."""
+        self.database.scrub()
         self._recent_checks.forget(name)
         retention.collect(self.database, self.blobs, [name], grace=-math.inf)
 
@@ -292,7 +313,8 @@ def _replace_head(
             raise ConflictError(f"a key of {name!r} was revoked meanwhile", "try again")
     if head.stable and not before.HasField("stable"):
         _check_room(catalog, is_new=not heads)
-    catalog.set_head(head, raise_floor(floors, head))
+    # Other keys' floors are whole heads, with their labels and reasons.
+    catalog.set_head(head, raise_floor([] if head.is_deletion else floors, head))
     return describe_head(keyring, head)
 
 

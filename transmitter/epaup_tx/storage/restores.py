@@ -2,7 +2,8 @@
 
 The catalog names a witness: something of its database's that no copy takes along. If the witness
 is gone, the catalog is marked as a backup is, and each name's next version is above any that was
-lost. A false alarm, as after a home is moved, costs only that jump in the numbers.
+lost. A false alarm, as after a home is moved to another disk,
+costs only that jump in the numbers.
 """
 
 import contextlib

@@ -1,8 +1,8 @@
 """Collection: deleting what no retained release needs.
 
 A name keeps its last stable versions, as many as the fleet's retention says. It also keeps what
-its head names, what is pinned, what a rollback would go to, and what readers run or are fetching.
-Each of those keeps the records on its route from nothing.
+its head names, what is pinned, what a rollback would go to, what last ran on each base, and what
+readers run or are fetching. Each of those keeps the records on its route from nothing.
 """
 
 import time
@@ -12,17 +12,18 @@ from dataclasses import dataclass, field
 from epaup.errors import InputError
 from epaup.formats.release import blob_id
 from epaup.limits import LIMITS
-from epaup_proto.v1.release_pb2 import Record
+from epaup_proto.v1.release_pb2 import Base, Manifest, Record
 from epaup_proto.v1.trust_pb2 import Head
 from epaup_tx.defaults import KEEP_VERSIONS, UPLOAD_GRACE_SECONDS
 from epaup_tx.storage import presence
 from epaup_tx.storage.blobs import Blobs
 from epaup_tx.storage.catalog import Catalog, reading, writing
 from epaup_tx.storage.database.base import Database
+from epaup_tx.storage.deletions import delete_blobs
 
 COLLECT_AFTER_HEADS = 20
 """A name is collected once it has had this many new heads, however quickly they came."""
-_TURN_SECONDS = 0.02  # Publishers wait while blobs are deleted.
+_BASES = 4
 
 
 @dataclass
@@ -92,13 +93,13 @@ class _Collection:
         stored = self._blobs.listing(name)
         with reading(self._database) as catalog:
             records = catalog.records(name)
-            retained = self._retained(catalog, name)
+            retained = self._retained(catalog, name, records)
             if self._dry_run:
                 self._count(catalog, name, retained)
         # Records go first and blobs after, so that a crash between leaves only spare blobs.
         if records.keys() - retained and not self._dry_run:
             with writing(self._database) as catalog:
-                retained = self._retained(catalog, name)
+                retained = self._retained(catalog, name, records)
                 self._count(catalog, name, retained)
                 catalog.keep_records(name, retained)
         if not self._dry_run:
@@ -117,12 +118,13 @@ class _Collection:
         else:
             self._delete(name, spare)
 
-    def _retained(self, catalog: Catalog, name: str) -> set[str]:
+    def _retained(self, catalog: Catalog, name: str, records: Mapping[str, bytes]) -> set[str]:
         wanted = catalog.recent_stables(name, self.collected.keep)
         for named in catalog.current([name]):
             head = Head.FromString(named.head.payload)
             wanted += [head.stable.record, head.canary.record, head.fallback.record]
-        wanted += catalog.versions.needed_records(name, catalog.keyring().signers(name))
+        wanted += catalog.versions.pinned_records(name)
+        wanted += _rollback_records(catalog, name, records)
         wanted += presence.records_in_use(catalog.connection, name)
         retained: set[str] = set()
         for record in wanted:
@@ -144,26 +146,30 @@ class _Collection:
                 catalog.trim_history(name, cut)
 
     def _delete(self, name: str, spare: Mapping[str, int]) -> None:
-        """As the catalog's one writer, so that no commit can name a blob as it goes."""
-        left = list(spare)
-        last_turn = -1
-        while left:
-            with writing(self._database, durable=False) as catalog:
-                if catalog.change != last_turn + 1:  # Someone else has written meanwhile.
-                    named = blobs_of(catalog.records(name).values())
-                    left = [blob for blob in left if blob not in named]
-                last_turn = catalog.change
-                turn_ends = time.monotonic() + _TURN_SECONDS
-                while left:
-                    blob = left.pop()
-                    catalog.mark_whole(name, [blob])  # Also fails if our turn has been lost.
-                    self._blobs.delete(name, blob)
-                    self.collected.blobs += 1
-                    self.collected.freed_bytes += spare[blob]
-                    if time.monotonic() > turn_ends:
-                        break
-            if left:
-                time.sleep(_TURN_SECONDS)  # Locks are not fair, so a commit needs a gap to get in.
+        def named(catalog: Catalog) -> set[str]:
+            return blobs_of(catalog.records(name).values())
+
+        for blob in delete_blobs(self._database, self._blobs, name, spare, named):
+            self.collected.blobs += 1
+            self.collected.freed_bytes += spare[blob]
+
+
+def _rollback_records(catalog: Catalog, name: str, records: Mapping[str, bytes]) -> list[str]:
+    """The best two to go back to, and the last two that ran on each of the last few bases."""
+    candidates = catalog.versions.rollback_records(name, catalog.keyring().signers(name))
+    by_base: dict[bytes, list[str]] = {}
+    for digest, has_run in candidates.items():
+        if has_run:
+            record = records.get(digest) or catalog.record(name, digest) or b""
+            by_base.setdefault(base_of(record).SerializeToString(), []).append(digest)
+    kept = list(candidates)[:2]
+    for digests in list(by_base.values())[:_BASES]:
+        kept += digests[:2]
+    return kept
+
+
+def base_of(record: bytes) -> Base:
+    return Manifest.FromString(Record.FromString(record).manifest).base
 
 
 def blobs_of(records: Iterable[bytes]) -> set[str]:

@@ -51,6 +51,7 @@ records = _table(
     blob_bytes=BigInteger,
 )
 # One row for each version whose record is kept. transmitter.proto's Version explains the columns.
+# `ran` is an engine's word. `verified` is that of a receiver with none, while no other had one.
 versions = _table(
     "versions",
     2,
@@ -64,15 +65,29 @@ versions = _table(
     ran=Boolean,
     refused=Boolean,
     pinned=Boolean,
+    verified=Boolean,
 )
 damaged_blobs = _table("damaged_blobs", 2, name=Text, blob=Text)
+# Blobs that collection is deleting, or has lately deleted. deletions.py explains it.
+deletions = _table("deletions", 2, name=Text, blob=Text, change=BigInteger, until=Double)
 
-servers = _table("servers", 1, id=Text, seen_at=Double)
 # A receiver's key, here and in the `receiver` columns, is its id, "/" and its instance.
-receivers = _table("receivers", 1, id=Text, label=Text, patterns=Text, seen_at=Double)
-# One row for each open Watch, and for each open Hold. Only its own server adds it.
-sessions = _table("sessions", 1, id=Text, receiver=Text, server=Text)
-holds = _table("holds", 1, id=Text, name=Text, record=Text, server=Text)
+# `keyring` is its own KeyringLine, if that is newer than the catalog's.
+receivers = _table(
+    "receivers",
+    1,
+    id=Text,
+    label=Text,
+    patterns=Text,
+    seen_at=Double,
+    serves_on_request=Boolean,
+    has_stopped=Boolean,
+    keyring=LargeBinary,
+)
+# One row for each open Watch, which has a `receiver`, and each open Hold, which has a `record`.
+leases = _table(
+    "leases", 1, id=Text, server=Text, until=Double, receiver=Text, name=Text, record=Text
+)
 # `live` and `wanted` are records: the one that it runs, and one that it fetches or is held at.
 reports = _table(
     "reports",
@@ -84,10 +99,11 @@ reports = _table(
     report=LargeBinary,
     wanted=Text,
     ahead=BigInteger,
+    has_engine=Boolean,
 )
-newer_keyrings = _table("newer_keyrings", 1, receiver=Text, envelope=LargeBinary)
 
 sql.Index("names_by_change", names.c.change)
+sql.Index("names_by_state", names.c.state)
 sql.Index("reports_by_receiver", reports.c.receiver)
 sql.Index("reports_by_ahead", reports.c.name, reports.c.ahead)
-sql.Index("sessions_by_receiver", sessions.c.receiver)
+sql.Index("leases_by_receiver", leases.c.receiver)

@@ -10,32 +10,32 @@ from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.transmitter_pb2 import Version
 from epaup_proto.v1.trust_pb2 import Envelope
 from epaup_tx.storage.database.base import upsert
-from epaup_tx.storage.schema import versions
+from epaup_tx.storage.schema import reports, versions
 
-_FLAGS = ("standing", "retired", "ran", "refused", "pinned")
+_FLAGS = ("standing", "retired", "ran", "refused", "pinned", "verified")
 
 # An update's parameters may not have the names of its columns.
 _NUMBER = sql.bindparam("number", type_=sql.BigInteger)
 _OF_NAME = versions.c.name == sql.bindparam("of", type_=sql.Text)
 _IS_NUMBER = versions.c.version == _NUMBER
-_ALL = versions.select().where(_OF_NAME)
+_HAS_RUN = versions.c.ran | (versions.c.verified & ~versions.c.refused)
+_ALL = sql.select(versions, _HAS_RUN.label("has_run")).where(_OF_NAME)
 _ONE = _ALL.where(_IS_NUMBER)
 _UPDATE = versions.update().where(_OF_NAME)
 _MAKE_STABLE = _UPDATE.where(versions.c.version >= _NUMBER).values(
     standing=_IS_NUMBER, retired=versions.c.retired & ~_IS_NUMBER
 )
-_MARK_RAN = _UPDATE.where(versions.c.record == sql.bindparam("digest"), ~versions.c.ran).values(
-    ran=True
-)
+_UPDATE_UNTRIED = _UPDATE.where(versions.c.record == sql.bindparam("digest"), ~versions.c.ran)
+_MARK_RAN = _UPDATE_UNTRIED.values(ran=True)
+_HAS_ENGINE = sql.exists().where(reports.c.name == sql.bindparam("of"), reports.c.has_engine)
+_MARK_VERIFIED = _UPDATE_UNTRIED.where(~versions.c.verified, ~_HAS_ENGINE).values(verified=True)
 _MARK_REFUSED = _UPDATE.where(_IS_NUMBER, ~versions.c.refused).values(refused=True)
-_USABLE = (
+_ROLLBACKS = (
     _ALL.where(versions.c.signer.in_(sql.bindparam("signers", expanding=True)))
-    .where(versions.c.ran | ~versions.c.refused)
-    .order_by(versions.c.ran.desc(), versions.c.version.desc())
-    .limit(2)
+    .where(versions.c.standing, versions.c.ran | ~versions.c.refused)
+    .order_by(_HAS_RUN.desc(), versions.c.version.desc())
 )
-_ROLLBACKS = _USABLE.where(versions.c.standing)
-_FALLBACKS = _ROLLBACKS.where(~versions.c.retired)
+_FALLBACKS = _ROLLBACKS.where(~versions.c.retired).limit(2)
 
 
 class Versions:
@@ -56,14 +56,14 @@ class Versions:
         values = {"of": name, "signers": signers}
         return [_message(row) for row in self._connection.execute(_FALLBACKS, values)]
 
-    def needed_records(self, name: str, signers: list[str]) -> list[str]:
-        """Those of pinned versions, and of the versions that a rollback may go to."""
-        values = {"of": name, "signers": signers}
-        rows = [
-            *self._connection.execute(_ALL.where(versions.c.pinned), values),
-            *self._connection.execute(_ROLLBACKS, values),
-        ]
+    def pinned_records(self, name: str) -> list[str]:
+        rows = self._connection.execute(_ALL.where(versions.c.pinned), {"of": name})
         return [row.record for row in rows]
+
+    def rollback_records(self, name: str, signers: list[str]) -> dict[str, bool]:
+        """Those of the versions that a rollback may go to, the best first, and whether each ran."""
+        rows = self._connection.execute(_ROLLBACKS, {"of": name, "signers": signers})
+        return {row.record: row.has_run for row in rows}
 
     def records(self, name: str) -> list[tuple[int, str]]:
         """Each version and its record, oldest first."""
@@ -105,9 +105,11 @@ class Versions:
 
     def mark_ran(self, records: Collection[tuple[str, str]]) -> None:
         """Each is a name and a record."""
-        if records:
-            rows = [{"of": name, "digest": record} for name, record in sorted(records)]
-            self._connection.execute(_MARK_RAN, rows)
+        self._mark(_MARK_RAN, records)
+
+    def mark_verified(self, records: Collection[tuple[str, str]]) -> None:
+        """A receiver with no engine has them, which counts only where no other has one."""
+        self._mark(_MARK_VERIFIED, records)
 
     def mark_refused(self, refused: Collection[tuple[str, int]]) -> None:
         """Each is a name and a version."""
@@ -115,11 +117,23 @@ class Versions:
             rows = [{"of": name, "number": version} for name, version in sorted(refused)]
             self._connection.execute(_MARK_REFUSED, rows)
 
+    def _mark(self, update: sql.Update, records: Collection[tuple[str, str]]) -> None:
+        if records:
+            rows = [{"of": name, "digest": record} for name, record in sorted(records)]
+            self._connection.execute(update, rows)
+
     def _set(self, name: str, version: int, **columns: Any) -> bool:
         update = _UPDATE.where(_IS_NUMBER).values(**columns)
         return bool(self._connection.execute(update, {"of": name, "number": version}).rowcount)
 
 
 def _message(row: sql.Row[Any]) -> Version:
-    flags = {flag: getattr(row, flag) for flag in _FLAGS}
-    return Version(version=row.version, head=Envelope.FromString(row.head), **flags)
+    return Version(
+        version=row.version,
+        head=Envelope.FromString(row.head),
+        standing=row.standing,
+        ran=row.has_run,
+        refused=row.refused,
+        pinned=row.pinned,
+        retired=row.retired,
+    )

@@ -67,6 +67,9 @@ class Database(abc.ABC):
     def drop_witness(self, witness: str) -> None:  # noqa: B027
         """Called once the catalog names the next one."""
 
+    def scrub(self) -> None:  # noqa: B027
+        """Leave deleted rows in none of the database's files, if that is up to its client."""
+
     def announce(self, connection: sql.Connection, topic: str) -> None:  # noqa: B027
         """Tell other servers of this transaction, if there can be any."""
 
@@ -83,15 +86,22 @@ def matching(column: sql.Column[str], patterns: Sequence[str]) -> sql.ColumnElem
     return sql.or_(*tests)
 
 
-def upsert(connection: sql.Connection, table: sql.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+def upsert(
+    connection: sql.Connection,
+    table: sql.Table,
+    rows: Sequence[Mapping[str, Any]],
+    keeping: str = "",
+) -> None:
+    """`keeping` is a column that stays as it is in a row that exists."""
     if rows:
-        connection.execute(upserting(connection.dialect.name, table), rows)
+        connection.execute(_upserting(connection.dialect.name, table, keeping), rows)
 
 
 @functools.cache  # Building a statement takes SQLAlchemy longer than running it does.
-def upserting(dialect: str, table: sql.Table) -> Any:
+def _upserting(dialect: str, table: sql.Table, keeping: str) -> Any:
     insert = importlib.import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
-    update = {c.name: insert.excluded[c.name] for c in table.c if not c.primary_key}
-    if not update:
+    replaced = [c.name for c in table.c if not c.primary_key and c.name != keeping]
+    if not replaced:
         return insert.on_conflict_do_nothing()
+    update = {column: insert.excluded[column] for column in replaced}
     return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=update)

@@ -1,7 +1,6 @@
 """The catalog in one SQLite file."""
 
 import contextlib
-import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -11,11 +10,12 @@ from typing import Any
 import sqlalchemy as sql
 
 from epaup.errors import UnavailableError
-from epaup.system import disk
 from epaup.system.mounts import is_networked
 from epaup_tx.storage.database.base import Database
+from epaup_tx.storage.database.beside import Witnesses, drawing_on
 
 _TURN_SECONDS = 10
+_SCRUB_MILLISECONDS = 200  # Writers wait meanwhile.
 
 
 class Sqlite(Database):
@@ -36,14 +36,18 @@ class Sqlite(Database):
         super().__init__(engine, str(path))
         # SQLite makes a second writer poll. Within a process, a lock hands over at once.
         self._turn = threading.Lock()
-        self._witnesses = path.with_name("witness")
+        self._witnesses = Witnesses(path.with_name("witness"))
+        self._reserve = path.with_name("reserve")
+        with drawing_on(self._reserve), self.reading() as connection:
+            connection.exec_driver_sql("PRAGMA schema_version")  # Even a reader makes files.
 
     @contextlib.contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[sql.Connection]:
         if not self._turn.acquire(timeout=_TURN_SECONDS):
             raise UnavailableError(f"the catalog {self.label} is busy", self.hint)
+        room = drawing_on(self._reserve) if durable else contextlib.nullcontext()
         try:
-            with self.reading() as connection, connection.begin():
+            with room, self.reading() as connection, connection.begin():
                 # With no log, a write that is not flushed could tear the file.
                 level = "NORMAL" if self._has_log and not durable else "FULL"
                 connection.exec_driver_sql(f"PRAGMA synchronous={level}")
@@ -66,35 +70,25 @@ class Sqlite(Database):
     def now(self) -> sql.ColumnElement[float]:
         return sql.bindparam(None, callable_=time.time, type_=sql.Double)
 
-    def new_witness(self, connection: sql.Connection, current: str) -> str:
-        """An empty file and its change time, which no program can copy.
+    def scrub(self) -> None:
+        """Empty the log. A long read, such as a backup's, prevents it for now."""
+        with drawing_on(self._reserve), self.reading() as connection:
+            connection.exec_driver_sql(f"PRAGMA busy_timeout={_SCRUB_MILLISECONDS}")
+            try:
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout={1000 * _TURN_SECONDS}")
 
-        Each is new, so that an earlier catalog is noticed even if nothing else is put back.
-        """
-        self._witnesses.mkdir(exist_ok=True)
-        for path in disk.listing(self._witnesses):
-            if path != self._file_of(current):
-                path.unlink(missing_ok=True)
-        path = self._witnesses / secrets.token_hex(8)
-        path.touch(exist_ok=False)
-        return _witness_of(path)
+    def new_witness(self, connection: sql.Connection, current: str) -> str:
+        return self._witnesses.new(current)
 
     def has_witness(self, connection: sql.Connection, witness: str) -> bool:
-        try:
-            return _witness_of(self._file_of(witness)) == witness
-        except FileNotFoundError:
-            return False
+        return self._witnesses.has(witness)
 
     def drop_witness(self, witness: str) -> None:
-        self._file_of(witness).unlink(missing_ok=True)
+        self._witnesses.drop(witness)
 
     def _configure(self, connection: Any, _record: object) -> None:
         connection.execute(f"PRAGMA journal_mode={'WAL' if self._has_log else 'TRUNCATE'}")
         connection.execute("PRAGMA fullfsync=ON")
-
-    def _file_of(self, witness: str) -> Path:
-        return self._witnesses / witness.partition(" ")[0]
-
-
-def _witness_of(path: Path) -> str:
-    return f"{path.name} {path.stat().st_ctime_ns}"
+        connection.execute("PRAGMA secure_delete=ON")
