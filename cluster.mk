@@ -5,7 +5,8 @@ TYPESCRIPT := examples/typescript
 .PHONY: test-cluster vectors
 
 test-cluster: .venv/.test $(TYPESCRIPT)/dist/fetch.js
-	EPAUP_TEST_CLUSTER=1 $(BIN)/pytest -n 2 --dist loadfile tests/cluster tests/transmitter/storage
+	EPAUP_TEST_CLUSTER=1 $(BIN)/pytest -n 2 --dist loadfile tests/cluster tests/transmitter/storage \
+		tests/system/test_export.py::test_to_and_from_a_bucket
 
 $(TYPESCRIPT)/dist/fetch.js: $(TYPESCRIPT)/package-lock.json $(wildcard $(TYPESCRIPT)/src/*.ts)
 	cd $(TYPESCRIPT) && npm ci --silent --ignore-scripts && npm run --silent build

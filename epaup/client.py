@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import dataclasses
 import os
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
@@ -29,7 +30,10 @@ _RECONNECT_SECONDS = 10
 
 
 class Client:
-    """Reads from a transmitter: the one in `home`, or the one that an invite names."""
+    """Reads from a transmitter: the one in `home`, or the one that an invite names.
+
+    With `from_`, it reads that export instead: a folder, https://… or s3://….
+    """
 
     def __init__(
         self,
@@ -37,9 +41,10 @@ class Client:
         invite: InviteSource = None,
         *,
         mirror: str | None = None,
+        from_: str | os.PathLike[str] | None = None,
         _locator: Locator | None = None,
     ) -> None:
-        self._locator = _locator or Locator(home, given_invite(invite), mirror)
+        self._locator = _locator or Locator(home, given_invite(invite), mirror, from_)
         self.home = self._locator.home
         self._keyring: TrustedKeyring | None = None
         self._floors: dict[str, list[Envelope]] = {}
@@ -108,9 +113,19 @@ class Client:
         return self.pull(name, store, progress=progress).path
 
     def pull(
-        self, name: str, store: str | os.PathLike[str] | None = None, *, progress: Progress = silent
+        self,
+        name: str,
+        store: str | os.PathLike[str] | None = None,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        progress: Progress = silent,
     ) -> Pulled:
-        """`fetch`, saying also which version it was."""
+        """`fetch`, saying also which version it was.
+
+        With `out`, the files are copied into that folder, where they are yours to change or keep.
+        It must be new or empty, or be as one of the last two pulls of the name left it.
+        """
+        from epaup.fetch.hand_over import hand_over, replaceable_files
         from epaup.fetch.pull import pull, taking_turns  # It loads numpy.
         from epaup.fetch.sharing import share
 
@@ -125,7 +140,13 @@ class Client:
             turn = taking_turns(target, name)
         with turn:
             share(target, self.home)
-            return pull(origin, anchor, target, name, version, progress)
+            if out is None:
+                return pull(origin, anchor, target, name, version, progress)
+            folder = given_path(out).absolute()
+            replaced = replaceable_files(folder, target, name)
+            pulled = pull(origin, anchor, target, name, version, progress)
+            hand_over(pulled.path, folder, replaced)
+            return dataclasses.replace(pulled, path=folder)
 
     def _store(self, root: Path) -> Store:
         if root not in self._stores:
@@ -133,7 +154,7 @@ class Client:
         return self._stores[root]
 
     def _states(self, request: pb.WatchRequest) -> Generator[pb.State, None, None]:
-        connection = self._locator.connection
+        connection = self._locator.feed()
         reconnection = Reconnection(_RECONNECT_SECONDS)
         while True:
             try:

@@ -45,11 +45,13 @@ def setting(flag: str, **details: Any) -> Callable[[F], F]:
 def _refuse_visible_password(
     ctx: click.Context, option: click.Parameter, url: str | None
 ) -> str | None:
-    was_typed = ctx.get_parameter_source("mirror") is click.core.ParameterSource.COMMANDLINE
-    if url and "@" in url and was_typed:
+    was_typed = (
+        ctx.get_parameter_source(option.name or "") is click.core.ParameterSource.COMMANDLINE
+    )
+    if url and "://" in url and "@" in url and was_typed:
         raise InputError(
-            "--mirror holds a password, which every account can read with ps",
-            "put the URL in EPAUP_MIRROR instead",
+            f"{option.opts[0]} holds a password, which every account can read with ps",
+            f"put the URL in {option.envvar} instead",
         )
     return url
 
@@ -67,6 +69,15 @@ mirror_option = setting(
     metavar="URL",
     callback=_refuse_visible_password,
     help="An HTTP cache or CDN to read blobs from. It is not trusted, and never sees the token.",
+)
+from_option = click.option(
+    "--from",
+    "from_",
+    envvar="EPAUP_FROM",
+    show_envvar=True,
+    metavar="EXPORT",
+    callback=_refuse_visible_password,
+    help="Read what `epaup-tx export` wrote, with no transmitter: a folder, https://… or s3://….",
 )
 log_json_option = setting("--log-json", is_flag=True, help="Log one JSON object a line.")
 

@@ -36,6 +36,8 @@ from epaup.system import disk
 from epaup.system.cancellation import Cancellation
 from epaup.system.progress import Progress, silent
 from epaup.transport.connection import Connection
+from epaup.transport.export.layout import MEND
+from epaup.transport.export.origin import Export
 from epaup.transport.origin import Origin
 from epaup_proto.v1.release_pb2 import Pointer
 
@@ -109,7 +111,7 @@ class Fetcher:
         while not self._store.is_intact(target):
             route = self._plan(target)
             if route is None:
-                raise _cannot_fetch(label, fault)
+                raise self._cannot_fetch(label, fault)
             try:
                 self._follow(route)
             except BadBlobError as error:
@@ -118,7 +120,7 @@ class Fetcher:
                 self._blame(error)
             except CorruptError as error:
                 if self._from_nothing:
-                    raise _cannot_fetch(label, error.message) from None
+                    raise self._cannot_fetch(label, error.message) from None
                 log.warning("%s: %s; starting again from nothing", label, error.message)
                 self._from_nothing = True
 
@@ -217,6 +219,6 @@ class Fetcher:
         self._bad_blobs.add(download.blob)
         self.damaged_records.add(download.hop.release.pointer.record)
 
-
-def _cannot_fetch(label: str, fault: str) -> CorruptError:
-    return CorruptError(f"cannot fetch {label}: {fault}", "publish it again")
+    def _cannot_fetch(self, label: str, fault: str) -> CorruptError:
+        hint = MEND if isinstance(self._origin, Export) else "publish it again"
+        return CorruptError(f"cannot fetch {label}: {fault}", hint)

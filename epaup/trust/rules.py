@@ -15,7 +15,10 @@ from epaup.trust.labels import check_labels, check_text
 from epaup_proto.v1.release_pb2 import Pointer
 from epaup_proto.v1.trust_pb2 import Action, Envelope, Head, Keyring, KeyringLine, PublisherKey
 
-RECOVER = "if the transmitter was restored from a backup, run `epaup-tx recover` there"
+RECOVER = (
+    "if the transmitter was restored from a backup, run `epaup-tx recover` there; "
+    "if this is an export, bring a newer one"
+)
 
 
 @dataclass(frozen=True)

@@ -16,15 +16,17 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from epaup.client import Client
 from epaup.errors import NotFoundError
+from epaup.names import check_patterns
 from epaup.status import NameStatus, ReceiverInfo
 from epaup.system import disk
-from epaup.trust.invite import InviteSource, given_invite
+from epaup.system.progress import Progress, silent
+from epaup.trust.invite import InviteSource, anchor_of, given_invite
 from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.heads import moves
 from epaup_tx.heads.commit import Committed, commit_release
@@ -40,6 +42,7 @@ from epaup_tx.reduce.budget import EXACT
 from epaup_tx.reduce.reducer import reduce_adapter
 
 if TYPE_CHECKING:
+    from epaup_tx.fleet.export import Exported
     from epaup_tx.pack.packer import Earlier
     from epaup_tx.publishing.last_releases import LastReleases
     from epaup_tx.read.adapter import Adapter
@@ -145,6 +148,25 @@ class Publisher(Client):
         name = request.name_for(snapshot)
         job = functools.partial(self._send, snapshot, name, request)
         return self._submissions.add(name, job)
+
+    def export(
+        self,
+        to: str | os.PathLike[str],
+        patterns: str | Iterable[str] = (),
+        *,
+        verify: bool = False,
+        progress: Progress = silent,
+    ) -> Exported:
+        """Write adapters as static files in a folder or s3://…, or add what is new to those there.
+
+        An export remembers its patterns, and by default has all names. With `verify`, the files
+        that are there already are read, and any that has changed is written again.
+        """
+        from epaup_tx.fleet.export import export
+
+        locator = self._signer.locator
+        anchor = anchor_of(locator.invite())
+        return export(locator.origin(), anchor, to, check_patterns(patterns), verify, progress)
 
     def rollback(
         self,

@@ -14,8 +14,8 @@ import pytest
 from epaup.errors import InputError
 from epaup.formats.safetensors import write_tensors
 from epaup.lora import CONFIG, WEIGHTS
+from epaup.transport.s3 import Bucket
 from epaup_tx.read.reader import read_adapter
-from epaup_tx.s3 import Bucket
 from tests.cluster.fixtures import require_servers
 from tests.cluster.servers import CREDENTIALS, Seaweed, running
 from tests.loras import lora_of, random_factors
@@ -30,7 +30,7 @@ class SmallS3(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         if not url.query:
-            self.answer(self.server.objects[unquote(url.path).removeprefix("/adapters/")])
+            self.answer(self.server.objects.get(unquote(url.path).removeprefix("/adapters/")))
             return
         prefix = dict(parse_qsl(url.query))["prefix"]
         rows = [
@@ -42,13 +42,23 @@ class SmallS3(http.server.BaseHTTPRequestHandler):
         ]
         self.answer(f"<ListBucketResult>{''.join(rows)}</ListBucketResult>".encode())
 
+    do_HEAD = do_GET
+
+    def do_DELETE(self):
+        del self.server.objects[unquote(self.path).removeprefix("/adapters/")]
+        self.answer(b"")
+
     def answer(self, body):
+        if body is None:
+            self.send_error(404)
+            return
         self.send_response(200)
         self.send_header("ETag", '"1"')
         self.send_header("Last-Modified", "Thu, 01 Jan 2026 00:00:00 GMT")
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
 
 class Place:

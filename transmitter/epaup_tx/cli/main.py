@@ -17,5 +17,5 @@ def main() -> None:
     verbs += [heads.list_, heads.history, heads.rollback, heads.promote, heads.retire]
     verbs += [heads.delete, versions.versions, versions.pin, versions.unpin]
     verbs += [invites.invite, invites.invites, invites.uninvite, keys]
-    verbs += [upkeep.gc, upkeep.backup, upkeep.recover, upkeep.move]
+    verbs += [upkeep.export, upkeep.gc, upkeep.backup, upkeep.recover, upkeep.move]
     run("Train, sign and send adapters to a fleet of running models.", verbs)

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from click import FloatRange, argument, command, option
 
-from epaup.cli.command import PATH, json_option, setting
+from epaup.cli.command import PATH, invite_option, json_option, setting
 from epaup.cli.terminal import count, print_json, print_table, progress_bar, report
 from epaup.system.progress import format_bytes
-from epaup_tx.cli.options import blobs_option, catalog_option, key_option
+from epaup_tx.cli.options import blobs_option, catalog_option, key_option, open_publisher
 from epaup_tx.defaults import UPLOAD_GRACE_SECONDS
 
 
@@ -59,6 +59,31 @@ def backup(folder: Path, allow_damage: bool, as_json: bool) -> None:
     report(
         {"path": path}, f"backed up to {path}; it holds the home's keys, so keep it secret", as_json
     )
+
+
+@command(short_help="Write adapters as static files, for receivers with no transmitter.")
+@argument("to", metavar="DIR")
+@argument("patterns", nargs=-1, metavar="[PATTERN]...")
+@option("--verify", is_flag=True, help="Read what is there already, and mend what has changed.")
+@invite_option
+@json_option
+def export(
+    to: str, patterns: tuple[str, ...], verify: bool, invite: Path | None, as_json: bool
+) -> None:
+    """Write adapters as static files, which `epaup-rx serve --from DIR` reads.
+
+    DIR is a folder or s3://BUCKET/PREFIX. Run it again to add what is new. An export remembers its
+    patterns, and by default has all names. It holds no secret.
+    """
+    with open_publisher(invite) as publisher, progress_bar() as progress:
+        done = publisher.export(to, patterns, verify=verify, progress=progress)
+    text = f"{done.place} has {count(done.names, 'name')}, and was up to date"
+    if done.added_bytes:
+        text = (
+            f"{done.place} has {count(done.names, 'name')}, {len(done.changed)} of them changed: "
+            f"added {format_bytes(done.added_bytes)}, removed {format_bytes(done.removed_bytes)}"
+        )
+    report(done, text, as_json)
 
 
 @command()

@@ -1,25 +1,22 @@
 """Blobs in S3, or in anything that speaks its protocol."""
 
 import contextlib
-import functools
 from collections.abc import Generator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import obstore
-from obstore.store import S3Store
 
 from epaup.names import is_digest, is_name
 from epaup.system import disk
 from epaup.system.home import make_home
 from epaup.system.threads import Workers
 from epaup.transport.channel import CHUNK_BYTES
-from epaup_tx.s3 import Bucket, error_code
+from epaup.transport.s3 import Bucket, error_code
 from epaup_tx.storage.blobs import LINK_SECONDS, OWNER, Stored, missing_blob, sweep_abandoned
 
 _PART_BYTES = 16 << 20  # S3 takes 10,000 parts, which then hold the largest blob.
-_SLOWEST_BYTES_A_SECOND = 1_000_000 // 8
 
 
 class BucketBlobs:
@@ -37,10 +34,9 @@ class BucketBlobs:
         with file.open("rb") as content, self._asking():
             store = self._store
             if file.stat().st_size > CHUNK_BYTES:
-                # The limit on silence includes the time to send the parts that are in flight.
                 # A store that is frozen already is found out first, by a short request.
                 self._find(f"{name}/{blob}")
-                store = self._patient_store
+                store = self._bucket.patient_store
             store.put(f"{name}/{blob}", content, chunk_size=_PART_BYTES, max_concurrency=4)
 
     def read(self, name: str, blob: str, offset: int) -> Generator[bytes, None, None]:
@@ -106,11 +102,6 @@ class BucketBlobs:
             return _as_stored(self._store.head(path))
         except FileNotFoundError:
             return None
-
-    @functools.cached_property
-    def _patient_store(self) -> S3Store:
-        seconds = 4 * _PART_BYTES // _SLOWEST_BYTES_A_SECOND
-        return self._bucket.open_store(read_timeout=f"{seconds}s")
 
 
 def _as_stored(item: Any) -> Stored:

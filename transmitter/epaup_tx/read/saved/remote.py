@@ -29,7 +29,7 @@ from epaup_tx.read.saved.weights import INDEX, SAFE_WEIGHT_FILES, WEIGHT_FILES
 if TYPE_CHECKING:
     from obstore import ObjectMeta
 
-    from epaup_tx.s3 import Bucket
+    from epaup.transport.s3 import Bucket
 
 _SAFE_WEIGHTS = (FACTORS, *SAFE_WEIGHT_FILES, "adapter_model-*-of-*.safetensors")
 _PICKLED_WEIGHTS = tuple(name for name in WEIGHT_FILES if name not in SAFE_WEIGHT_FILES)
@@ -88,7 +88,7 @@ def download_from_bucket(
     url: str, scratch: Path, globs: Sequence[str], progress: Progress
 ) -> BucketCopy:
     """Copy the adapter at s3://BUCKET/PREFIX to scratch/BUCKET/PREFIX, all from one save."""
-    from epaup_tx.s3 import Bucket
+    from epaup.transport.s3 import Bucket
 
     bucket = Bucket(url)
     label = bucket.label.rstrip("/")

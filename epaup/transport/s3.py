@@ -2,6 +2,7 @@
 
 import configparser
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ _URL = re.compile(r"s3://([A-Za-z0-9._-]+)(?:/([^?]*))?(?:\?([^@]*))?")
 CLIENT: Any = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "24h"}
 # Short, since collection asks while it is the catalog's one writer. Callers try again.
 RETRY: Any = {"max_retries": 3, "retry_timeout": timedelta(seconds=5)}
+_UPLOAD_SECONDS = 540  # For 64 MiB at 1 Mbit/s.
 _HINTS = {
     "NoSuchBucket": "make the bucket, or correct its name",
     "AccessDenied": "allow these credentials to list the bucket, and to get, put and delete in it",
@@ -53,9 +55,14 @@ class Bucket:
         self._prefix = (found[2] or "").strip("/")
         self._config = profile_settings() | config
         self.label = f"s3://{self._name}/{self._prefix}"
-        self.store = self.open_store()
+        self.store = self._open_store()
 
-    def open_store(self, **client_options: str) -> S3Store:
+    @functools.cached_property
+    def patient_store(self) -> S3Store:
+        """For uploads: the limit on silence includes the time to send the parts in flight."""
+        return self._open_store(read_timeout=f"{_UPLOAD_SECONDS}s")
+
+    def _open_store(self, **client_options: str) -> S3Store:
         with self.asking():
             return S3Store(
                 self._name,

@@ -1,0 +1,1 @@
+"""An export: static files that stand in for a transmitter."""
