@@ -334,6 +334,13 @@ def grid_frames(random):
     after = np.rint(before) + codes(1)
     before[0, :3], after[0, :3] = [np.nan, np.inf, -1e9], [1, -32767, -32766]
     yield case("relative to halves, NaN and values out of range", "F32", 0, after, before)
+    for dtype, axis in [("F32", 0), ("BF16", 1), ("F16", 1)]:
+        before = codes(20, (700, 4)).clip(-99, 99) + 0.0
+        is_moved = random.random(before.shape) < [0.2, 0, 0.003, 0.04]
+        after = before + codes(2, before.shape) * is_moved
+        after, before = (each if axis else each.T.copy() for each in (after, before))
+        yield case("a few moved", dtype, axis, after, before)
+    yield case("none moved", "F16", 1, before, before)
 
 
 def expand_frames(random, table):

@@ -24,7 +24,6 @@ BLOCK = 1 << 16
 
 _KEYS = np.arange(256, dtype=np.uint8)
 _KEY_SHIFTS = {1: 0, 2: 7, 4: 23}
-_SKIP = 255
 _WIDTHS = (0, 2, 4, 8)
 
 _FEWEST_IN_A_RUN = 8192
@@ -197,18 +196,16 @@ def _join_dense(streams: Streams, words: Words, run: _Run, buffers: Buffers) -> 
 def _split_sparse(words: Words, buffers: Buffers) -> list[Bytes]:
     """Where the changes are, their signs, and their sizes less one, which are nearly all zero."""
     places = narrow.find_at_least(words, 1, buffers)
-    gaps = _to_gaps(places)
     changes = words.take(places).view(f"<i{words.itemsize}")
     return [
-        np.array([len(gaps)], "<u4").view(np.uint8),
-        gaps,
+        *narrow.split_places(places),
         np.packbits(changes < 0),
         *_planes(np.abs(changes) - 1, words.itemsize),
     ]
 
 
 def _join_sparse(streams: Streams, words: Words) -> None:
-    places = _read_gaps(streams, len(words))
+    places = narrow.join_places(streams, len(words))
     is_negative = np.unpackbits(streams.take(-(-len(places) // 8)), count=len(places))
     changes = streams.take_planes(len(places), words.itemsize, words.dtype)
     changes += 1
@@ -230,31 +227,6 @@ def _middle(size: int) -> int:
 def _planes(words: Words, size: int) -> list[Bytes]:
     """The lowest `size` bytes of each word, the most significant first."""
     return list(words.view(np.uint8).reshape(-1, words.itemsize).T[size - 1 :: -1])
-
-
-def _to_gaps(places: NDArray[np.intp]) -> Bytes:
-    """How many words lie before each place since the last. _SKIP only passes over that many."""
-    gaps = places.copy()
-    gaps[1:] -= places[:-1]
-    gaps[1:] -= 1
-    long = np.flatnonzero(gaps >= _SKIP)
-    if not len(long):
-        return gaps.astype(np.uint8)
-    skips, gaps[long] = np.divmod(gaps[long], _SKIP)
-    return np.insert(gaps.astype(np.uint8), long.repeat(skips), _SKIP)
-
-
-def _read_gaps(streams: Streams, count: int) -> NDArray[np.intp]:
-    size = int.from_bytes(streams.take(4).data, "little")
-    if size > count:
-        raise CorruptError("a frame changes more words than it has")
-    gaps = streams.take(size)
-    is_change = gaps != _SKIP
-    places: NDArray[np.intp] = np.cumsum(gaps + is_change, dtype=np.intp)[is_change]
-    if len(places) and places[-1] > count:
-        raise CorruptError("a frame changes a word past its end")
-    places -= 1
-    return places
 
 
 def _read_runs(streams: Streams, width: int) -> list[_Run]:

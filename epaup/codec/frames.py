@@ -46,7 +46,7 @@ def decode_frame(
     if frame.coding == pb.CODING_GRID:
         from epaup.codec import grid
 
-        data = grid.decode(payload, frame.size, reference)
+        data = grid.decode(payload, frame.size, reference, buffers)
     elif frame.coding == pb.CODING_EXPAND and embedding is not None:
         from epaup.codec import expand
 

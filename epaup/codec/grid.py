@@ -5,6 +5,7 @@ so all arithmetic here is exact and every machine decodes the same bits. Compone
 are coded together, which brings zstd's Huffman codes close to each component's own entropy.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from epaup.codec import small_numbers
+from epaup.codec import moves, planes, small_numbers
+from epaup.codec.buffers import Buffers
 from epaup.codec.entropy import Bytes, Payload, Streams, pack_streams
 from epaup.errors import CorruptError
 from epaup.formats.dtypes import CODES, DTYPES, WIDTHS, widen
@@ -28,6 +30,8 @@ Words = NDArray[Any]
 """Codes with the sign in the lowest bit, as uint16."""
 
 _MAX_COMPONENTS = 1 << 20
+# How a tensor is stored: its codes, their changes from the reference's, or the few that moved.
+_WHOLE, _RELATIVE, _MOVED = range(3)
 
 
 @dataclass(frozen=True)
@@ -77,43 +81,28 @@ def find_grid(tensor: NDArray[Any], axis: int) -> tuple[Grid, NDArray[np.int16]]
 
 
 def encode(
-    data: Bytes, tensors: Sequence[tuple[TensorEntry, Grid]], reference: Bytes | None = None
+    data: Bytes,
+    tensors: Sequence[tuple[TensorEntry, Grid]],
+    reference: Bytes | None = None,
+    buffers: Buffers | None = None,
 ) -> Payload:
     """Code adjacent tensors, as changes from `reference` where those are smaller."""
-    table: list[_Described] = []
-    rows: list[Words] = []
-    classes: list[Bytes] = []
-    start = 0
-    for entry, grid in tensors:
-        span = slice(start, start + entry.end - entry.start)
-        start = span.stop
-        tensor = data[span].view(DTYPES[entry.dtype]).reshape(entry.shape[0], -1)
-        codes = _exact_codes(widen(components(tensor, grid.axis), order="C"), grid.exponents)
-        if codes is None:
-            raise ValueError(f"{entry.name} does not lie on its grid")
-        old_codes = None
-        if reference is not None:
-            old = reference[span].view(tensor.dtype).reshape(tensor.shape)
-            old_codes = _nearest_codes(old, grid)
-        words, means, is_relative = _smaller_form(codes, old_codes)
-        kind = GRID_DTYPES.index(entry.dtype)
-        table.append(_Described(kind, grid.axis, is_relative, *tensor.shape))
-        rows.extend(words)
-        classes.append(_classes(means))
-    labels = np.concatenate(classes)
-    streams = [
+    coded = (
+        None if reference is None else _split_moves(data, tensors, reference, buffers or Buffers())
+    )
+    table, streams = coded or _split_codes(data, tensors, reference)
+    opening = [
         np.array([len(table)], "<u4").view(np.uint8),
         np.array(table, "<u4").reshape(-1).view(np.uint8),
-        np.concatenate([grid.exponents for _, grid in tensors]).astype(np.int8).view(np.uint8),
-        labels,
+        _exponents(tensors).view(np.uint8),
     ]
-    for members in _groups(labels):
-        streams += small_numbers.pack(np.concatenate([rows[row] for row in members]))
-    return pack_streams(streams)
+    return pack_streams([*opening, *streams])
 
 
-def decode(payload: Payload, size: int, reference: Bytes | None = None) -> Bytes:
-    """The `size` bytes that `encode` was given."""
+def decode(
+    payload: Payload, size: int, reference: Bytes | None = None, buffers: Buffers | None = None
+) -> Bytes:
+    """The `size` bytes that `encode` was given. With `buffers`, they are in its FRAME."""
     streams = Streams(payload)
     table = _read_table(streams, size, reference)
     count = sum(described.by_component[0] for described in table)
@@ -122,21 +111,14 @@ def decode(payload: Payload, size: int, reference: Bytes | None = None) -> Bytes
     exponents = streams.take(count).view(np.int8)
     if np.abs(exponents.astype(int)).max() > MAX_EXPONENT:
         raise CorruptError("a grid frame has an impossible step")
-    tensors = _read_words(streams, table, streams.take(count))
+    data = (buffers or Buffers()).take(planes.FRAME, size)
+    if table[0].form == _MOVED and reference is not None:
+        data[:] = reference  # It costs nothing if the reference was read there.
+        values = data.view(DTYPES[GRID_DTYPES[table[0].kind]])
+        moves.join(streams, values, _matrices(table), steps(exponents)[:, 0])
+    else:
+        _join_codes(streams, table, exponents, reference, data)
     streams.finish()
-    data = np.empty(size, np.uint8)
-    start = 0
-    for described, words in zip(table, tensors, strict=True):
-        span = slice(start, start + described.size)
-        start = span.stop
-        grid = Grid(exponents[: len(words)], described.axis)
-        exponents = exponents[len(words) :]
-        codes = ((words >> 1) ^ -(words & 1)).view(np.int16)
-        if described.is_relative and reference is not None:
-            codes += _nearest_codes(described.view(reference[span]), grid)
-        place = components(described.view(data[span]), described.axis)
-        with np.errstate(over="ignore"):
-            put_exact(place, codes * steps(grid.exponents))
     return data
 
 
@@ -146,8 +128,7 @@ class _Described(NamedTuple):
     kind: int
     """The place of its dtype in GRID_DTYPES."""
     axis: int
-    is_relative: int
-    """1 if its codes are changes from the reference's."""
+    form: int
     rows: int
     columns: int
 
@@ -164,18 +145,94 @@ class _Described(NamedTuple):
         return data.view(DTYPES[GRID_DTYPES[self.kind]]).reshape(self.rows, self.columns)
 
 
+def _exponents(tensors: Sequence[tuple[TensorEntry, Grid]]) -> NDArray[np.int8]:
+    return np.concatenate([grid.exponents for _, grid in tensors]).astype(np.int8)
+
+
+def _split_moves(
+    data: Bytes, tensors: Sequence[tuple[TensorEntry, Grid]], reference: Bytes, buffers: Buffers
+) -> tuple[list[_Described], list[Bytes]] | None:
+    dtype = tensors[0][0].dtype
+    if any(entry.dtype != dtype for entry, _ in tensors):
+        return None
+    kind = GRID_DTYPES.index(dtype)
+    table = [
+        _Described(kind, grid.axis, _MOVED, entry.shape[0], math.prod(entry.shape[1:]))
+        for entry, grid in tensors
+    ]
+    new, old = data.view(DTYPES[dtype]), reference.view(DTYPES[dtype])
+    streams = moves.split(new, old, _matrices(table), steps(_exponents(tensors))[:, 0], buffers)
+    return (table, streams) if streams else None
+
+
+def _matrices(table: list[_Described]) -> list[moves.Matrix]:
+    return [moves.Matrix(each.rows, each.columns, each.axis) for each in table]
+
+
+def _split_codes(
+    data: Bytes, tensors: Sequence[tuple[TensorEntry, Grid]], reference: Bytes | None
+) -> tuple[list[_Described], list[Bytes]]:
+    table: list[_Described] = []
+    rows: list[Words] = []
+    classes: list[Bytes] = []
+    start = 0
+    for entry, grid in tensors:
+        span = slice(start, start + entry.end - entry.start)
+        start = span.stop
+        tensor = data[span].view(DTYPES[entry.dtype]).reshape(entry.shape[0], -1)
+        codes = _exact_codes(widen(components(tensor, grid.axis), order="C"), grid.exponents)
+        if codes is None:
+            raise ValueError(f"{entry.name} does not lie on its grid")
+        old_codes = None
+        if reference is not None:
+            old = reference[span].view(tensor.dtype).reshape(tensor.shape)
+            old_codes = _nearest_codes(old, grid)
+        words, means, form = _smaller_form(codes, old_codes)
+        kind = GRID_DTYPES.index(entry.dtype)
+        table.append(_Described(kind, grid.axis, form, *tensor.shape))
+        rows.extend(words)
+        classes.append(_classes(means))
+    labels = np.concatenate(classes)
+    streams = [labels]
+    for members in _groups(labels):
+        streams += small_numbers.pack(np.concatenate([rows[row] for row in members]))
+    return table, streams
+
+
+def _join_codes(
+    streams: Streams,
+    table: list[_Described],
+    exponents: NDArray[np.int8],
+    reference: Bytes | None,
+    data: Bytes,
+) -> None:
+    tensors = _read_words(streams, table, streams.take(len(exponents)))
+    start = 0
+    for described, words in zip(table, tensors, strict=True):
+        span = slice(start, start + described.size)
+        start = span.stop
+        grid = Grid(exponents[: len(words)], described.axis)
+        exponents = exponents[len(words) :]
+        codes = ((words >> 1) ^ -(words & 1)).view(np.int16)
+        if described.form == _RELATIVE and reference is not None:
+            codes += _nearest_codes(described.view(reference[span]), grid)
+        place = components(described.view(data[span]), described.axis)
+        with np.errstate(over="ignore"):
+            put_exact(place, codes * steps(grid.exponents))
+
+
 def _smaller_form(
     codes: NDArray[np.int16], old_codes: NDArray[np.int16] | None
-) -> tuple[Words, NDArray[Any], bool]:
-    """The codes or their changes, each component's mean, and whether it is the changes."""
+) -> tuple[Words, NDArray[Any], int]:
+    """The codes or their changes, each component's mean, and which of the two it is."""
     words = _zigzag(codes)
     means = _means(words)
     if old_codes is not None:
         changes = _zigzag(codes - old_codes)
         change_means = _means(changes)
         if np.log1p(change_means).sum() < np.log1p(means).sum():
-            return changes, change_means, True
-    return words, means, False
+            return changes, change_means, _RELATIVE
+    return words, means, _WHOLE
 
 
 def _read_words(streams: Streams, table: list[_Described], labels: Bytes) -> list[Words]:
@@ -203,11 +260,14 @@ def _read_table(streams: Streams, size: int, reference: Bytes | None) -> list[_D
         raise CorruptError(f"a grid frame claims {count:,} tensors")
     lines = streams.take(20 * count).view("<u4").reshape(count, 5).tolist()
     table = [_Described(*line) for line in lines]
-    for kind, axis, is_relative, rows, columns in table:
-        if kind >= len(GRID_DTYPES) or axis > 1 or is_relative > 1 or not rows * columns:
+    for kind, axis, form, rows, columns in table:
+        if kind >= len(GRID_DTYPES) or axis > 1 or form > _MOVED or not rows * columns:
             raise CorruptError("a grid frame describes an impossible tensor")
-        if is_relative and (reference is None or len(reference) != size):
+        if form != _WHOLE and (reference is None or len(reference) != size):
             raise CorruptError("a grid frame holds changes, but has nothing to apply them to")
+    forms = {(described.form, described.kind) for described in table}
+    if len(forms) > 1 and max(forms)[0] == _MOVED:
+        raise CorruptError("a grid frame mixes moves with other tensors")
     found = sum(described.size for described in table)
     if found != size:
         raise CorruptError(f"a grid frame holds {found:,} bytes where {size:,} belong")

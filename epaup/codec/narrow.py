@@ -1,4 +1,4 @@
-"""Bytes that are mostly alike, packed several to a byte.
+"""Bytes that are mostly alike, packed several to a byte, and the places of those that differ.
 
 Huffman codes spend a bit or more on each byte, and zstd is slow on the chance repeats in bytes
 that are mostly alike.
@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from epaup.codec.buffers import Buffers
 from epaup.codec.entropy import Bytes, Streams
+from epaup.errors import CorruptError
+
+_SKIP = 255
 
 
 def pack_codes(values: Bytes, bits: int, lowest: np.uint8, buffers: Buffers) -> list[Bytes]:
@@ -56,6 +59,38 @@ def unfold(streams: Streams, codes: Bytes, bits: int) -> None:
     unfold(streams, lower, 2 * bits)
     np.right_shift(lower[: len(upper)], bits, out=upper)
     lower &= np.uint8((1 << bits) - 1)
+
+
+def split_places(places: NDArray[np.intp]) -> list[Bytes]:
+    """Two streams: the length of the second, and the gap before each of these ascending places.
+
+    A gap of _SKIP only passes over so many.
+    """
+    gaps = places.copy()
+    gaps[1:] -= places[:-1]
+    gaps[1:] -= 1
+    long = np.flatnonzero(gaps >= _SKIP)
+    skips, gaps[long] = np.divmod(gaps[long], _SKIP)
+    stream = gaps.astype(np.uint8)
+    if len(long):
+        stream = np.insert(stream, long.repeat(skips), _SKIP)
+    return [np.array([len(stream)], "<u4").view(np.uint8), stream]
+
+
+def join_places(streams: Streams, count: int) -> NDArray[np.intp]:
+    """The places that `split_places` was given, among `count` words."""
+    size = int.from_bytes(streams.take(4).data, "little")
+    if size > count:
+        raise CorruptError("a frame changes more words than it has")
+    gaps = streams.take(size)
+    is_change = gaps != _SKIP
+    places: NDArray[np.intp] = np.cumsum(gaps + is_change, dtype=np.intp)
+    if not is_change.all():
+        places = places[is_change]
+    if len(places) and places[-1] > count:
+        raise CorruptError("a frame changes a word past its end")
+    places -= 1
+    return places
 
 
 def find_at_least(values: NDArray[Any], least: int, buffers: Buffers) -> NDArray[np.intp]:

@@ -227,8 +227,8 @@ class Publisher(Client):
             session.check_may_sign()
             request.check_default_name(session, original)
             earlier = self._last_releases.load(session, progress)
-            previous = earlier[0].files if earlier else None
-            adapter = reduce_adapter(original, budget, previous, progress)
+            previous, grids = (earlier[0].files, earlier[0].grids) if earlier else (None, None)
+            adapter = reduce_adapter(original, budget, previous, progress, grids)
             kl = request.check.run(original, adapter, progress) if request.check else None
             try:
                 done = self._pack_and_commit(session, adapter, earlier, request)

@@ -8,6 +8,7 @@ export type Matrix = number[][];
 const range = (count: number) => Array.from({ length: count }, (_, index) => index);
 const sum = (numbers: number[]) => numbers.reduce((a, b) => a + b, 0);
 const [ROW, BLOCK] = [2048, 65536];
+const [RELATIVE, MOVED] = [1, 2];
 const unzigzag = (z: number) => (z >>> 1) ^ -(z & 1);
 
 // Puts `values`, in order, where the flags are set, and zero elsewhere.
@@ -121,7 +122,7 @@ class Streams {
     return this.planes(count, 1 + low, tops).map((value) => value - bias);
   }
 
-  sparseRun(count: number, width: number): number[] {
+  places(count: number): number[] {
     const size = this.take(4).readUInt32LE();
     const places: number[] = [];
     let passed = 0;
@@ -130,6 +131,11 @@ class Streams {
       if (gap < 255) places.push(passed++);
     }
     check(size <= count && places.every((place) => place < count), "a change lies past its run");
+    return places;
+  }
+
+  sparseRun(count: number, width: number): number[] {
+    const places = this.places(count);
     const isNegative = unpackBits(this.take(Math.ceil(places.length / 8)), places.length);
     const run = range(count).fill(0);
     this.planes(places.length, width).forEach((less, at) => (run[places[at]] = isNegative[at] ? -less - 1 : less + 1));
@@ -182,26 +188,51 @@ function decodePlanes(payload: Buffer, size: number, width: number, reference?: 
   return bytes;
 }
 
+type Component = { dtype: string; offsets: number[] };
+
+function applyMoves(streams: Streams, components: Component[], exponents: Buffer, classes: Buffer, bytes: Buffer) {
+  const moved = range(256).slice(1).flatMap((current) => {
+    const values = components.flatMap(({ dtype, offsets }, index) =>
+      classes[index] === current ? offsets.map((offset) => ({ dtype, offset, step: 2 ** exponents.readInt8(index) })) : [],
+    );
+    return values.length ? streams.places(values.length).map((place) => values[place]) : [];
+  });
+  if (classes.some(Boolean)) {
+    const isNegative = unpackBits(streams.take(Math.ceil(moved.length / 8)), moved.length);
+    streams.packed(moved.length).forEach((less, index) => {
+      const { dtype, offset, step } = moved[index];
+      const move = (isNegative[index] ? -step : step) * (less + 1);
+      writeFloat(bytes, offset, dtype, Math.fround(readFloat(bytes, offset, dtype) + move));
+    });
+  }
+  streams.finish();
+  return bytes;
+}
+
 function decodeGrid(payload: Buffer, size: number, reference?: Buffer): Buffer {
   const streams = new Streams(payload);
   const count = streams.take(4).readUInt32LE();
   const table = streams.take(count * 20);
   let end = 0;
   const components = range(count).flatMap((tensor) => {
-    const [type, axis, relative, rows, columns] = range(5).map((at) => table.readUInt32LE(tensor * 20 + at * 4));
+    const [type, axis, form, rows, columns] = range(5).map((at) => table.readUInt32LE(tensor * 20 + at * 4));
     const [dtype, start] = [DTYPES[type], end];
     const width = widthOf(dtype);
     end += rows * columns * width;
     const [number, length, across, along] = axis ? [columns, rows, 1, columns] : [rows, columns, columns, 1];
     return range(number).map((component) => ({
       dtype,
-      relative,
+      form,
       offsets: range(length).map((index) => start + (component * across + index * along) * width),
     }));
   });
   check(end === size, "a grid frame has the wrong size");
   const exponents = streams.take(components.length);
   const classes = streams.take(components.length);
+  if (components.some(({ form }) => form >= MOVED)) {
+    check(components.every(({ form, dtype }) => form === MOVED && dtype === components[0].dtype), "mixed moves");
+    return applyMoves(streams, components, exponents, classes, Buffer.from(reference!));
+  }
   const bytes = Buffer.alloc(size);
   for (const current of range(256)) {
     const members = range(components.length).filter((index) => classes[index] === current);
@@ -209,10 +240,10 @@ function decodeGrid(payload: Buffer, size: number, reference?: Buffer): Buffer {
     const zigzagged = current ? streams.packed(length) : range(length).fill(0);
     let next = 0;
     for (const index of members) {
-      const { dtype, relative, offsets } = components[index];
+      const { dtype, form, offsets } = components[index];
       const step = 2 ** exponents.readInt8(index);
       for (const offset of offsets) {
-        const before = relative ? readFloat(reference!, offset, dtype) / step || 0 : 0;
+        const before = form === RELATIVE ? readFloat(reference!, offset, dtype) / step || 0 : 0;
         const code = roundToEven(Math.max(-32767, Math.min(32767, before))) + unzigzag(zigzagged[next++]);
         writeFloat(bytes, offset, dtype, ((code << 16) >> 16) * step);
       }

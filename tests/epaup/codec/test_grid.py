@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from epaup.codec import grid
+from epaup.codec.entropy import Streams
 from epaup.errors import CorruptError
 from epaup.formats.dtypes import DTYPES
 from epaup.formats.safetensors import TensorEntry
@@ -65,6 +67,58 @@ def test_a_few_changed_codes_cost_a_few_bytes():
     after = before.copy()
     after.view("f4").reshape(8, -1)[:, ::500] += grid.steps(tensors[0][1].exponents)
     assert len(grid.encode(after, tensors, before)) < len(grid.encode(after, tensors)) / 100
+
+
+def moved(data, tensors, share, reach, seed=0):
+    """The frame with a share of its codes moved, and more of them in some components."""
+    rng, parts, first = np.random.default_rng(seed), [], tensors[0][0].start
+    for entry, its_grid in tensors:
+        part = data[entry.start - first : entry.end - first].copy()
+        rows = grid.components(part.view(DTYPES[entry.dtype]).reshape(entry.shape), its_grid.axis)
+        is_moved = rng.random(rows.shape) < share * rng.random((len(rows), 1))
+        moves = rng.integers(-reach, reach + 1, rows.shape) * is_moved
+        rows[:] = rows.astype("f4") + moves * grid.steps(its_grid.exponents) + 0.0
+        parts.append(part)
+    return np.concatenate(parts)
+
+
+def forms_of(payload):
+    streams = Streams(payload)
+    count = streams.take(4).view("<u4")[0]
+    return set(streams.take(20 * int(count)).view("<u4")[2::5].tolist())
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(SPECS, st.sampled_from([0.001, 0.1, 1]), st.sampled_from([1, 300]), st.booleans())
+def test_moved_codes_come_back(specs, share, reach, is_of_one_dtype):
+    if is_of_one_dtype:
+        specs = [(specs[0][0], *spec[1:]) for spec in specs]
+    before, tensors = frame(specs)
+    after, kept = moved(before, tensors, share, reach), before.copy()
+    payload = grid.encode(after, tensors, before)
+    assert np.array_equal(grid.decode(payload, len(after), before), after)
+    assert np.array_equal(before, kept)
+
+
+@pytest.mark.parametrize(("old", "forms"), [(2.0, {2}), (0.3, {1}), (np.nan, {1}), (1e30, {1})])
+def test_moves_are_stored_only_if_each_is_a_whole_number_of_steps(old, forms):
+    after, tensors = frame([("F32", 1, 4, 900, 30), ("F32", 0, 3, 900, 30)])
+    before = moved(after, tensors, 0.1, 2)
+    before.view("f4")[5] = old
+    payload = grid.encode(after, tensors, before)
+    assert forms_of(payload) == forms
+    assert np.array_equal(grid.decode(payload, len(after), before), after)
+
+
+def test_damaged_moves_give_bytes_or_a_corrupt_error():
+    before, tensors = frame([("BF16", 1, 4, 900, 9), ("BF16", 0, 3, 900, 9)])
+    payload = grid.encode(moved(before, tensors, 0.1, 3), tensors, before)
+    assert forms_of(payload) == {2}
+    for place, flip in itertools.product(range(len(payload)), (1, 0x80, 0xFF)):
+        damaged = bytearray(payload)
+        damaged[place] ^= flip
+        with contextlib.suppress(CorruptError):
+            assert len(grid.decode(bytes(damaged), len(before), before)) == len(before)
 
 
 @pytest.mark.parametrize("value", [0.3, -0.0, np.nan, 1e9])

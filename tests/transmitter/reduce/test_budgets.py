@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from epaup.codec import grid
 from epaup.errors import InputError
-from epaup.formats.safetensors import read_layout, read_tensors
+from epaup.formats.safetensors import read_layout, read_tensors, write_tensors
 from epaup.lora import WEIGHTS
 from epaup_tx.pack.packer import full_size
 from epaup_tx.read.adapter import Adapter
@@ -278,6 +278,17 @@ def test_versions_travel_as_changes_and_error_never_builds_up(budget, tmp_path):
     assert max(errors) <= (budget.max_error or 1.15 * errors[0])
     assert sizes[1] < sizes[0] / 8
     assert np.mean(sizes[1:]) < sizes[0] / 8
+
+
+def test_kept_grids_give_the_step_that_the_values_alone_give():
+    first = read_adapter(form("moe-experts").path)
+    tensors = read_tensors(first.files[WEIGHTS])
+    moved = write_tensors({name: 1.001 * values + 1e-4 for name, values in tensors.items()})
+    second, budget = Adapter({**first.files, WEIGHTS: moved}), Budget(max_error=0.02)
+    last = reduce_adapter(first, budget)
+    found = reduce_adapter(second, budget, last.files)
+    assert reduce_adapter(second, budget, last.files, grids=last.grids).files == found.files
+    assert coded_size(found, last) < coded_size(found) / 2
 
 
 def test_the_bound_holds_however_fast_training_moves(tmp_path):

@@ -63,7 +63,7 @@ class BlobWriter:
         self.sha256: dict[str, Hash] = {}
         if with_sha256:
             self.sha256 = {name: hashlib.sha256() for name in self.structures}
-        self._adapter = adapter
+        self.adapter = adapter
         self._scratch = scratch
         self._progress = progress
         self._buffers = Buffers()
@@ -101,7 +101,7 @@ class BlobWriter:
             check_finite(piece, data)
             if piece.file in self._copies:
                 disk.write_at(self._copies[piece.file], data.data, piece.offset)
-        payload = encode_piece(self._adapter, piece, data, source, self._buffers)
+        payload = encode_piece(self.adapter, piece, data, source, self._buffers)
         return _Coded(piece, data, payload, frame_of(piece, payload))
 
     def _append(self, output: BinaryIO, recipe: Recipe, frames: int, coded: _Coded) -> None:

@@ -43,7 +43,7 @@ def encode_piece(
         from epaup.codec import grid
 
         tensors = [(tensor, adapter.grids[tensor.name]) for tensor in piece.tensors]
-        return grid.encode(data, tensors, reference)
+        return grid.encode(data, tensors, reference, buffers)
     if piece.coding == pb.CODING_EXPAND:
         from epaup.codec import expand
 

@@ -9,7 +9,7 @@ Threads: each blob is coded by `in_order`, and no thread outlives the call.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from epaup.base.fingerprint import FINGERPRINT_FILE, BaseIdentity, identify_saved
 from epaup.codec.buffers import MOST_CODERS, Buffers
@@ -31,6 +31,9 @@ from epaup_tx.read.adapter import Adapter, FileData, size_of
 from epaup_tx.read.files import location_digest
 from epaup_tx.read.stock import find_grids
 
+if TYPE_CHECKING:
+    from epaup.codec.grid import Grid
+
 _LONGEST_CHAIN = 32
 
 
@@ -39,6 +42,7 @@ class Earlier(NamedTuple):
 
     release: Release
     files: Mapping[str, FileData]
+    grids: "Mapping[str, Grid] | None" = None
 
     @classmethod
     def in_folder(cls, release: Release, folder: Path) -> "Earlier":
@@ -53,6 +57,7 @@ class Packed:
     files: Mapping[str, FileData]
     """Exactly as they were hashed: in memory, or copied into the folder of `write_files`."""
     _folder: Path
+    _grids: "Mapping[str, Grid]"
 
     @property
     def digest(self) -> str:
@@ -71,7 +76,7 @@ class Packed:
         """The source of the next delta, if all the files are in memory."""
         if any(isinstance(data, Path) for data in self.files.values()):
             return None
-        return Earlier(release, self.files)
+        return Earlier(release, self.files, self._grids)
 
 
 def pack(
@@ -162,7 +167,7 @@ def coded_size(adapter: Adapter, pieces: Sequence[Piece]) -> int:
 def _write_blobs(adapter: Adapter, earlier: Sequence[Earlier], writer: BlobWriter) -> Chain:
     """Write the blobs, and return the size of the chain since the last `full`."""
     chain = None
-    for release, files in earlier:
+    for release, files, _ in earlier:
         pieces = cut(adapter, writer.structures, read_structures(files), writer.repeats)
         if is_worth_a_delta(pieces, writer.files, files):
             delta = writer.write(Recipe(source=release.pointer), pieces, files)
@@ -200,7 +205,9 @@ def _complete(
     record.recipes.extend(blob.recipe for blob in blobs)
     record.chain.CopyFrom(chain)
     record.model_signature = _model_signature(name, writer, key)
-    return Packed(record, [blob.path for blob in blobs], writer.files, writer.folder)
+    return Packed(
+        record, [blob.path for blob in blobs], writer.files, writer.folder, writer.adapter.grids
+    )
 
 
 def _is_useful(blob: Blob, chain: Chain) -> bool:

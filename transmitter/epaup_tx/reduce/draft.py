@@ -13,7 +13,13 @@ from epaup_tx.linalg.svd import Array
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.files import config_bytes
 from epaup_tx.reduce.original import Original
-from epaup_tx.reduce.updates import Update, factor_views, for_each_update, squared_error
+from epaup_tx.reduce.updates import (
+    Update,
+    exponents_of,
+    factor_views,
+    for_each_update,
+    squared_error,
+)
 
 _LARGEST_EXACT_CODE = 256  # In bfloat16.
 
@@ -100,9 +106,8 @@ class Draft:
             a = self._store_floats(module.a, place_a, new.a)
             b = self._store_floats(module.b, place_b, new.b)
         else:
-            # A's rows run expert by expert, and B's columns rank by rank.
-            rows_a = self._grids[module.a].exponents[expert * self.rank :]
-            rows_b = self._grids[module.b].exponents[expert :: module.experts]
+            rows_a = exponents_of(self._grids[module.a], module, expert)
+            rows_b = exponents_of(self._grids[module.b], module, expert)
             rows_a[: len(new.a)], rows_b[: len(new.b)] = new.exponents
             a = self._store_codes(module.a, place_a, new.a, new.exponents[0])
             b = self._store_codes(module.b, place_b, new.b, new.exponents[1])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from epaup.codec.grid import Grid
 from epaup.errors import InputError
 from epaup.formats.base_model import Matrix, SavedModel
 from epaup.lora import PREFIX, Module
@@ -32,7 +33,11 @@ _RECORD_BYTES, _FILE_BYTES, _FRAME_BYTES = 1800, 450, 120
 
 
 def meet_budget(
-    adapter: Adapter, budget: Budget, previous: Mapping[str, FileData], progress: Progress
+    adapter: Adapter,
+    budget: Budget,
+    previous: Mapping[str, FileData],
+    grids: Mapping[str, Grid],
+    progress: Progress,
 ) -> Adapter:
     if budget == Budget(dtype=budget.dtype):
         return cast(OpenLora(adapter, budget), measure_all=False)
@@ -47,7 +52,7 @@ def meet_budget(
         plain = _unquantised(original)
         if _fits(plain, budget):
             return plain
-    return _GridSearch(original, previous).run() or _last_resort(original)
+    return _GridSearch(original, previous, grids).run() or _last_resort(original)
 
 
 def _unquantised(original: Original) -> Adapter:
@@ -71,11 +76,13 @@ def _truncated(original: Original, index: int, a: Array, b: Array) -> Factors:
 class _GridSearch:
     """Looks for steps to round with: the last release's if they still serve, or else new ones."""
 
-    def __init__(self, original: Original, previous: Mapping[str, FileData]) -> None:
+    def __init__(
+        self, original: Original, previous: Mapping[str, FileData], grids: Mapping[str, Grid]
+    ) -> None:
         self._original = original
         self._budget = original.budget
         self._planner = Planner(original)
-        self._tracker = Tracker.after(previous, original)
+        self._tracker = Tracker.after(previous, grids, original)
         self._most_loss = 1.0
         if self._budget.max_error is not None:
             self._most_loss = self._budget.max_error**2 - original.loss_tolerance

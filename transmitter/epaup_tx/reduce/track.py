@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from epaup import lora
-from epaup.codec.grid import find_grid, steps
+from epaup.codec.grid import Grid, find_grid, steps
+from epaup.formats.dtypes import widen
 from epaup.formats.safetensors import read_layout, read_tensors
 from epaup.lora import CONFIG, WEIGHTS
 from epaup_tx.linalg.products import gram, mix
@@ -21,7 +22,7 @@ from epaup_tx.read.files import BUDGET_KEY, snapshot
 from epaup_tx.reduce.draft import Draft, Factors, Replace
 from epaup_tx.reduce.original import SOURCE_KEY, Original
 from epaup_tx.reduce.plan import Plan, shrinkage
-from epaup_tx.reduce.updates import Update, updates_of
+from epaup_tx.reduce.updates import Update, exponents_of, updates_of
 
 # A code moves only once its value is this far from it, so that none flickers at a boundary.
 _HOLD = 0.6
@@ -38,8 +39,10 @@ class _OffGridError(Exception):
 class Tracker:
     """The last release's updates, which pair off with the original's."""
 
-    def __init__(self, original: Original, last: list[Update], same_source: bool) -> None:
-        self._original, self._last = original, last
+    def __init__(
+        self, original: Original, last: list[Update], grids: Mapping[str, Grid], same_source: bool
+    ) -> None:
+        self._original, self._last, self._grids = original, last, grids
         self._rank = len(last[0].a)
         self.same_source = same_source
         self._bits = np.zeros(len(last))
@@ -47,7 +50,9 @@ class Tracker:
         self._halvings = np.zeros(self._noise.shape, np.int8)
 
     @staticmethod
-    def after(previous: Mapping[str, FileData], original: Original) -> "Tracker | None":
+    def after(
+        previous: Mapping[str, FileData], grids: Mapping[str, Grid], original: Original
+    ) -> "Tracker | None":
         """None unless the last release has the same layers, rounded under the same budget."""
         if WEIGHTS not in previous:
             return None
@@ -63,7 +68,9 @@ class Tracker:
         last = updates_of(modules, read_tensors(previous[WEIGHTS]))
         if not _pair_off(original, last):
             return None
-        return Tracker(original, last, layout.metadata.get(SOURCE_KEY) == metadata[SOURCE_KEY])
+        return Tracker(
+            original, last, grids, layout.metadata.get(SOURCE_KEY) == metadata[SOURCE_KEY]
+        )
 
     def unchanged(self) -> Draft | None:
         return self._draft(lambda index, a, b: self._held(index, a.dtype), "comparing")
@@ -92,13 +99,13 @@ class Tracker:
         last = self._last[index]
         codes = []
         exponents = []
-        for factor, halvings in zip((last.a, last.b), self._halvings[index], strict=True):
-            found = find_grid(factor, 0)
-            if found is None:
-                raise _OffGridError
-            grid, whole_numbers = found
-            codes.append(whole_numbers.astype(dtype))
-            exponents.append(grid.exponents - halvings)
+        for axis, factor in enumerate((last.a, last.b)):
+            halvings = self._halvings[index, axis]
+            grid = self._grids.get((last.module.a, last.module.b)[axis])
+            kept = exponents_of(grid, last.module, last.expert) if grid else None
+            whole_numbers, found = _codes_of(factor, kept, dtype)
+            codes.append(whole_numbers)
+            exponents.append(found - halvings)
             if halvings.any():
                 codes[-1] *= steps(halvings)
         return Factors(codes[0], codes[1], np.array(exponents))
@@ -139,6 +146,16 @@ class Tracker:
         return True
 
 
+def _codes_of(factor: Array, exponents: Array | None, dtype: Any) -> tuple[Array, Array]:
+    """A factor's codes and their exponents, which have to be found unless they were kept."""
+    if exponents is not None:
+        return np.multiply(widen(factor, dtype), steps(-exponents), order="C"), exponents
+    found = find_grid(factor, 0)
+    if found is None:
+        raise _OffGridError
+    return found[1].astype(dtype), found[0].exponents
+
+
 def _pair_off(original: Original, last: list[Update]) -> bool:
     """Whether the last release's updates are stored as the new ones would be."""
     rank = len(last[0].a)
@@ -156,17 +173,19 @@ def _pair_off(original: Original, last: list[Update]) -> bool:
 def _move_codes(codes: Array, wanted: Array) -> float:
     """Change the codes in place, and return the bits that sending the changes will take."""
     distance = np.subtract(wanted, codes, out=wanted)
-    places = np.flatnonzero((distance > _HOLD) | (distance < -_HOLD))
-    moves = np.rint(distance.reshape(-1)[places])
-    codes.reshape(-1)[places] += moves
-    return codes.size * _bits_per_change(np.abs(moves).sum() / codes.size)
+    moves = np.rint(distance)
+    moves *= np.abs(distance, out=distance) > _HOLD
+    codes += moves
+    return codes.size * _bits_per_change(float(np.abs(moves, out=moves).mean()))
 
 
 def _solve(matrix: Array, right: Array) -> Array:
     """matrix⁺ @ right for a Gram matrix. Components that are zero stay zero."""
     norms = np.sqrt(np.maximum(np.diag(matrix), 0))
     inverse = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)[:, None]
-    unit = np.nan_to_num(matrix * inverse * inverse.T) + 1e-9 * np.eye(len(matrix))
+    unit = matrix * inverse * inverse.T
+    unit[~np.isfinite(unit)] = 0
+    unit.flat[:: len(unit) + 1] += 1e-9
     return np.asarray(inverse * np.linalg.solve(unit, inverse * right))
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from epaup import lora
+from epaup.codec.grid import Grid
 from epaup.errors import InputError
 from epaup.formats.dtypes import first_non_finite, widen
 from epaup.lora import Config, Module, Tensors
@@ -59,6 +60,13 @@ def factor_views(module: Module, expert: int, a: Array, b: Array) -> tuple[Array
     """One expert's rows of A and columns of B, in tensors as PEFT stores them."""
     a = a.reshape(module.experts, -1, module.inputs)[expert]
     return a, b.reshape(module.outputs, -1, module.experts)[:, :, expert].T
+
+
+def exponents_of(grid: Grid, module: Module, expert: int) -> Array:
+    """A view of one expert's. A's rows run expert by expert, and B's columns rank by rank."""
+    if grid.axis:
+        return grid.exponents[expert :: module.experts]
+    return grid.exponents.reshape(module.experts, -1)[expert, :]
 
 
 def why_not_factored(config: Config, tensors: Tensors) -> str:
