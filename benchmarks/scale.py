@@ -9,33 +9,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import psutil
 
 from benchmarks.harness.actors import Actor
+from benchmarks.harness.crowd import fill
 from benchmarks.harness.links import link
 from epaup import Client
 from epaup.cli.terminal import print_table
-from epaup.names import digest_of
-from epaup.store import Store
 from epaup.transport.connection import Connection
-from epaup.trust.dsse import HEAD_TYPE, sign
 from epaup.trust.invite import home_invite
-from epaup_proto.v1.release_pb2 import Record
-from epaup_proto.v1.trust_pb2 import Head, Ledger, Run
 from epaup_rx import Receiver
 from epaup_tx import Publisher
 from epaup_tx.fleet.home import Home
-from epaup_tx.fleet.key_files import load_key
-from epaup_tx.storage import schema
-from epaup_tx.storage.catalog import writing
-from epaup_tx.storage.database.base import upsert
 from tests.cluster import servers
 from tests.fleet import Fleet
 from tests.synthetic import Training, llama
 
 IDLE_SECONDS = 15
-FOLLOWER_IDLE_SECONDS = 60  # Long enough to take in its checks for damage on disk.
 
 
 @contextlib.contextmanager
@@ -193,35 +183,6 @@ def full_link(args):
     yield "  cores that a full link takes", cores
 
 
-def fill(home, names, versions):
-    """Signed heads and records like those of "support", written in bulk. They have no blobs."""
-    key = load_key(home.publisher_key, "")
-    with contextlib.closing(home.open_repository()) as repository:
-        head = Head.FromString(repository.state(["support"]).heads[0].head.payload)
-        record = Record.FromString(repository.record("support", head.stable.record))
-        for first in range(0, names, 500):
-            with writing(repository.database) as catalog:
-                rows = {schema.heads: [], schema.records: [], schema.versions: [], schema.names: []}
-                for name in (f"customer-{n}" for n in range(first, min(names, first + 500))):
-                    for version in range(1, versions + 1):
-                        record.changes[:] = [f"{name} {version}"]
-                        digest = digest_of(data := record.SerializeToString())
-                        head.name, head.sequence = name, version
-                        head.stable.record, head.stable.version = digest, version
-                        envelope = sign(HEAD_TYPE, head.SerializeToString(), key)
-                        signed = envelope.SerializeToString()
-                        rows[schema.heads].append((name, version, signed, digest))
-                        rows[schema.records].append((name, digest, "", data, "", 0))
-                        flags = (True, False, False, False, False)
-                        keyid = envelope.signatures[0].keyid
-                        rows[schema.versions].append((name, version, digest, signed, keyid, *flags))
-                    floors = Ledger(floors=[envelope]).SerializeToString()
-                    rows[schema.names].append((name, signed, floors, catalog.change, "serving"))
-                for table, values in rows.items():
-                    keyed = [dict(zip(table.c.keys(), row, strict=True)) for row in values]
-                    upsert(catalog.connection, table, keyed)
-
-
 def catalog(args):
     with contextlib.ExitStack() as stack:
         sides = []
@@ -229,7 +190,7 @@ def catalog(args):
             fleet, publisher = stack.enter_context(transmitter(args))
             publisher.publish((training := Training()).save(fleet.folder / "a"), "support")
             fleet.server.stop()
-            fill(Home(fleet.home), names - 1, 10)
+            fill(Home(fleet.home), "support", [f"customer-{n}" for n in range(names - 1)], 10)
             fleet.serve()
             stack.enter_context(Receiver(follow="support", home=fleet.home)).wait("support")
             heads = stack.enter_context(Client(fleet.home)).watch("*")
@@ -263,74 +224,12 @@ def catalog(args):
     yield "CPU for one small publish", f"{statistics.mean(full[3]) * 1000:.0f} ms"
 
 
-def fill_store(store, home):
-    """Lay a store that holds "support" out as if it had fetched its copies too, which is quicker."""
-    release = store.current("support")
-    files = list(store.folder("support", release).iterdir())
-    with contextlib.closing(home.open_repository()) as repository:
-        for named in repository.state(["customer-*"]).heads:
-            name, pointer = named.name, Head.FromString(named.head.payload).stable
-            store.folder(name, release).mkdir(parents=True)
-            for file in files:
-                (store.folder(name, release) / file.name).hardlink_to(file)
-            store.folder(name, "current").symlink_to(release)
-            ledger = Ledger(floors=[named.head], live=Run(head=named.head, release=pointer))
-            store.state(name).mkdir()
-            (store.state(name) / "ledger").write_bytes(ledger.SerializeToString())
-            (store.state(name) / pointer.record).write_bytes(
-                repository.record(name, pointer.record)
-            )
-
-
-def ready_receiver(fleet):
-    """An `epaup-rx serve` that follows all names, once they are live."""
-    receiver = fleet.spawn(
-        "epaup-rx", "serve", "--store", fleet.folder / "store", "--metrics", "127.0.0.1:0"
-    )
-    address = receiver.wait_for(r"health on (\S+)")[1]
-    with httpx.Client(trust_env=False, timeout=60) as client:
-        while not client.get(f"{address}/readyz").is_success:
-            time.sleep(0.5)
-    return receiver
-
-
-def follower(args):
-    training, updates = Training(), 4 * args.runs
-    with transmitter(args) as (fleet, publisher):
-        publisher.publish(training.save(fleet.folder / "a"), "support")
-        receiver = ready_receiver(fleet)
-        alone = megabytes(receiver)
-        receiver.stop()
-        fleet.server.stop()
-        fill(Home(fleet.home), args.names - 1, 1)
-        fill_store(Store(fleet.folder / "store"), Home(fleet.home))
-        fleet.serve()
-        began = time.perf_counter()
-        receiver = ready_receiver(fleet)
-        start = f"{time.perf_counter() - began:.1f} s, {cpu_seconds(receiver):.1f} s of CPU"
-        time.sleep(5)
-        before = cpu_seconds(receiver)
-        time.sleep(FOLLOWER_IDLE_SECONDS)
-        idle = (cpu_seconds(receiver) - before) / FOLLOWER_IDLE_SECONDS
-        memory, before = megabytes(receiver), cpu_seconds(receiver)
-        for _ in range(updates):
-            publisher.publish(training.step().save(fleet.folder / "a"), "support", wait=True)
-        update = (cpu_seconds(receiver) - before) / updates
-        stored = fleet.json("epaup-rx", "status", "--store", fleet.folder / "store")
-        assert [each["state"] for each in stored["names"]] == ["live"] * args.names
-    yield f"a receiver of {args.names:,} names: restart", start
-    yield "  idle CPU, of one core", f"{idle:.1%}"
-    yield "  memory", f"{memory:.0f} MB, against {alone:.0f} MB with one"
-    yield "  CPU for one name's update", f"{update * 1000:.0f} ms"
-
-
 PARTS = {
     "watchers": watchers,
     "stalled": stalled,
     "mirror": mirror,
     "link": full_link,
     "catalog": catalog,
-    "follower": follower,
 }
 
 
@@ -339,7 +238,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--cluster", action="store_true", help="on PostgreSQL and SeaweedFS")
     parser.add_argument("--watchers", type=int, default=5000)
-    parser.add_argument("--names", type=int, default=10_000, help="for catalog and follower")
+    parser.add_argument("--names", type=int, default=10_000, help="for catalog")
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
     for key in [key for key in os.environ if key.startswith(("EPAUP_", "AWS_", "PG"))]:
