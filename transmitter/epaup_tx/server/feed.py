@@ -131,7 +131,7 @@ class Feed:
             self.grant(grant.hash)
             watcher.wake.clear()
             is_of_whole = bool(unsent) or not keyrings
-            room = _PAGE_BYTES if in_pages else LIMITS.message_bytes // 2
+            room = _PAGE_BYTES if in_pages else LIMITS.message_bytes * 7 // 8
             state = self._new_heads(watcher, room)
             state.MergeFromString(self._page(watcher, unsent, room))
             state.has_more = bool(unsent)

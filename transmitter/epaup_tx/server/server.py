@@ -59,7 +59,6 @@ def serve(home: Home, options: Options) -> None:
             presence.sign_off(repository.database, None)
         revoke_again(home, repository.database)
         set_retention(repository.database, options.keep)
-        repository.blobs.sweep()
         asyncio.run(_run(home if serves_the_home else None, repository, options))
 
 
