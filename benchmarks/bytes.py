@@ -1,4 +1,4 @@
-"""Bytes on the wire for trained adapters, lossless and under a budget, beside ZipNN."""
+"""Bytes on the wire for trained adapters, lossless and under a budget, beside ZipNN and zstd."""
 
 import argparse
 import statistics
@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import zstandard
 from zipnn import ZipNN
 
 from benchmarks.harness import trained
@@ -57,9 +58,12 @@ def lossless(run, publisher, repeats):
         )
         old, data = values_of(before), values_of(after)
         yield from whole_file(f"{run.name} {dtype}", after, data, dtype, width, repeats)
+        publisher.publish(before, f"{run.name}-{dtype}")
+        ours = publisher.publish(after, f"{run.name}-{dtype}").recipes["delta"]
+        xor = np.frombuffer(old, np.uint8) ^ np.frombuffer(data, np.uint8)
+        peer = len(zstandard.compress(xor.data, 1))
+        yield row(f"{run.name} {dtype} step, against XOR and zstd", ours, peer, "B")
         if dtype == "bfloat16":
-            publisher.publish(before, f"{run.name}-step")
-            ours = publisher.publish(after, f"{run.name}-step").recipes["delta"]
             coder = ZipNN(bytearray_dtype=dtype, delta_compressed_type="byte")
             peer = len(coder.compress(bytearray(data), delta_second_data=bytearray(old)))
             yield row(f"{run.name} {dtype} step, against ZipNN", ours, peer, "B")

@@ -41,7 +41,7 @@ from tests.fleet import Daemon, clean_environment
 TRANSMITTER = [sys.executable, "-c", "from epaup_tx.cli.main import main; main()"]
 ROUND_TRIP = 0.02
 BETWEEN_STEPS = 1
-REAL_BITS = "2.9 bits a value in bfloat16, and 18.9 in float32"
+REAL_BITS = "2.3 bits a value in bfloat16, and 17.4 in float32"
 
 
 SETTINGS = {"float32": {}, "bfloat16": {"dtype": "bfloat16"}, "max-error": {"max_error": 0.01}}

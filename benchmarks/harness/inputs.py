@@ -32,8 +32,8 @@ ADAPTERS = {
 DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 # B starts at zero, so early in a run it is small, and a step changes most of its values.
 SIZE_OF_B, SIZE_OF_STEP = 1e-3, 8.5e-6
-REAL_RATE = 4e-5
-"""The step at which the Gaussian weights of `save_steps` change by as many bits as those."""
+REAL_RATE = 7e-5
+"""The step at which the Gaussian weights of `save_steps` cost as many bits as a real step."""
 
 
 def save_steps(folders, adapter, dtype="bfloat16", seed=0, rate=REAL_RATE):
