@@ -1,5 +1,6 @@
 """The sizes past which input is refused. docs/reference.md has the same table."""
 
+import re
 from dataclasses import dataclass
 
 from epaup.errors import InputError
@@ -7,6 +8,8 @@ from epaup.errors import InputError
 MIB = 1 << 20
 LONGEST_WAIT = 1e8
 """Seconds. Locks and gRPC cannot take an infinite timeout."""
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(?:([kmgt])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,12 @@ LIMITS = Limits()
 def check_limit(what: str, found: int, limit: int) -> None:
     if found > limit:
         raise InputError(f"{what}: {found:,} is past the limit of {limit:,}", "make it smaller")
+
+
+def parse_size(flag: str, text: str) -> int:
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise InputError(f"{flag} {text!r} is not a size", "write it as in 500kB, 2MB or 1.5GiB")
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return round(float(number) * int((1024 if binary else 1000) ** power))

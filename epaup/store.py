@@ -40,8 +40,8 @@ from epaup_proto.v1.trust_pb2 import Envelope, Keyring, KeyringLine, Ledger, Run
 
 log = logging.getLogger("epaup.store")
 
-STORE_FORMAT = 2
-"""Laid out as format 1 is, but its records may have format 2."""
+STORE_FORMAT = 3
+"""Laid out as format 1 is, but its records may have formats 2 and 3."""
 
 _SECRET_BYTES = 32
 _TRUSTED_SECONDS = 24 * 3600  # Rot leaves no trace in a file's stamp.
@@ -69,7 +69,7 @@ class Store:
         self.root = root.absolute()
         self.neighbourhood: Path | None = None
         """Where the stores that it shares releases with are listed. `fetch.sharing` sets it."""
-        self._hashed: dict[tuple[str, str], _Hashed] = {}
+        self._hashed: dict[str, dict[str, _Hashed]] = {}
         check_format(f"the store {root}", self._format(), STORE_FORMAT)
 
     def create(self) -> "Store":
@@ -99,8 +99,7 @@ class Store:
                     "give this one its own --store, or read that one's adapters/NAME/current",
                 ) from None
             self.create()
-            for folder in [self.root, *disk.listing(self.root / "state")]:
-                disk.sweep(folder)
+            disk.sweep(self.root)
             yield self
 
     def secret(self) -> bytes:
@@ -136,7 +135,7 @@ class Store:
         return keyring
 
     def names(self) -> list[str]:
-        return [folder.name for folder in disk.listing(self.root / "state") if is_name(folder.name)]
+        return sorted(filter(is_name, disk.names_in(self.root / "state")))
 
     def state(self, name: str) -> Path:
         return self.root / "state" / name
@@ -165,30 +164,22 @@ class Store:
         """Remember an accepted head."""
         ledger = self.ledger(head.body.name)
         if head.envelope not in ledger.floors:
-            floors = raise_floor(ledger.floors, head)
-            updated = Ledger(floors=floors, live=ledger.live, previous=ledger.previous)
-            self._write(head.body.name, updated)
+            self.write_ledger(head.body.name, with_head(ledger, head))
 
     def set_live(self, head: TrustedHead, pointer: Pointer) -> None:
         """Note in the ledger that a flushed release is live, and which head names it."""
-        name = head.body.name
-        ledger = self.ledger(name)
-        live = Run(head=head.envelope, release=pointer)
-        if live == ledger.live:
-            return
-        previous = ledger.live
-        if ledger.live.release.release == pointer.release:
-            previous = ledger.previous
-        self._write(name, Ledger(floors=ledger.floors, live=live, previous=previous))
+        ledger = self.ledger(head.body.name)
+        if (updated := with_live(ledger, head, pointer)) != ledger:
+            self.write_ledger(head.body.name, updated)
 
     def set_retired(self, head: TrustedHead) -> None:
         """Forget what ran, so that `collect` deletes it. The accepted heads stay."""
         ledger = self.ledger(head.body.name)
-        floors = list(ledger.floors)
-        if head.envelope not in floors:
-            floors = raise_floor(floors, head)
-        if Ledger(floors=floors) != ledger:
-            self._write(head.body.name, Ledger(floors=floors))
+        if (updated := with_head(Ledger(floors=ledger.floors), head)) != ledger:
+            self.write_ledger(head.body.name, updated)
+
+    def write_ledger(self, name: str, ledger: Ledger) -> None:
+        disk.write_file(self.state(name) / "ledger", ledger.SerializeToString(), mode=0o644)
 
     def current(self, name: str) -> str | None:
         """The digest that `current` links to."""
@@ -231,7 +222,7 @@ class Store:
 
     def is_untouched(self, name: str, digest: str) -> bool:
         """Whether a release's files stand as they did when this object lately hashed them."""
-        hashed = self._hashed.get((name, digest))
+        hashed = self._hashed.get(name, {}).get(digest)
         if hashed is None or time.monotonic() - hashed.at > hashed.share * _TRUSTED_SECONDS:
             return False
         try:
@@ -315,14 +306,19 @@ class Store:
         What an unfinished fetch has left goes too. False if one is still in use.
         """
         ledger = self.ledger(name)
-        kept = [*keep, ledger.live.release, ledger.previous.release]
+        return self.keep_only(name, [*keep, ledger.live.release, ledger.previous.release])
+
+    def keep_only(self, name: str, kept: Collection[Pointer], keep_staging: bool = False) -> bool:
+        """As `collect`, whatever the ledger says. It needs no room on the disk."""
+        disk.sweep(self.state(name))
         unwanted = self.held(name) - {pointer.release for pointer in kept}
         deleted = [self.delete(name, digest) for digest in unwanted]
         records = {pointer.record for pointer in kept}
         for path in disk.listing(self.state(name)):
             if is_digest(path.name) and path.name not in records:
-                path.unlink()
-        shutil.rmtree(self.staging(name), ignore_errors=True)
+                path.unlink(missing_ok=True)
+        if not keep_staging:
+            shutil.rmtree(self.staging(name), ignore_errors=True)
         if not any(pointer.release for pointer in kept):
             for kind in ("adapters", "derived"):
                 with contextlib.suppress(OSError):
@@ -338,16 +334,28 @@ class Store:
             with disk.lock(folder, wait=False):
                 shutil.rmtree(self.derived(name, digest), ignore_errors=True)
                 # Out of sight first, so that no one ever sees part of a release.
-                with disk.scratch_folder(disk.make_folder(self.state(name))) as scratch:
-                    folder.rename(scratch / digest)
+                disk.discard(folder, disk.make_folder(self.state(name)))
         except BlockingIOError:
             return False
-        self._hashed.pop((name, digest), None)
+        self._hashed.get(name, {}).pop(digest, None)
         return True
+
+    def forget(self, name: str) -> None:
+        """Delete the ledger of a name that has no releases here."""
+        shutil.rmtree(self.state(name), ignore_errors=True)
+
+    def forget_hashes(self, name: str) -> None:
+        self._hashed.pop(name, None)
+
+    def size_of(self, name: str) -> int:
+        """The room that a name takes on the disk."""
+        kinds = ("adapters", "derived", "staging", "state")
+        return disk.room_taken(f"{self.root}/{kind}/{name}" for kind in kinds)
 
     def _note_hashed(self, release: Release, stamps: dict[Path, disk.Stamp]) -> None:
         share = 0.5 + secrets.randbelow(1000) / 2000
-        self._hashed[release.name, release.digest] = _Hashed(stamps, time.monotonic(), share)
+        hashed = _Hashed(stamps, time.monotonic(), share)
+        self._hashed.setdefault(release.name, {})[release.digest] = hashed
 
     def _format(self) -> int:
         """Zero for a new store, and for one whose number is damaged."""
@@ -367,8 +375,23 @@ class Store:
             )
         return held
 
-    def _write(self, name: str, ledger: Ledger) -> None:
-        disk.write_file(self.state(name) / "ledger", ledger.SerializeToString(), mode=0o644)
+
+def with_head(ledger: Ledger, head: TrustedHead) -> Ledger:
+    if head.envelope in ledger.floors:
+        return ledger
+    floors = raise_floor(ledger.floors, head)
+    return Ledger(floors=floors, live=_given(ledger.live), previous=_given(ledger.previous))
+
+
+def with_live(ledger: Ledger, head: TrustedHead, pointer: Pointer) -> Ledger:
+    others = [run for run in (ledger.live, ledger.previous) if _given(run)]
+    previous = next((run for run in others if run.release.release != pointer.release), None)
+    live = Run(head=head.envelope, release=pointer)
+    return Ledger(floors=ledger.floors, live=live, previous=previous)
+
+
+def _given(run: Run) -> Run | None:
+    return run if run.HasField("release") else None
 
 
 def judge_head(

@@ -39,7 +39,7 @@ class Simulator(transmitter_pb2_grpc.TransmitterServicer):
         self.heads, self.records, self.blobs, self.reports = {}, {}, {}, {}
         self.chunks = honest_chunks
         self.sent_bytes = 0
-        self.identities = []
+        self.identities, self.versions = [], []
         self._folder, self._streams, self._packed = folder, [], {}
         tls = certificates.issue(new_key())
         self._server = grpc.server(ThreadPoolExecutor(32), options=SERVER_OPTIONS)
@@ -111,6 +111,9 @@ class Simulator(transmitter_pb2_grpc.TransmitterServicer):
 
     def History(self, request, context):
         return self._state()
+
+    def Versions(self, request, context):
+        return pb.VersionList(versions=self.versions)
 
     def GetRecord(self, request, context):
         return pb.GetRecordResponse(record=self._find(self.records, request.record, context))

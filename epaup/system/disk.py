@@ -5,9 +5,10 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from epaup.errors import UnavailableError
@@ -98,13 +99,13 @@ def read_file(path: Path) -> bytes | None:
 
 def stamp(path: Path) -> Stamp:
     """A value that changes whenever the file or folder does."""
-    stat = path.stat()
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+    found = path.stat()
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def listing(folder: Path) -> list[Path]:
     """What a folder holds, without drafts. Nothing, if there is no such folder."""
-    return [folder / name for name in sorted(_names_in(folder)) if not name.startswith(".")]
+    return [folder / name for name in sorted(names_in(folder)) if not name.startswith(".")]
 
 
 @contextlib.contextmanager
@@ -124,14 +125,35 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
                 return
 
 
+def discard(folder: Path, parent: Path) -> None:
+    """Move a locked folder into `parent` and delete it there. It works on a full disk."""
+    hidden = parent / f"{_PARTIAL}{os.urandom(8).hex()}"
+    folder.rename(hidden)
+    shutil.rmtree(hidden, ignore_errors=True)
+
+
+def room_taken(paths: Iterable[str]) -> int:
+    """The bytes of the blocks under some paths, as `du` counts them."""
+    sizes = {}
+    waiting = list(paths)
+    while waiting:
+        path = waiting.pop()
+        with contextlib.suppress(FileNotFoundError):
+            found = os.lstat(path)
+            sizes[found.st_ino] = found.st_blocks * 512
+            if stat.S_ISDIR(found.st_mode):
+                waiting += (f"{path}/{name}" for name in os.listdir(path))  # noqa: PTH208
+    return sum(sizes.values())
+
+
 def sweep(parent: Path) -> None:
     """Remove the scratch folders of processes that died."""
-    for folder in (parent / name for name in _names_in(parent) if name.startswith(_PARTIAL)):
+    for folder in (parent / name for name in names_in(parent) if name.startswith(_PARTIAL)):
         with contextlib.suppress(BlockingIOError, FileNotFoundError), lock(folder, wait=False):
             shutil.rmtree(folder)
 
 
-def _names_in(folder: Path) -> list[str]:
+def names_in(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)  # noqa: PTH208 (Several times quicker, and it runs at each step.)
     except (FileNotFoundError, NotADirectoryError):

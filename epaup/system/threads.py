@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
 
@@ -46,9 +46,7 @@ class Workers(Executor):
             if self._is_shut:
                 raise RuntimeError(f"{self._name} has been shut down")
             if len(self._jobs) >= self._idle and len(self._threads) < self._size:
-                thread = threading.Thread(None, self._work, self._name, daemon=True)
-                thread.start()
-                self._threads.add(thread)
+                self._threads.add(start_thread(self._work, self._name))
             self._jobs.append((future, functools.partial(fn, *args, **kwargs)))
             self._changed.notify()
         return future
@@ -57,14 +55,13 @@ class Workers(Executor):
         with self._changed:
             self._is_shut = True
             self._changed.notify_all()
-            threads = self._threads - {threading.current_thread()}
+            threads = list(self._threads)
             queued = [future for future, _ in self._jobs]
         if cancel_futures:
             for future in queued:
                 future.cancel()
         if wait:
-            for thread in threads:
-                thread.join()
+            join_threads(threads)
 
     def _work(self) -> None:
         while job := self._next_job():
@@ -80,6 +77,18 @@ class Workers(Executor):
                 return self._jobs.popleft()
             self._threads.discard(threading.current_thread())
             return None
+
+
+def start_thread(work: Callable[[], object], name: str) -> threading.Thread:
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def join_threads(threads: Iterable[threading.Thread]) -> None:
+    for thread in threads:
+        if thread is not threading.current_thread():  # A callback may close what called it.
+            thread.join()
 
 
 def _run(future: Future[R], work: Callable[[], R]) -> None:

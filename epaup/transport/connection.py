@@ -94,9 +94,9 @@ class Connection:
             with cancellation.interrupting(call.cancel):
                 return bytes(call.result().record)
 
-    def report(self, request: pb.ReportRequest) -> None:
+    def report(self, request: pb.ReportRequest, seconds: float = _CALL_SECONDS) -> None:
         with self._calling() as opened:
-            opened.stub.Report(request, _CALL_SECONDS, metadata=opened.token)
+            opened.stub.Report(request, seconds, metadata=opened.token)
 
     @contextlib.contextmanager
     def hold(self, name: str, record: str) -> Iterator[None]:

@@ -20,9 +20,11 @@ from epaup.errors import (
     InputError,
     NotFoundError,
     RefusedError,
+    UnavailableError,
     WaitError,
     require_extra,
 )
+from epaup.limits import parse_size
 from epaup.names import NameFilter, check_name, check_patterns, split_version
 from epaup.store import Store
 from epaup.system.home import find_home, given_path
@@ -30,15 +32,15 @@ from epaup.transport.channel import check_not_forked
 from epaup.trust.invite import InviteSource, given_invite, home_invite
 from epaup.trust.labels import check_text
 from epaup_proto.v1 import transmitter_pb2 as pb
-from epaup_proto.v1.trust_pb2 import Invite
+from epaup_proto.v1.trust_pb2 import Head, Invite
 from epaup_rx.defaults import GRACE_SECONDS, KEEP_VERSIONS, MAX_LOADED
 from epaup_rx.engines.protocol import Engine, StoredRelease
 from epaup_rx.lease import Lease
 from epaup_rx.slot import Slot
 from epaup_rx.slots import Slots
 from epaup_rx.stores import own_store
-from epaup_rx.sync.desired import Link, OnChange
 from epaup_rx.sync.follower import Follower, Following
+from epaup_rx.sync.shared import Link, OnChange
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -61,6 +63,10 @@ class RefusedVersionError(RefusedError, GoneError):
     """A version was asked for by number, and this receiver will not run it."""
 
 
+class OnItsWayError(UnavailableError, NotFoundError):
+    """A name is published, and has not arrived here in time."""
+
+
 class Receiver:
     """Follows adapters, and lends out one version at a time. Use it in a `with` block.
 
@@ -71,6 +77,7 @@ class Receiver:
         store: Where releases are kept. By default, a free one in the home.
         device: Where a model given by name is put, and where `tensors` are mapped.
         max_loaded: The most releases in the engine at once. The others wait on disk.
+        disk: The most room that the store may take, as in "20GB". By default, what the disk has free.
         keep_versions: How many versions of a name can be asked for by number, the live one included.
         grace: Seconds that a replaced version stays loaded, for requests sent straight to the engine.
         label: What status calls this receiver. By default, the host's name.
@@ -95,6 +102,7 @@ class Receiver:
         engine_api_key: str | None = None,
         engine_path_map: str | None = None,
         mirror: str | None = None,
+        disk: int | str | None = None,
     ) -> None:
         check_not_forked()
         if model is not None and engine is not None:
@@ -107,7 +115,12 @@ class Receiver:
             raise InputError(problem, "raise keep_versions")
         if grace is None:
             grace = GRACE_SECONDS if engine else 0
-        following = _parse_following(follow, label)
+        if isinstance(disk, str):
+            disk = parse_size("--disk", disk)
+        if disk is not None and disk <= 0:
+            raise InputError(f"a store cannot fit in {disk} bytes", "raise --disk, or leave it out")
+        label = check_text("the label", label or socket.gethostname())
+        following = Following(*_parse_follow(follow), label, max_loaded, disk)
         self.keep_versions = keep_versions
         self._followed = NameFilter(following.patterns)
         self._device = device or "cpu"
@@ -156,17 +169,12 @@ class Receiver:
     @property
     def id(self) -> str:
         """The lasting id by which status knows this receiver, and canaries are assigned."""
-        return self._follower.id
+        return self._follower.shared.receiver_id
 
     @property
     def ready(self) -> bool:
         """Whether it has caught up since it started, or has the last state with no transmitter."""
-        desired = self._follower.desired
-        has_state = desired.connections > 0 or bool(self._slots.live())
-        is_engine_up = self.engine is None or (
-            desired.is_engine_checked and not desired.engine_fault
-        )
-        return has_state and self._slots.is_settled() and is_engine_up
+        return self._follower.is_ready
 
     def current(self, name: str) -> StoredRelease | None:
         """The release that a name means now, if it is live."""
@@ -174,29 +182,47 @@ class Receiver:
         return slot.release if slot else None
 
     def live(self) -> dict[str, StoredRelease]:
-        """The release that each name means now."""
+        """The release that each name means now. Of very many names, only those in recent use."""
         return {name: slot.release for name, slot in self._slots.live().items()}
+
+    def on_request(self, name: str | None = None) -> dict[str, Head]:
+        """The heads of the names, or of the one, that a request would have to fetch first."""
+        return self._follower.cache.on_request(name)
 
     @contextlib.contextmanager
     def use(
-        self, name: str, timeout: float = 30, load_timeout: float | None = None
+        self,
+        name: str,
+        timeout: float = 30,
+        load_timeout: float | None = None,
+        *,
+        session: str | None = None,
     ) -> Iterator[Lease]:
         """Hold `name` or `name@version` for the block, waiting up to `timeout` for it to be live.
 
-        A version that has passed raises GoneError at once. One that was evicted is loaded again
-        within the same `timeout`, but is given at least a second, or else within `load_timeout`.
+        A version that has passed and is not pinned raises GoneError. One that must be fetched or
+        loaded has the same `timeout`, but at least a second, or else `load_timeout` more. Under a
+        canary of requests, those of one `session` all get the same version.
         """
-        with self._holding(self._acquire(name, timeout, load_timeout)) as lease:
+        session = session or os.urandom(8).hex()
+        slot = self._slots.lease_at_once(*self._parse(name), session)
+        with self._holding(slot or self._acquire(name, session, timeout, load_timeout)) as lease:
             yield lease
 
     @contextlib.asynccontextmanager
     async def use_async(
-        self, name: str, timeout: float = 30, load_timeout: float | None = None
+        self,
+        name: str,
+        timeout: float = 30,
+        load_timeout: float | None = None,
+        *,
+        session: str | None = None,
     ) -> AsyncIterator[Lease]:
         """`use`, without blocking the event loop."""
-        slot = self._slots.lease_at_once(*self._parse(name))
+        session = session or os.urandom(8).hex()
+        slot = self._slots.lease_at_once(*self._parse(name), session)
         if slot is None:
-            acquire = functools.partial(self._acquire, name, timeout, load_timeout)
+            acquire = functools.partial(self._acquire, name, session, timeout, load_timeout)
             slot = await _in_thread(acquire, undo=self._slots.end_lease)
         with self._holding(slot) as lease:
             yield lease
@@ -204,11 +230,12 @@ class Receiver:
     def wait(self, name: str, version: int = 1, timeout: float = 30) -> StoredRelease:
         """Wait until `name` is live at this version or a later one."""
         self._parse(check_name(name))
-        slot = self._slots.wait_for_version(name, version, time.monotonic() + timeout)
-        if slot:
-            return slot.release
-        is_refused = self._slots.outlook(name).refuses(version)
-        raise self._not_live(name, version, RefusedError if is_refused else WaitError)
+        with self._slots.asking(name):
+            slot = self._slots.wait_for_version(name, version, time.monotonic() + timeout)
+            if slot:
+                return slot.release
+            is_refused = self._slots.outlook(name).refuses(version)
+            raise self._not_live(name, version, RefusedError if is_refused else WaitError)
 
     async def wait_async(self, name: str, version: int = 1, timeout: float = 30) -> StoredRelease:
         """`wait`, without blocking the event loop."""
@@ -222,11 +249,9 @@ class Receiver:
 
     def stats(self) -> Stats:
         loaded, leases = self._slots.counts()
-        follower = self._follower
-        is_connected = follower.desired.link is Link.UP
-        return Stats(
-            is_connected, loaded, leases, follower.fetched_bytes, follower.reporter.reports()
-        )
+        shared = self._follower.shared
+        is_connected = shared.link is Link.UP
+        return Stats(is_connected, loaded, leases, shared.fetched_bytes, shared.reporter.reports())
 
     def metrics(self) -> bytes:
         """In Prometheus's text format."""
@@ -245,19 +270,29 @@ class Receiver:
             raise NotFoundError(f"this receiver does not follow {name!r}", "add it to --follow")
         return name, version
 
-    def _acquire(self, wanted: str, timeout: float, load_timeout: float | None) -> Slot:
+    def _acquire(
+        self, wanted: str, session: str, timeout: float, load_timeout: float | None
+    ) -> Slot:
         name, version = self._parse(wanted)
         live_by = time.monotonic() + timeout
-        slot = self._slots.lease(name, version, live_by, load_timeout)
-        if slot:
-            return slot
-        outlook = self._slots.outlook(name)
-        if version is not None and version in outlook.refusals:
-            raise RefusedVersionError(f"{wanted} was refused here", outlook.refusals[version])
-        if version is not None and outlook.has_passed(version):
-            hint = "that version has passed: ask for a newer one, or raise --keep-versions"
-            raise self._not_live(name, version, GoneError, hint)
-        raise self._not_live(name, version, NotFoundError)
+        with self._slots.asking(name, version) as ask:
+            slot = self._slots.lease(name, version, session, ask, live_by, load_timeout)
+            if slot:
+                return slot
+            outlook = self._slots.outlook(name)
+            if version is not None and version in outlook.refusals:
+                raise RefusedVersionError(f"{wanted} was refused here", outlook.refusals[version])
+            if version is not None and outlook.has_passed(version):
+                if ask.is_open or ask.error:
+                    hint = ask.error.line if ask.error else "it is being fetched: try again"
+                    raise self._not_live(name, version, OnItsWayError, hint)
+                hint = "that version has passed: ask for a newer one, or `epaup-tx pin` it"
+                raise self._not_live(name, version, GoneError, hint)
+            is_failing = outlook.report.phase == pb.PHASE_FAILING
+            if version is None and (is_failing or self._slots.is_on_its_way(name)):
+                hint = outlook.report.reason or "it is on its way: try again"
+                raise self._not_live(name, version, OnItsWayError, hint)
+            raise self._not_live(name, version, NotFoundError)
 
     @contextlib.contextmanager
     def _holding(self, slot: Slot) -> Iterator[Lease]:
@@ -281,6 +316,8 @@ class Receiver:
         self, name: str, version: int | None, kind: type[EpaupError], hint: str = ""
     ) -> EpaupError:
         report = self._slots.outlook(name).report
+        if self._slots.outlook(name).is_deleted:
+            return kind(f"{name!r} is deleted", "publish it again, if it is still wanted")
         if report.phase == pb.PHASE_RETIRED:
             return kind(f"{name!r} is retired", f"bring it back with `epaup-tx rollback {name}`")
         problem = f"{name} is not live here"
@@ -289,7 +326,7 @@ class Receiver:
         current = self.current(name)
         if current:
             problem += f"; {current.label} is"
-        hint = hint or report.reason or self._follower.reporter.link_fault or ""
+        hint = hint or report.reason or self._follower.shared.reporter.link_fault or ""
         return kind(problem, hint or "see `epaup-tx status`")
 
     def _invite(self) -> Invite:
@@ -306,7 +343,8 @@ class Receiver:
         return stack.enter_context(own_store(self._home, given, fleet))
 
 
-def _parse_following(follow: str | Iterable[str], label: str | None) -> Following:
+def _parse_follow(follow: str | Iterable[str]) -> tuple[tuple[str, ...], dict[str, int]]:
+    """The patterns, and the version that each held name stays at."""
     patterns = []
     held_at: dict[str, int] = {}
     for entry in [follow] if isinstance(follow, str) else follow:
@@ -319,8 +357,7 @@ def _parse_following(follow: str | Iterable[str], label: str | None) -> Followin
         if held_at.setdefault(name, version) != version:
             raise InputError(f"{name!r} cannot be held at two versions", "follow one of them")
         patterns.append(name)
-    label = check_text("the label", label or socket.gethostname())
-    return Following(check_patterns(patterns), held_at, label)
+    return check_patterns(patterns), held_at
 
 
 def _run_model(

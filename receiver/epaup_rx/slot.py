@@ -3,13 +3,22 @@
 import enum
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from epaup.errors import EpaupError
+from epaup.trust.rules import TrustedHead
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer
 from epaup_rx.engines.protocol import StoredRelease
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A release, and a head that answers for it."""
+
+    head: TrustedHead
+    pointer: Pointer
 
 
 class SlotState(enum.Enum):
@@ -29,12 +38,17 @@ class SlotState(enum.Enum):
 
 @dataclass(eq=False)
 class Slot:
-    """Any thread may read it. Only `Slots` and its `Places` change it. Times are monotonic."""
+    """Any thread may read it. `Slots` and its `Places` change it. Times are monotonic."""
 
     release: StoredRelease
     pointer: Pointer
-    keyid: str
-    """Of the key whose head names it."""
+    head: TrustedHead
+    """The one that answers for it."""
+    is_flushed: bool = False
+    """It would last through a power cut. The name's updater sets this."""
+    is_pinned: bool = False
+    """It is here only because it was asked for by number."""
+    is_tested: bool = False
     state: SlotState = SlotState.ON_DISK
     loaded: Any = None
     """The engine's handle on it."""
@@ -67,6 +81,9 @@ class Outlook:
     refusals: Mapping[int, str] = field(default_factory=dict)
     """The reason for each version that was refused here."""
     canary: int = 0
+    is_deleted: bool = False
+    busy_until: float = math.inf
+    """Until then, what the name means is on its way, and a request for it waits."""
 
     def has_passed(self, version: int) -> bool:
         return version in self.refusals or (version <= self.newest and version not in self.coming)
@@ -78,49 +95,71 @@ class Outlook:
 
 
 @dataclass
+class Ask:
+    """For a version by its number. If that has passed, it may be pinned."""
+
+    requests: int = 0
+    is_open: bool = True
+    error: EpaupError | None = None
+
+
+@dataclass
 class Versions:
-    """One name's slots. One that is in `all` and has none of the three roles is withdrawn."""
+    """One name's slots. One that is in `all` and has none of the four roles is withdrawn."""
 
     all: list[Slot] = field(default_factory=list)
     candidate: Slot | None = None
     current: Slot | None = None
+    canary: Slot | None = None
+    """It takes a share of the requests that name no version."""
     replaced: list[Slot] = field(default_factory=list)
     """Those that can still be asked for by number, oldest first."""
-    outlook: Outlook = field(default_factory=Outlook)
+    outlook: Outlook | None = None
+    """None while the name has no updater."""
+    requests: int = 0
+    """Those that wait."""
+    asks: dict[int, Ask] = field(default_factory=dict)
+    used_at: float = -math.inf
 
     def usable(self) -> list[Slot]:
-        if self.current is None:
-            return list(self.replaced)
-        return [*self.replaced, self.current]
+        return [slot for slot in (*self.replaced, self.canary, self.current) if slot]
 
-    def find(self, version: int | None) -> Slot | None:
-        if version is None:
-            return self.current
-        # After a restore, an older slot with this number may hold other weights.
-        newest_first = reversed(self.usable())
-        return next((slot for slot in newest_first if slot.release.version == version), None)
+    def find(self, version: int | None, session: str) -> Slot | None:
+        if version is not None:
+            # After a restore, an older slot with this number may hold other weights.
+            newest_first = reversed(self.usable())
+            return next((slot for slot in newest_first if slot.release.version == version), None)
+        if self.canary and self.canary.head.draws_canary(session):
+            return self.canary
+        return self.current
 
     def has_role(self, slot: Slot) -> bool:
-        return slot is self.current or slot is self.candidate or slot in self.replaced
+        return slot in (self.current, self.candidate, self.canary) or slot in self.replaced
 
-    def switch(self) -> Slot | None:
-        """Make the candidate current, and give the slot that it replaces."""
-        before = self.current
-        if self.candidate in self.replaced:
-            self.replaced.remove(self.candidate)
-        if before:
-            self.replaced.append(before)
-        self.current = self.candidate
-        self.candidate = None
+    def switch(self, slot: Slot, *, as_canary: bool) -> Slot | None:
+        """Give a slot its role, and give the one that it replaces."""
+        self.withdraw(slot)
+        before = self.canary if as_canary else self.current
+        if as_canary:
+            self.canary = slot
+        else:
+            self.current = slot
         return before
 
     def withdraw(self, slot: Slot) -> None:
         if slot is self.current:
             self.current = None
+            if self.outlook:  # Until its updater says what comes instead.
+                self.outlook = replace(self.outlook, busy_until=math.inf)
         if slot is self.candidate:
             self.candidate = None
+        if slot is self.canary:
+            self.canary = None
         if slot in self.replaced:
             self.replaced.remove(slot)
+
+    def is_in_use(self) -> bool:
+        return bool(self.requests) or any(slot.leases for slot in self.all)
 
     def forget_unused(self) -> None:
         self.all = [

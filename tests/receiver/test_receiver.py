@@ -171,6 +171,7 @@ def test_no_link_outlives_a_revocation_or_a_narrower_follow(fleet, publish, engi
     engine.refuses.add(2)
     with Receiver(engine=engine, store=fleet.home / "store"):
         publish("b"), publish()
+    engine.held.clear()
     with (
         Receiver(engine=engine, store=fleet.home / "store", follow="a") as receiver,
         Client() as client,

@@ -85,6 +85,7 @@ store_option = setting(
 @setting(
     "--max-loaded", default=MAX_LOADED, metavar="N", help="The most releases in the engine at once."
 )
+@setting("--disk", metavar="SIZE", help="The most room for the store. Default: what is free.")
 @setting(
     "--grace",
     type=FloatRange(0),
@@ -110,6 +111,7 @@ def serve(
     keep_versions: int,
     allow_base_mismatch: bool,
     max_loaded: int,
+    disk: str | None,
     grace: float | None,
     label: str | None,
     invite: Path | None,
@@ -143,6 +145,7 @@ def serve(
             invite=invite,
             allow_base_mismatch=allow_base_mismatch,
             max_loaded=max_loaded,
+            disk=disk,
             keep_versions=keep_versions,
             grace=grace,
             label=label,

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from epaup_rx.lease import Lease
     from epaup_rx.receiver import Receiver
 
-_LOAD_SECONDS = 60  # For a place in the engine, and the load of an adapter that was evicted.
+_LOAD_SECONDS = 60  # For an adapter's download, and as long again for a place and its load.
 
 
 class Dispatcher:
@@ -44,24 +44,24 @@ class Dispatcher:
             return False
         if is_name(model) and not self._receiver.ready:
             return False  # An adapter of that name may be on its way.
-        return self._receiver.current(model) is None
+        return self._receiver.current(model) is None and not self._receiver.on_request(model)
 
     @asynccontextmanager
-    async def leasing(self, model: str) -> AsyncIterator[Lease]:
-        """Hold `name` or `name@version`. Only a version is waited for."""
+    async def leasing(self, model: str, session: str | None = None) -> AsyncIterator[Lease]:
+        """Hold `name` or `name@version`. Only a version is waited for before it is published."""
         was_ready = self._receiver.ready
         version = None
         async with AsyncExitStack() as stack:
             try:
                 version = _version_in(model)
                 wait = 0 if version is None else self._version_wait
-                using = self._receiver.use_async(model, wait, load_timeout=_LOAD_SECONDS)
+                using = self._receiver.use_async(model, wait, _LOAD_SECONDS, session=session)
                 lease = await stack.enter_async_context(using)
             except RefusedError as error:
                 if version is not None:
                     raise
                 raise UnavailableError(error.message, error.hint) from None
-            except GoneError:
+            except (GoneError, UnavailableError):
                 raise
             except NotFoundError as error:
                 if not was_ready:
@@ -89,7 +89,7 @@ class Dispatcher:
                 name = model.partition("@")[0]
                 if self._receiver.current(name):  # Or clients could make up labels without end.
                     measure.count_as(name)
-                lease = await stack.enter_async_context(self.leasing(model))
+                lease = await stack.enter_async_context(self.leasing(model, _session_of(request)))
                 measure.count_as(name, CANARY if lease.is_canary else STABLE)
                 _check_digest(request, lease.digest)
                 loaded = lease.loaded
@@ -116,6 +116,11 @@ class Dispatcher:
         assert self._engine
         endpoint = cast(Endpoint, request.path.removeprefix("/v1/"))
         return await self._engine.answer(loaded, endpoint, request.as_dict())
+
+
+def _session_of(request: ModelRequest) -> str | None:
+    user = request.headers.get("x-session-id") or request.get("user")
+    return user if isinstance(user, str) else None
 
 
 def _check_digest(request: ModelRequest, digest: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from epaup.errors import NotFoundError
+from epaup_proto.v1.trust_pb2 import Head
 
 if TYPE_CHECKING:
     from epaup.transport.inference.access import Caller
@@ -22,8 +23,9 @@ class Models:
         self._dispatcher = dispatcher
 
     def visible_to(self, caller: Caller) -> list[Card]:
-        """The live adapters, and then the base."""
-        live = self._receiver.live()
+        """The adapters, at hand or not, and then the base."""
+        live: dict[str, StoredRelease | Head] = {**self._receiver.on_request()}
+        live.update(self._receiver.live())
         cards = [self._adapter_card(live[name]) for name in sorted(live) if caller.may_use(name)]
         facts = self._dispatcher.facts()
         if facts and facts.base_name not in live and caller.may_use(facts.base_name):
@@ -38,19 +40,23 @@ class Models:
         if "@" in model:
             async with self._dispatcher.leasing(model) as lease:
                 return self._adapter_card(lease)
-        release = self._receiver.current(model)
+        release = self._receiver.current(model) or self._receiver.on_request(model).get(model)
         if release is None:
             raise NotFoundError(f"{model!r:.80} is not live here", "GET /v1/models")
         return self._adapter_card(release)
 
-    def _adapter_card(self, release: StoredRelease | Lease) -> Card:
+    def _adapter_card(self, release: StoredRelease | Lease | Head) -> Card:
         facts = self._dispatcher.facts()
+        if isinstance(release, Head):
+            version, digest = release.stable.version, release.stable.release
+        else:
+            version, digest = release.version, release.digest
         return {
             **_card(release.name),
             "parent": facts.base_name if facts else None,
             "max_model_len": facts.max_model_len if facts else None,
-            "version": release.version,
-            "digest": release.digest,
+            "version": version,
+            "digest": digest,
             "labels": dict(release.labels),
         }
 

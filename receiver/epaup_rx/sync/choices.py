@@ -1,39 +1,119 @@
-"""Which release a name should serve here, and which instead if it cannot."""
+"""What the newest head of a name allows here, and which release it should serve."""
 
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable
 
-from epaup.errors import BaseMismatchError, EpaupError, NotFoundError, TrustError, explain
-from epaup.transport.origin import find_version
-from epaup.trust.rules import TrustedHead, TrustedKeyring, verify_head
+from epaup.errors import BaseMismatchError, EpaupError, TrustError
+from epaup.store import judge_head
+from epaup.trust.rules import TrustedHead, TrustedKeyring, highest, verify_head
+from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer
-from epaup_rx.sync.desired import Services
+from epaup_proto.v1.trust_pb2 import Envelope, Ledger
+from epaup_rx.slot import Choice
 
 
-@dataclass(frozen=True)
-class Choice:
-    """A release, and a head that names it."""
+class Judgement:
+    """Of the head on offer. With none on offer, the last one stands."""
 
-    head: TrustedHead
-    pointer: Pointer
+    def __init__(
+        self, name: str, keyring: TrustedKeyring, offered: Envelope | None, ledger: Ledger
+    ) -> None:
+        self.keyring = keyring
+        self.offered = offered
+        self.distrust: TrustError | None = None
+        """Why the head on offer is not accepted."""
+        self.accepted: TrustedHead | None = None
+        self._name = name
+        last = ledger.floors[-1] if ledger.floors else None
+        envelope = offered or last
+        try:
+            if envelope:
+                self.accepted = judge_head(keyring, name, envelope, ledger, time.time())
+        except TrustError as error:
+            self.distrust = error.with_traceback(None)
+        floor = highest(keyring, name, ledger.floors)
+        self.binding = self.accepted or floor
+        """The head whose withdrawals hold. One that has expired still withdraws."""
+        if envelope and self.distrust:
+            self.binding = self._even_if_expired(envelope, ledger) or floor
+        self.ahead: Envelope | None = None
+        """The highest head ever accepted, if the transmitter has lost it."""
+        if floor and floor.envelope != offered and (offered is None or self.distrust):
+            self.ahead = floor.envelope
+
+    def vouch(self, choice: Choice, *, by_number: bool = False) -> Choice | None:
+        """The choice with a head that now answers for it, or None if it may not be served."""
+        if self.forbids(choice.pointer.version, by_number=by_number):
+            return None
+        # A fallback keeps its first signer, so revoking the newest head's key does not stop it.
+        head = self.accepted
+        if head and choice.pointer in head.pointers:
+            return Choice(head, choice.pointer)
+        if self.keyring.allows(choice.head.keyid, self._name):
+            return choice
+        return Choice(head, choice.pointer) if head and choice.pointer == head.fallback else None
+
+    def splits_requests_with(self, pointer: Pointer) -> bool:
+        head = self.binding
+        return head is not None and head.body.canary_of_requests and head.canary == pointer
+
+    def forbids(self, version: int, *, by_number: bool) -> bool:
+        head = self.binding
+        if head is None:
+            return False
+        # Heads of formats 1 and 2 list no withdrawals, but a rollback leaves none higher named.
+        highest_named = max((pointer.version for pointer in head.pointers), default=0)
+        if head.withdraws(version) or version > highest_named:
+            return True
+        return version < head.body.retired_at and not by_number
+
+    def signed(self, versions: Iterable[pb.Version], *, by_number: bool) -> list[Choice]:
+        """Those of the transmitter's kept versions that may be served."""
+        choices = []
+        for each in versions:
+            try:
+                head = verify_head(self.keyring, self._name, each.head)
+            except TrustError:
+                continue
+            pointer = head.vouches_for(each.version)
+            if pointer and not self.forbids(each.version, by_number=by_number):
+                choices.append(Choice(head, pointer))
+        return choices
+
+    def _even_if_expired(self, envelope: Envelope, ledger: Ledger) -> TrustedHead | None:
+        try:
+            return judge_head(self.keyring, self._name, envelope, ledger, None)
+        except TrustError:
+            return None
 
 
 class Choices:
     """What one head lets this receiver serve, best first, and how each has fared."""
 
-    def __init__(self, head: TrustedHead | None, ranked: list[Choice]) -> None:
+    def __init__(
+        self, head: TrustedHead | None, ranked: list[Choice], canary: Choice | None = None
+    ) -> None:
         self.head = head
         self.ranked = ranked
+        self.canary = canary
+        """The one that is to take a share of the requests."""
+        self.may_have_more = head is not None and head.stable is not None
+        """Whether the transmitter has yet to be asked for the versions that the head leaves out."""
         self._refusals: dict[str, EpaupError] = {}
         self._failed: set[str] = set()
 
     @classmethod
-    def of(cls, head: TrustedHead, receiver_id: str) -> "Choices":
+    def of(cls, head: TrustedHead, receiver_id: str, before: "Choices") -> "Choices":
         """The assigned release; for a canary, then the stable one; then the fallback."""
-        pointers: list[Pointer] = []
-        for pointer in (head.assigned(receiver_id), head.stable, head.fallback):
-            if pointer is not None and pointer not in pointers:
-                pointers.append(pointer)
-        return cls(head, [Choice(head, pointer) for pointer in pointers])
+        choices = cls(head, [])
+        named = (head.assigned(receiver_id), head.stable, head.fallback)
+        choices.add(Choice(head, pointer) for pointer in named if pointer)
+        if head.canary and head.body.canary_of_requests:
+            choices.canary = Choice(head, head.canary)
+        for choice in before.ranked:
+            if isinstance(refusal := before.refusal(choice.pointer), BaseMismatchError):
+                choices.refuse(choice.pointer, refusal)
+        return choices
 
     @property
     def open(self) -> list[Choice]:
@@ -41,101 +121,42 @@ class Choices:
         return [choice for choice in self.ranked if not self.refusal(choice.pointer)]
 
     @property
-    def leave_nothing(self) -> bool:
-        """Whether all are refused, and the signer knew of nothing to fall back on.
+    def wanted(self) -> list[Choice]:
+        """The best that has not been refused, and then the canary."""
+        if self.canary and not self.refusal(self.canary.pointer):
+            return [*self.open[:1], self.canary]
+        return self.open[:1]
 
-        What a receiver still serves then was retired while it was away. Format 1's heads, which
-        have no action, never name a fallback.
-        """
-        if self.head is None or not self.head.body.action or self.head.fallback:
-            return False
-        return bool(self.ranked) and not self.open
+    @property
+    def must_look_further(self) -> bool:
+        return self.may_have_more and not self.open
 
-    def next_try(self, *, is_serving: bool) -> Choice | None:
-        """The best. But while nothing serves, one that has failed lets the others have a turn."""
-        choices = self.open
-        untried = [choice for choice in choices if choice.pointer.record not in self._failed]
-        if untried and not is_serving:
-            return untried[0]
-        self._failed.clear()
-        return choices[0] if choices else None
+    def add(self, choices: Iterable[Choice]) -> None:
+        for choice in choices:
+            if all(choice.pointer != known.pointer for known in self.ranked):
+                self.ranked.append(choice)
+
+    def any_that_works(self) -> Choice | None:
+        """For when nothing serves: one that has failed lets the others have a turn."""
+        untried = [choice for choice in self.open if choice.pointer.record not in self._failed]
+        return next(iter(untried or self.open), None)
 
     def refusal(self, pointer: Pointer) -> EpaupError | None:
         return self._refusals.get(pointer.record)
 
-    def first_refusal(self) -> EpaupError | None:
-        """Why the assigned release is refused, if it is."""
-        return self.refusal(self.ranked[0].pointer) if self.ranked else None
-
-    def reasons(self) -> dict[int, str]:
-        """Why each version that is refused was."""
-        refusals = {choice.pointer.version: self.refusal(choice.pointer) for choice in self.ranked}
-        return {version: error.line for version, error in refusals.items() if error}
-
-    def is_for_other_base(self) -> bool:
-        return isinstance(self.first_refusal(), BaseMismatchError)
+    def refusals(self) -> dict[int, EpaupError]:
+        """By version: the assigned release's first, and the canary's last."""
+        named = [*self.ranked, self.canary] if self.canary else self.ranked
+        found = {choice.pointer.version: self.refusal(choice.pointer) for choice in named}
+        return {version: error for version, error in found.items() if error}
 
     def refuse(self, pointer: Pointer, error: EpaupError) -> None:
-        self._refusals[pointer.record] = error
+        self._refusals[pointer.record] = error.with_traceback(None)
 
     def note_failure(self, pointer: Pointer) -> None:
         self._failed.add(pointer.record)
+        if all(choice.pointer.record in self._failed for choice in self.open):
+            self._failed.clear()
 
     def forgive(self) -> None:
         self._refusals.clear()
-
-
-class HeldVersion:
-    """The one version that `--follow NAME@V` asks for, which only the history may still name."""
-
-    def __init__(self, services: Services, name: str, version: int) -> None:
-        self.version = version
-        self.is_asking = False
-        self._services = services
-        self._name = name
-        self._found: Choice | None = None
-        self._error: EpaupError | None = None
-
-    def known(self, keyring: TrustedKeyring, head: TrustedHead) -> Choice | None:
-        """The version, if it can be found without asking the transmitter."""
-        if head.stable is None:
-            self._found = None
-            return None
-        if self._found is None or not keyring.allows(self._found.head.keyid, self._name):
-            self._found = self._in_head(head) or self._in_ledger(keyring)
-        return self._found
-
-    def ask(self, keyring: TrustedKeyring, head: TrustedHead) -> None:
-        """Start to look it up. Raises what the last look-up met."""
-        error, self._error = self._error, None
-        if error:
-            raise error
-        if self.version > head.body.sequence:
-            raise NotFoundError(
-                f"{self._name!r} has no version {self.version} yet", "publish it, or mend --follow"
-            )
-        if not self.is_asking:
-            self.is_asking = True
-            self._services.later_downloads.submit(lambda: self._look_up(keyring))
-
-    def _in_head(self, head: TrustedHead) -> Choice | None:
-        pointer = head.vouches_for(self.version)
-        return Choice(head, pointer) if pointer else None
-
-    def _in_ledger(self, keyring: TrustedKeyring) -> Choice | None:
-        live = self._services.store.ledger(self._name).live
-        if live.release.version != self.version:
-            return None
-        try:
-            return Choice(verify_head(keyring, self._name, live.head), live.release)
-        except TrustError:
-            return None
-
-    def _look_up(self, keyring: TrustedKeyring) -> None:
-        try:
-            history = self._services.origin.history(self._name, 1, self.version)
-            self._found = Choice(*find_version(keyring, history, self._name, self.version))
-        except Exception as error:
-            self._error = explain(error)
-        self.is_asking = False
-        self._services.wake(self._name)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from epaup.errors import EpaupError, explain
+from epaup.system.threads import join_threads, start_thread
 from epaup_rx.engines.protocol import Engine
 from epaup_rx.slot import Slot, SlotState
 from epaup_rx.slots import Slots
-from epaup_rx.sync.work_queue import join_threads, start_thread
 
 log = logging.getLogger("epaup.receiver")
 
@@ -46,7 +46,7 @@ class Loader:
         jobs = [self._call_and_check]
         if getattr(self._engine, "concurrent", False):
             jobs = [self._check_only, *[self._call_only] * _CONCURRENT_CALLS]
-        self._threads = [start_thread(job, "loader") for job in jobs]
+        self._threads = [start_thread(job, "epaup-loader") for job in jobs]
 
     def stop(self) -> None:
         self._stop.set()

@@ -5,7 +5,6 @@ import logging
 import threading
 
 from epaup.errors import EpaupError
-from epaup.limits import LIMITS
 from epaup.status import phase_name
 from epaup.store import Store
 from epaup.system import disk
@@ -17,6 +16,8 @@ log = logging.getLogger("epaup.receiver")
 
 _PASSING = (pb.PHASE_FETCHING, pb.PHASE_VERIFIED)
 _FAULTS = (pb.PHASE_REFUSED, pb.PHASE_FAILING)
+_BATCH = 2000
+_GOODBYE_SECONDS = 1
 _PASSING_SECONDS = 0.5  # A quick update is over before it is worth saying that it has begun.
 
 
@@ -34,7 +35,8 @@ class Reporter:
         self._reports: dict[str, pb.NameReport] = {}
         # An outcome is sent even if the next update has begun, since someone may be waiting for it.
         self._outcomes: dict[str, pb.NameReport] = {}
-        self._unsent: set[str] = set()
+        self._unsent: dict[str, pb.NameReport] = {}
+        self._undelivered: dict[str, pb.NameReport] = {}
         self._is_urgent = False
         self._is_closed = False
 
@@ -46,21 +48,26 @@ class Reporter:
         """The caller must not change the report afterwards."""
         with self._changed:
             before = self._reports.get(report.name, pb.NameReport())
+            if report == before:
+                return
             self._reports[report.name] = report
-        if report == before:
-            return
         is_new_fault = report.phase != before.phase or report.reason != before.reason
         if report.phase in _FAULTS and is_new_fault:
             log.warning("%s %s: %s", report.name, phase_name(report), report.reason)
         if report.phase not in _PASSING:
-            self._write(report.name)  # First, so that whoever hears of it can borrow it.
+            self._write(report)  # First, so that whoever hears of it can borrow it.
         with self._changed:
             if report.phase in _PASSING:
-                self._unsent.add(report.name)
+                self._unsent[report.name] = report
             else:
-                self._unsent.discard(report.name)
+                self._unsent.pop(report.name, None)
                 self._outcomes[report.name] = report
             self._changed.notify()
+
+    def forget(self, name: str) -> None:
+        """What has been said of it is still sent."""
+        with self._changed:
+            self._reports.pop(name, None)
 
     def set_link(self, fault: str | None) -> None:
         """Note that the link is up, and so tell it everything; or why it is down."""
@@ -75,7 +82,8 @@ class Reporter:
         with self._changed:
             self.link_fault = fault
             if fault is None:
-                self._unsent.update(self._reports)
+                self._unsent |= self._undelivered | self._reports
+                self._undelivered = {}
                 self._is_urgent = True
                 self._changed.notify()
 
@@ -83,14 +91,18 @@ class Reporter:
         while (reports := self._next_reports()) is not None:
             for report in reports:
                 if report.phase in _PASSING:
-                    self._write(report.name)
-            if self.link_fault is None:
-                self._send(reports)
+                    self._write(report)
+            self._send(reports)
 
     def close(self) -> None:
+        """Tell the transmitter that no one should miss this receiver."""
         with self._changed:
             self._is_closed = True
             self._changed.notify()
+        if self.link_fault is None:
+            request = pb.ReportRequest(receiver=self._identity, is_stopping=True)
+            with contextlib.suppress(EpaupError):
+                self._connection.report(request, _GOODBYE_SECONDS)
 
     def _next_reports(self) -> list[pb.NameReport] | None:
         with self._changed:
@@ -101,25 +113,31 @@ class Reporter:
             reports = self._outcomes
             self._outcomes = {}
             self._is_urgent = False
-            later = self._unsent & reports.keys()
-            reports |= {name: self._reports[name] for name in self._unsent - later}
-            self._unsent = later
-            return list(reports.values())
+            unsent = self._unsent
+            self._unsent = {name: unsent[name] for name in unsent.keys() & reports.keys()}
+            return list((unsent | reports).values())
 
     def _must_go_on(self) -> bool:
         return bool(self._outcomes) or self._is_urgent or self._is_closed
 
-    def _write(self, name: str) -> None:
+    def _write(self, report: pb.NameReport) -> None:
         # On a full disk the transmitter must still hear of it.
         with self._writing, contextlib.suppress(OSError):
-            data = self._reports[name].SerializeToString()
-            disk.write_file(self._store.state(name) / "report", data, mode=0o644, durable=False)
+            is_latest = self._reports.get(report.name) is report
+            if is_latest and report.phase != pb.PHASE_ON_REQUEST:
+                path = self._store.state(report.name) / "report"
+                disk.write_file(path, report.SerializeToString(), mode=0o644, durable=False)
 
     def _send(self, reports: list[pb.NameReport]) -> None:
-        batches = [reports[at : at + LIMITS.names] for at in range(0, len(reports), LIMITS.names)]
+        batches = [reports[at : at + _BATCH] for at in range(0, len(reports), _BATCH)]
         if self.newer_keyring and not batches:
             batches = [[]]
         for batch in batches:
+            by_name = {report.name: report for report in batch}
+            with self._changed:
+                if self.link_fault:
+                    self._undelivered |= by_name
+                    continue
             request = pb.ReportRequest(
                 receiver=self._identity, reports=batch, keyring=self.newer_keyring
             )
@@ -127,4 +145,5 @@ class Reporter:
                 self._connection.report(request)
             except (EpaupError, MemoryError):
                 with self._changed:
-                    self._unsent.update(report.name for report in batch)
+                    for name in by_name.keys() - self._outcomes.keys():
+                        self._unsent.setdefault(name, by_name[name])

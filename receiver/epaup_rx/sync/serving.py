@@ -1,222 +1,278 @@
 """What one name serves now, kept the same in the lease table, `current` and the ledger."""
 
+import asyncio
 import contextlib
+import functools
 import logging
+import math
+from collections.abc import Callable, Iterable
 
-from epaup.errors import EpaupError, RefusedError, TrustError, UnavailableError
+from epaup.errors import EpaupError
 from epaup.fetch.fetcher import Fetcher
-from epaup.trust.rules import TrustedHead, TrustedKeyring, verify_head
-from epaup_proto.v1 import transmitter_pb2 as pb
+from epaup.formats.messages import parse
+from epaup.formats.release import Release
+from epaup.store import with_head, with_live
+from epaup.trust.rules import TrustedHead, claimed_sequence, signer, verify_head
 from epaup_proto.v1.release_pb2 import Pointer
+from epaup_proto.v1.trust_pb2 import Head, Ledger, Run
 from epaup_rx.engines.protocol import StoredRelease
-from epaup_rx.slot import Slot, SlotState
-from epaup_rx.sync.choices import Choice, Choices
-from epaup_rx.sync.delivery import Delivery, new_slot
-from epaup_rx.sync.desired import Services
+from epaup_rx.slot import Choice, Slot
+from epaup_rx.sync.choices import Choices, Judgement
+from epaup_rx.sync.shared import Shared, run_on
 
 log = logging.getLogger("epaup.receiver")
 
 
 class Serving:
-    """Only the name's updater calls it, but for `notice_damage`."""
-
-    def __init__(self, services: Services, name: str) -> None:
-        self.is_announcing = False
-        """The user's callbacks are being told of a change."""
-        self.is_suspect = False
-        """Something on disk has been touched."""
-        self._services = services
-        self._store = services.store
-        self._slots = services.slots
+    def __init__(self, shared: Shared, name: str, held_at: int | None) -> None:
+        self.ledger = shared.store.ledger(name)
+        """As it should be. The disk may be behind, or full."""
+        self.has_leftovers = True
+        """Whether there may be something on disk that nothing uses."""
+        self.must_erase = False
+        """Whether some of that is forbidden, and so must not wait for a download to end."""
+        self.announcing: asyncio.Future[None] | None = None
+        """Set while the user's callbacks are being told of a change."""
+        self._shared = shared
+        self._store = shared.store
+        self._slots = shared.slots
         self._name = name
-        self._live: Choice | None = None
-        self._linked: Choice | None = None
-        self._in_ledger: Choice | None = None
-        self._announced: StoredRelease | None = None
-        self._has_run = False
+        self._held_at = held_at
+        self._saved: Ledger | None = self.ledger
+        self._saving = asyncio.Lock()
+        self._kept: set[str] = set()
+        self._has_looked = False
+        self._announced: Slot | None = None
+
+    @property
+    def current(self) -> Slot | None:
+        return self._slots.current(self._name)
 
     @property
     def version(self) -> int:
         """Zero if nothing is serving."""
-        slot = self._slot
-        return slot.release.version if slot else 0
+        return self.current.release.version if self.current else 0
 
     @property
-    def can_answer(self) -> bool:
-        slot = self._slot
-        return slot is not None and not slot.must_load
-
-    @property
-    def load_failure(self) -> EpaupError | None:
-        """Why the engine lacks the live version, which it should have."""
-        slot = self._slot
-        return slot.failure if slot and slot.must_load else None
-
-    def serves(self, pointer: Pointer) -> bool:
-        slot = self._slot
-        return slot is not None and slot.pointer == pointer
-
     def has_run(self) -> bool:
-        if not self._has_run:
-            self._has_run = self._store.ledger(self._name).live.HasField("release")
-        return self._has_run
+        return self.current is not None or self.ledger.live.HasField("release")
 
-    def notice_damage(self) -> bool:
-        """From any thread: whether something on disk has been touched. The next step mends it."""
-        slots = self._slots.usable(self._name)
-        if not all(self._store.is_untouched(self._name, slot.release.digest) for slot in slots):
-            self.is_suspect = True
-        linked = self._linked
-        if linked and not self._store.has_state(self._name, linked.pointer):
-            self.is_suspect = True
-        return self.is_suspect
+    @property
+    def is_linked(self) -> bool:
+        return self.current is not None and self.current.pointer == self.ledger.live.release
 
-    def withdraw_if_refused(self, choices: Choices) -> None:
-        """An engine that has restarted may no longer take the live version."""
-        slot = self._slot
-        if slot and isinstance(slot.failure, RefusedError):
-            choices.refuse(slot.pointer, slot.failure)
-            self._slots.withdraw([slot])
+    @property
+    def is_stored(self) -> bool:
+        return self._saved is None or bool(self._saved.floors)
 
-    def withdraw_damaged(self) -> None:
-        """Hash what has been touched, and have the link and the ledger written again."""
-        self.is_suspect = False
-        self._linked = None
-        self._in_ledger = None
-        damaged = [slot for slot in self._slots.usable(self._name) if not self._is_intact(slot)]
-        self._slots.withdraw(damaged, damaged=True)
+    @property
+    def may_restore(self) -> bool:
+        """Whether the ledger names a release that has yet to be looked for."""
+        runs = (self.ledger.live, self.ledger.previous)
+        return not self._has_looked and any(run.HasField("release") for run in runs)
 
-    def restore(self, keyring: TrustedKeyring, choices: Choices, held_at: int | None) -> None:
-        """If nothing is serving, after a start or damage on disk, serve the last good version."""
-        if self._slot:
-            return
-        ledger = self._store.ledger(self._name)
-        runs = [ledger.live]
-        # A previous version with a higher number was rolled back, and is not good.
-        if ledger.previous.release.version < ledger.live.release.version:
-            runs.append(ledger.previous)
+    def held_version(self, judgement: Judgement) -> list[Choice]:
+        """The version that `--follow NAME@V` asks for, if it can be found with no transmitter."""
+        head, live = judgement.accepted, self.ledger.live
+        if head and self._held_at and (pointer := head.vouches_for(self._held_at)):
+            return [Choice(head, pointer)]
+        if head and live.release.version == self._held_at:
+            return list(filter(None, [judgement.vouch(_choice_of(live), by_number=True)]))
+        return []
+
+    def obey(self, judgement: Judgement, best: Choice | None) -> None:
+        """Stop whatever the head or the keyring no longer allows, and go back to `best` if that
+        is at hand. It waits for nothing, and needs no room on the disk.
+        """
+        head = judgement.binding
+        if head and head.envelope not in self.ledger.floors:
+            # What was refused or half fetched before a deletion is in no list.
+            earlier = max(map(claimed_sequence, self.ledger.floors), default=math.inf)
+            self.must_erase |= earlier < head.body.deleted_at
+            self.ledger = with_head(self.ledger, head)
+        is_at_hand = best and self._store.is_untouched(self._name, best.pointer.release)
+        is_held = self._held_at is not None
+        forbidden = self._slots.obey(
+            self._name, judgement, is_held, best.pointer if best and is_at_hand else None
+        )
+        runs = {}
+        for role, run in (("live", self.ledger.live), ("previous", self.ledger.previous)):
+            if not run.HasField("release"):
+                continue
+            allowed = judgement.vouch(_choice_of(run), by_number=is_held)
+            if allowed:
+                runs[role] = Run(head=allowed.head.envelope, release=run.release)
+            else:
+                forbidden.append(run.release)
+        self.ledger = Ledger(floors=self.ledger.floors, **runs)
+        for pointer in forbidden:
+            # Without its record, a restart cannot bring it back, whatever the ledger says.
+            (self._store.state(self._name) / pointer.record).unlink(missing_ok=True)
+        if forbidden or self.must_erase:
+            self.has_leftovers = self.must_erase = True
+
+    async def restore(self, choices: Choices) -> None:
+        """If nothing is serving, as after a start or damage on disk, serve the last good version."""
+        runs = [self.ledger.live]
+        # Once the newest head's key is revoked, no older version returns unbidden.
+        if self.ledger.live.HasField("release") or choices.head:
+            runs.append(self.ledger.previous)
         for run in runs:
-            try:
-                choice = Choice(verify_head(keyring, self._name, run.head), run.release)
-                if choices.refusal(run.release) or held_at not in (None, run.release.version):
-                    continue
-                release = self._store.release(self._name, run.release)
-            except (TrustError, RefusedError):
-                return
-            if release and self._store.is_intact(release):
-                slot = self._slots.propose(new_slot(self._store, release, choice))
+            is_wanted = self._held_at in (None, run.release.version) and run.HasField("release")
+            if self.current or not is_wanted or choices.refusal(run.release):
+                continue
+            release = await self.find_on_disk(run.release)
+            if release and run in (self.ledger.live, self.ledger.previous):
+                assert self._shared.keyring
+                head = verify_head(self._shared.keyring, self._name, run.head)
+                slot = self._slots.propose(self.new_slot(release, Choice(head, run.release)))
+                slot.is_flushed = True
                 self._slots.load_if_there_is_room(slot)
-                self._switch(slot, choice)
-                return
+                self._slots.switch(slot)
+        self._has_looked = True
 
-    def switch(self, delivery: Delivery) -> None:
-        assert delivery.slot
-        self._switch(delivery.slot, delivery.choice)
+    async def find_on_disk(self, pointer: Pointer) -> Release | None:
+        release = self._store.release(self._name, pointer)
+        if release is None:
+            return None
+        is_intact = await run_on(self._shared.disk, self._store.is_intact, release)
+        return release if is_intact else None
 
-    def keep(self, choice: Choice) -> None:
-        """A newer head names what is serving."""
-        slot = self._slot
-        if slot:
-            self._slots.set_signer(slot, choice.head.keyid)
-            self._live = choice
+    def new_slot(self, release: Release, choice: Choice) -> Slot:
+        stored = StoredRelease(
+            release.name,
+            release.version,
+            release.digest,
+            release.manifest.base,
+            self._store.folder(release.name, release.digest),
+            self._store.derived(release.name, release.digest),
+            dict(sorted(release.record.labels.items())),
+        )
+        return Slot(stored, release.pointer, choice.head)
 
-    def retire(self, head: TrustedHead) -> None:
-        # Before anything is written, since a full disk must not keep it serving.
-        self._slots.withdraw_all(self._name)
-        self.point_current(None)
-        self._store.set_retired(head)
-        self._in_ledger = None
-        self._has_run = False
-
-    def point_current(self, delivery: Delivery | None) -> None:
+    def link(self) -> None:
         """Point `current` at the live release, once that would last through a power cut."""
-        live = self._live
-        if live is None or self._slot is None:
-            self._linked = None
+        slot = self.current
+        if slot and slot.is_flushed:
+            self._store.point(self._name, slot.release.digest)
+            self.ledger = with_live(self.ledger, slot.head, slot.pointer)
+        elif self._is_gone or self._store.current(self._name) != self.ledger.live.release.release:
             self._store.point(self._name, None)
-            return
-        if live == self._linked or self._is_flushing(delivery):
-            return
-        is_flushed = delivery and delivery.choice.pointer == live.pointer and delivery.is_flushed
-        if not is_flushed and not self._is_in_ledger(live.pointer):
-            self._store.flush(self._name, live.pointer)
-        self._store.point(self._name, live.pointer.release)
-        self._linked = live
+
+    def flush(self) -> None:
+        """It blocks."""
+        slot = self.current
+        if slot and not slot.is_flushed:
+            self._store.flush(self._name, slot.pointer)
+            slot.is_flushed = True
+
+    async def save(self) -> None:
+        async with self._saving:
+            ledger = self.ledger
+            if ledger != self._saved:
+                await run_on(self._shared.disk, self._store.write_ledger, self._name, ledger)
+                self._saved = ledger
 
     def finish(self) -> None:
         """As the receiver stops: leave on disk what it was serving."""
-        if self._live:
-            with contextlib.suppress(OSError):
-                self.point_current(None)
-                self.write_ledger()
+        with contextlib.suppress(OSError):
+            self.flush()
+            self.link()
+            if self.ledger != self._saved and self.has_run:
+                self._store.write_ledger(self._name, self.ledger)
 
-    def write_ledger(self) -> None:
-        if self._linked and self._linked != self._in_ledger:
-            self._store.set_live(self._linked.head, self._linked.pointer)
-            self._in_ledger = self._linked
+    async def collect(self, also_keep: Iterable[Pointer], *, is_fetching: bool) -> None:
+        """Delete what is no longer used, but for what another process still holds."""
+        runs = (self.ledger.live.release, self.ledger.previous.release)
+        keep = [*self._slots.needed(self._name), *runs, *also_keep]
+        if self._announced:
+            keep.append(self._announced.pointer)
+        kept = {pointer.record for pointer in keep}
+        if self.has_leftovers or self._kept - kept:
+            self.has_leftovers, self.must_erase = True, False
+            work = functools.partial(self._store.keep_only, keep_staging=is_fetching)
+            self.has_leftovers = not await run_on(self._shared.disk, work, self._name, keep)
+        self._kept = kept
 
-    def announce(self, delivery: Delivery | None) -> None:
-        """Tell the user's callbacks of a change, on a thread that nothing urgent needs."""
-        slot = self._slot
-        release = slot.release if slot else None
-        if release == self._announced or self.is_announcing or self._is_flushing(delivery):
+    def forget_runs(self) -> None:
+        """So that its files can go."""
+        self.ledger = Ledger(floors=self.ledger.floors)
+        self.has_leftovers = True
+
+    async def leave_no_trace(self) -> None:
+        """For an evicted name. Its ledger stays only if an older head could do harm."""
+        heads = [parse(Head, floor.payload) for floor in self.ledger.floors]
+        if not any(head.withdrawn or head.deleted_at or head.retired_at for head in heads):
+            async with self._saving:
+                await run_on(self._shared.disk, self._store.forget, self._name)
+                self._saved = self.ledger
+
+    def is_touched(self) -> bool:
+        """From any thread: whether something on disk is not as it was left."""
+        slots = self._slots.usable(self._name)
+        if not all(self._store.is_untouched(self._name, slot.release.digest) for slot in slots):
+            return True
+        saved = self._saved or Ledger()
+        is_linked = self.current is not None and self.current.pointer == saved.live.release
+        return is_linked and not self._store.has_state(self._name, saved.live.release)
+
+    async def mend(self) -> None:
+        """Hash what has been touched, and have the ledger written again."""
+        self._saved = None
+        for slot in self._slots.usable(self._name):
+            if not await run_on(self._shared.network, self._is_intact, slot):
+                log.warning("%s is damaged on disk, and will be fetched again", slot.release.label)
+                self._slots.withdraw([slot], damaged=True)
+                if self._store.current(self._name) == slot.release.digest:
+                    self._store.point(self._name, None)
+
+    def announce(self, then: Callable[[], None]) -> None:
+        """Tell the user's callbacks of a change, once `current` shows it."""
+        announced, slot = self._shared.announced, self.current
+        if self.announcing or announced.get(self._name, 0) == self.version:
             return
-        self._announced = release
-        if self._services.callbacks:
-            self.is_announcing = True
-            self._services.announcements.submit(self._call_back)
-
-    def describe(self, report: pb.NameReport) -> None:
-        slot = self._slot
+        if not (self.is_linked or self._is_gone):
+            return
+        announced[self._name] = self.version
         if slot is None:
-            return
-        report.live.CopyFrom(slot.pointer)
-        loaded = slot.loaded
-        if loaded and slot.state in (SlotState.LOADED, SlotState.DRAINING):
-            report.detail = loaded.detail
-            report.engine_name = loaded.engine_name
-        elif self._services.engine:
-            report.detail = "on disk, loaded on demand"
+            del announced[self._name]
+
+        def end(_: object) -> None:
+            self.announcing = self._announced = None
+            then()
+
+        if self._shared.callbacks:
+            self._announced = slot
+            job = self._shared.announcers.submit(self._call_back, slot.release if slot else None)
+            self.announcing = asyncio.wrap_future(job)
+            self.announcing.add_done_callback(end)
 
     @property
-    def _slot(self) -> Slot | None:
-        return self._slots.current(self._name)
-
-    def _switch(self, slot: Slot, choice: Choice) -> None:
-        self._slots.set_signer(slot, choice.head.keyid)
-        if not self._slots.switch(slot):
-            raise UnavailableError(f"{slot.release.label} was withdrawn as it was about to go live")
-        self._live = choice
-        self._has_run = True
-
-    def _is_flushing(self, delivery: Delivery | None) -> bool:
-        return bool(delivery and delivery.is_downloading and self.serves(delivery.choice.pointer))
-
-    def _is_in_ledger(self, pointer: Pointer) -> bool:
-        ledger = self._store.ledger(self._name)
-        return pointer in (ledger.live.release, ledger.previous.release)
+    def _is_gone(self) -> bool:
+        """What is on disk and has yet to be restored has not gone."""
+        return self.current is None and (self._has_looked or not self.has_run)
 
     def _is_intact(self, slot: Slot) -> bool:
         release = self._store.release(self._name, slot.pointer)
-        if release and self._store.is_intact(release):
-            return True
-        if release is None and self._store.is_untouched(self._name, slot.release.digest):
-            self._services.later_downloads.submit(lambda: self._fetch_record(slot.pointer))
-            return True
-        log.warning("%s is damaged on disk, and will be fetched again", slot.release.label)
-        return False
-
-    def _fetch_record(self, pointer: Pointer) -> None:
-        """Without it, a release could not be served after a restart. The next check tries again."""
+        if release:
+            return self._store.is_intact(release)
+        if not self._store.is_untouched(self._name, slot.release.digest):
+            return False
+        # Without its record, it could not be served after a restart. The next check tries again.
         with contextlib.suppress(EpaupError, OSError):
-            fetcher = Fetcher(self._services.origin, self._store, self._name)
-            self._store.remember(fetcher.read_record(pointer))
+            fetcher = Fetcher(self._shared.origin, self._store, self._name)
+            self._store.remember(fetcher.read_record(slot.pointer))
+        return True
 
-    def _call_back(self) -> None:
-        for callback in list(self._services.callbacks):
+    def _call_back(self, release: StoredRelease | None) -> None:
+        for callback in list(self._shared.callbacks):
             try:
-                callback(self._name, self._announced)
+                callback(self._name, release)
             except Exception:
                 log.exception("a callback for %s failed", self._name)
-        self.is_announcing = False
-        self._services.wake(self._name)
+
+
+def _choice_of(run: Run) -> Choice:
+    """Unverified: only to see whether it is still allowed."""
+    head = TrustedHead(parse(Head, run.head.payload), run.head, signer(run.head))
+    return Choice(head, run.release)

@@ -1,387 +1,422 @@
-"""Bringing one name to what its head says.
+"""Bringing one name to what its newest head says.
 
-Each `step` judges the head on offer, makes sure that the last good version is serving, and
-chooses a release: the assigned one, or else the fallback. A `Delivery` takes that through
-download, load and switch. The step then links `current`, reports, writes the ledger, and deletes
-what nothing uses. A delivery that has begun is finished before a newer version is aimed at, or on
-a thin link none would ever go live. A rollback, a retirement or a revocation overtakes it at once.
-
-One thread at a time steps a name, so there is no lock here. A step never waits for the network,
-the engine or a callback. Those have threads of their own, which wake the name when they are done,
-so what needs no bytes never queues behind what does.
+`wake` does at once all that needs no bytes: it judges the head, and stops what that withdraws.
+The rest is one coroutine, `_bring_up_to_date`, which exists only while the name has work. A
+delivery that has begun is finished before a newer version is aimed at, or on a thin link none
+would ever go live. A head that withdraws it cancels it.
 """
 
+import asyncio
+import contextlib
+import functools
 import logging
 import math
 import time
+from collections.abc import Callable, Coroutine
 
 from epaup.errors import EpaupError, NotFoundError, RefusedError, TrustError, explain
-from epaup.limits import LIMITS
+from epaup.fetch.fetcher import Fetcher
+from epaup.formats.release import Release
 from epaup.system.progress import format_bytes
 from epaup.system.retry import backoff
 from epaup.transport.connection import LinkError
-from epaup.trust.rules import TrustedHead, TrustedKeyring
-from epaup_proto.v1 import transmitter_pb2 as pb
-from epaup_rx.slot import Outlook
-from epaup_rx.sync.choices import Choice, Choices, HeldVersion
-from epaup_rx.sync.delivery import Delivery
-from epaup_rx.sync.desired import DesiredState, Link, Services
-from epaup_rx.sync.heads import Heads
+from epaup_proto.v1.trust_pb2 import Envelope
+from epaup_rx.engines.protocol import BaseChecker
+from epaup_rx.slot import Choice
+from epaup_rx.sync.choices import Choices, Judgement
 from epaup_rx.sync.serving import Serving
+from epaup_rx.sync.shared import Link, Need, Shared, run_on
+from epaup_rx.sync.space import NoRoomError, Space
+from epaup_rx.sync.standing import Standing
 
 log = logging.getLogger("epaup.receiver")
 
 _RETRY_SECONDS = 5
 _SLOW_RETRY_SECONDS = 60
-_UNREADY_SECONDS = 60
-"""How long a name that fails by a fault of its own keeps a new receiver from being ready."""
+_BORROWED_SECONDS = 2
 
 
 class Updater:
-    def __init__(self, services: Services, name: str, held_at: int | None = None) -> None:
+    """Only the event loop's thread calls it."""
+
+    def __init__(
+        self,
+        shared: Shared,
+        space: Space,
+        name: str,
+        held_at: int | None,
+        on_progress: Callable[["Updater"], None],
+    ) -> None:
         self.name = name
+        self.offered: Envelope | None = None
+        """The head, unchecked, as the transmitter last gave it."""
         self.record_at_hand = b""
-        """The unverified record that came with the newest head. The follower sets it."""
-        self.fetched_bytes = 0
-        """Since the receiver started."""
-        self.serving = Serving(services, name)
-        self._services = services
-        self._heads = Heads(services.store, name)
-        self._held = None if held_at is None else HeldVersion(services, name, held_at)
-        self._choices = Choices(None, [])
-        self._delivery: Delivery | None = None
-        self._abandoned: Delivery | None = None
-        self._head_bytes = 0
-        self._damaged_records: list[str] = []
-        self._failure: EpaupError | None = None
-        self._did_download_fail = False
-        self._failures = 0
+        """The unverified record that came with it."""
+        self.serving = Serving(shared, name, held_at)
+        self.standing = Standing(shared, self.serving, name, held_at)
+        self._shared = shared
+        self._slots = shared.slots
+        self._space = space
+        self._held_at = held_at
+        self._on_progress = on_progress
+        self._judgement: Judgement | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._side_tasks: dict[object, asyncio.Task[None]] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self._turn = asyncio.Lock()  # At the name's files.
+        self._woken = asyncio.Event()
+        self._is_due = False
+        self._is_suspect = False
+        self._is_in_line = False
         self._retry_at = -math.inf
-        self._failing_since: float | None = None
-        self._step_began = -math.inf
-        self._connections = 0
-        self._engine_restarts = 0
 
-    def step(self, desired: DesiredState) -> float:
-        """Do what can be done now. Gives the seconds after which to step again, even if not woken."""
-        if desired.keyring is None:
-            is_offline = desired.link is Link.DOWN
-            self._services.slots.set_outlook(self.name, Outlook(), settled=is_offline)
-            return math.inf
-        self._step_began = time.monotonic()
-        self._notice_recoveries(desired)
-        try:
-            self._heads.judge(desired.keyring, desired.heads.get(self.name))
-            self._take_up_newest(desired.keyring)
-            self._serve(desired.keyring)
-        except Exception as error:
-            self._fail(error, desired)
-        self._tell(desired)
-        return min(self._tidy(), self._seconds_to_next_step())
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._task or self._side_tasks or self.serving.announcing)
 
-    def stop(self) -> None:
-        """After the last step."""
-        self._abandon()
-
-    def _notice_recoveries(self, desired: DesiredState) -> None:
-        is_engine_back = desired.engine_restarts != self._engine_restarts
-        if is_engine_back:
-            self._choices.forgive()  # It may have been restarted with other settings.
-        if is_engine_back or desired.connections != self._connections:
-            self._retry_at = -math.inf
-        self._connections = desired.connections
-        self._engine_restarts = desired.engine_restarts
-
-    def _take_up_newest(self, keyring: TrustedKeyring) -> None:
-        newest = self._heads.newest
-        if newest is self._choices.head or self._must_finish_first(keyring, newest):
+    def wake(self, need: Need = Need.NONE) -> None:
+        if self._shared.is_stopping:
             return
-        if newest and not self._held:
-            self._choices = Choices.of(newest, self._services.receiver_id)
-        else:
-            self._choices = Choices(newest, [])
+        self.standing.raise_need(need)
+        if self._shared.keyring:
+            try:
+                self._obey_newest_head()
+            except Exception as error:
+                self._fail(error)
+            if self._is_in_line and self._slots.is_requested(self.name):
+                self._interrupt()  # A request does not queue behind other names' downloads.
+            self._is_due = True
+            self._woken.set()
+            self._task = self._task or asyncio.create_task(self._run())
+        self._tell()
+
+    def try_again(self, *, forgive: bool = False) -> None:
+        """The transmitter or the engine is back. That may have been restarted with other settings."""
         self._retry_at = -math.inf
-        best = self._best_choice(keyring)
-        if self._delivery and best and self._delivery.choice.pointer == best.pointer:
-            self._delivery.choice = best
+        if forgive:
+            self.standing.choices.forgive()
+        self.wake()
+
+    def mend(self) -> None:
+        """Something on disk has been touched."""
+        self._is_suspect = True
+        if self.standing.aim:
+            self._interrupt()
+        self.wake()
+
+    def evict(self) -> bool:
+        """Start to take the name off the disk, unless it is in use."""
+        if not self._slots.evict(self.name):
+            return False
+        self.serving.forget_runs()
+        self.standing.evict()
+        self.wake()
+        return True
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    # What needs no bytes.
+
+    def _obey_newest_head(self) -> None:
+        keyring, judgement, standing = self._shared.keyring, self._judgement, self.standing
+        assert keyring
+        if not judgement or (judgement.offered, judgement.keyring) != (self.offered, keyring):
+            judgement = Judgement(self.name, keyring, self.offered, self.serving.ledger)
+            self._judgement = standing.judgement = judgement
+            standing.is_behind = True
+        if standing.is_behind and not self._must_finish_first(judgement):
+            self._take_up(judgement)
+        current = self.serving.current
+        for slot in (current, self._slots.canary(self.name)):
+            if slot and isinstance(slot.failure, RefusedError):
+                standing.choices.refuse(slot.pointer, slot.failure)
+                self._slots.withdraw([slot])
+        self.serving.obey(judgement, next(iter(standing.choices.open), None))
+        self.serving.link()
+
+    def _must_finish_first(self, judgement: Judgement) -> bool:
+        aim, head = self.standing.aim, judgement.accepted
+        if aim is None or head is None or self._held_at or not judgement.vouch(aim):
+            return False
+        assigned = head.assigned(self._shared.receiver_id)
+        return bool(assigned and self.serving.version <= aim.pointer.version < assigned.version)
+
+    def _take_up(self, judgement: Judgement) -> None:
+        standing, head = self.standing, judgement.accepted
+        standing.is_behind = False
+        if head and head is not standing.choices.head and not standing.is_quiet:
+            self._on_the_side("save", self._save_head)  # While the download runs.
+        if head is None or self._held_at:
+            standing.choices = Choices(head, self.serving.held_version(judgement))
         else:
-            self._abandon()
-            self._head_bytes = 0
+            standing.choices = Choices.of(head, self._shared.receiver_id, standing.choices)
+        self._retry_at = -math.inf
+        aim = standing.aim
+        standing.aim = next((c for c in standing.choices.wanted if _same(c, aim)), None)
+        if standing.aim is None:
+            standing.fetched_bytes = 0
+            if aim:
+                self._interrupt()
 
-    def _must_finish_first(self, keyring: TrustedKeyring, newest: TrustedHead | None) -> bool:
-        """Whether to finish a delivery first: yes, unless the head rolls back, retires or revokes."""
-        if self._delivery is None or newest is None or self._held:
-            return False
-        choice = self._delivery.choice
-        assigned = newest.assigned(self._services.receiver_id)
-        if assigned is None or not keyring.allows(choice.head.keyid, self.name):
-            return False
-        return self.serving.version <= choice.pointer.version < assigned.version
+    def _interrupt(self) -> None:
+        """The next coroutine waits for its turn until this one has wound up."""
+        if self._task:
+            self._task.cancel()
+            self._task = None
+        self._is_in_line = False
+        self._slots.drop_candidate(self.name)
 
-    def _best_choice(self, keyring: TrustedKeyring) -> Choice | None:
-        if self._held and self._choices.head:
-            held = self._held.known(keyring, self._choices.head)
-            self._choices.ranked = [held] if held else []
-        return next(iter(self._choices.open), None)
+    # The rest.
 
-    def _serve(self, keyring: TrustedKeyring) -> None:
-        head = self._choices.head
-        if head and head.stable is None:
-            self.serving.retire(head)
-            self._heads.save()
-            self._collect()
-            self._recover()
+    async def _run(self) -> None:
+        while self._is_due:
+            self._is_due = False
+            async with self._turn:
+                for step in (self._bring_up_to_date, self._settle):
+                    try:
+                        await step()
+                    except Exception as error:
+                        self._fail(error)
+            if self._judgement and self.standing.is_behind:
+                self.wake()
+        self._task = None
+        self._set_timer()
+        self._tell()
+
+    async def _bring_up_to_date(self) -> None:
+        standing = self.standing
+        if self._is_suspect:
+            await self.serving.mend()
+            self._is_suspect = False
+        if standing.need is Need.NONE:
             return
-        self.serving.withdraw_if_refused(self._choices)
-        if self.serving.is_suspect:
-            self.serving.withdraw_damaged()
-            self._heads.save_again()
-        if not (self._delivery and self._delivery.is_proposed):
-            self.serving.restore(keyring, self._choices, self._held.version if self._held else None)
+        await self.serving.restore(standing.choices)
+        self.serving.link()
+        if self.serving.must_erase:
+            await self._settle()
+        self._tell()
+        if time.monotonic() < self._retry_at:
+            return
+        if standing.choices.must_look_further:
+            await self._look_further()
+        choice = standing.aim = standing.aim or standing.next_choice()
+        if choice is None:
+            standing.recover()
+            return
+        self._is_due = True
         try:
-            self._pursue(keyring)
-            if head and self._choices.leave_nothing and self.serving.version:
-                self.serving.retire(head)
-        finally:
-            self.serving.point_current(self._delivery)
-        self._heads.save()  # Here, so that the disk is flushed while the download runs.
-        if self._is_at_rest():
-            self._recover()
-            if self._services.callbacks:
-                self._collect()  # Before they are told, since the next download may follow at once.
-
-    def _pursue(self, keyring: TrustedKeyring) -> None:
-        """Start a delivery of the best choice, or carry on with the one under way."""
-        best = self._best_choice(keyring)
-        if self._delivery is None and best and self.serving.serves(best.pointer):
-            # A fallback keeps its first signer, so revoking this head's key does not stop it.
-            if best is self._choices.ranked[0]:
-                self.serving.keep(best)
-            return
-        if time.monotonic() < self._retry_at and not (self._delivery and self._delivery.is_moving):
-            return
-        if self._held and self._choices.head and self._is_held_version_unknown():
-            self._held.ask(keyring, self._choices.head)
-        if self._delivery is None:
-            choice = self._choices.next_try(is_serving=bool(self.serving.version))
-            if choice is None:
-                return
-            self._delivery = Delivery(self._services, self.name, choice)
-        delivery = self._delivery
-        try:
-            self._advance(delivery)
+            await self._deliver(choice)
         except (RefusedError, TrustError) as error:
-            self._choices.refuse(delivery.choice.pointer, error.with_traceback(None))
-            self._abandon()
-            self._pursue(keyring)
+            standing.choices.refuse(choice.pointer, error)
+        except NoRoomError:
+            standing.aim = None
+            if not self.evict():
+                standing.raise_need(Need.NOW)
         except Exception as error:
-            if not (delivery.has_asked_for_weights and isinstance(error, LinkError)):
-                self._choices.note_failure(delivery.choice.pointer)
-                self._abandon()
-            is_outdated = self._heads.newest is not self._choices.head
-            if not (is_outdated and isinstance(error, NotFoundError)):  # Collected meanwhile.
+            if isinstance(error, LinkError) and standing.has_asked_for_weights:
+                raise  # The aim stands, and the download resumes.
+            standing.aim = None
+            standing.choices.note_failure(choice.pointer)
+            if not (standing.is_behind and isinstance(error, NotFoundError)):  # Collected since.
                 raise
+        standing.aim = None
 
-    def _advance(self, delivery: Delivery) -> None:
-        """Download, load, switch and link, as far as that goes without waiting."""
-        try:
-            delivery.check()
-        finally:
-            self._count(delivery)
-        if not self.serving.serves(delivery.choice.pointer):
-            if not delivery.find_on_disk():
-                self._download(delivery)
-                return
-            if delivery.choice.pointer.version > self.serving.version:
-                # So that no crash lets an older head back in. A rollback must not need the disk.
-                self._heads.save()
-            if not delivery.load(replacing=self.serving.version):
-                return
-            self.serving.switch(delivery)
-            delivery.stop_waiting_at = math.inf
-        if not delivery.is_downloading:
-            self.serving.point_current(delivery)
-            self._delivery = None
-            label = f"{self.name}@{delivery.choice.pointer.version}"
-            fetched = format_bytes(self._head_bytes)
-            log.info("%s is live: %s in %.2f s", label, fetched, delivery.seconds)
+    async def _deliver(self, choice: Choice) -> None:
+        """Download, load and switch."""
+        serving, slots, began = self.serving, self._slots, time.monotonic()
+        async with contextlib.AsyncExitStack() as stack:
+            release = await serving.find_on_disk(choice.pointer)
+            if release is None:
+                self._tell()
+                if serving.announcing:  # Or a slow callback would miss versions.
+                    await asyncio.shield(serving.announcing)
+                release = await self._download(choice, stack, self.standing.need)
+            if release.version > serving.version:
+                await serving.save()  # So that no crash lets an older head back in.
+            flushing = self._shared.disk.submit(self._shared.store.flush, self.name, choice.pointer)
+            slot = slots.propose(serving.new_slot(release, self.standing.aim or choice))
+            try:
+                if self.standing.need > Need.SPARE or slots.has_room():
+                    slots.load(slot, urgent=bool(serving.version) or slots.is_requested(self.name))
+                    self._tell()
+                while slot.must_load:
+                    if slot.failure:
+                        raise slot.failure
+                    self._woken.clear()
+                    await self._woken.wait()
+            except Exception:
+                slots.drop_candidate(self.name)
+                raise
+            slots.switch(slot, as_canary=_same(self.standing.choices.canary, choice))
+            self._tell()
+            with contextlib.suppress(OSError):  # `_settle` tries again.
+                await asyncio.wrap_future(flushing)
+                slot.is_flushed = True
+                serving.link()
+                self._tell()
+        fetched, seconds = format_bytes(self.standing.fetched_bytes), time.monotonic() - began
+        level = logging.DEBUG if self.standing.is_quiet else logging.INFO
+        log.log(level, "%s is live: %s in %.2f s", slot.release.label, fetched, seconds)
+        self.standing.recover()
 
-    def _download(self, delivery: Delivery) -> None:
-        if self._is_downloading() or self.serving.is_announcing:
-            return
-        delivery.download(self.record_at_hand, has_run=self.serving.has_run())
+    async def _download(
+        self, choice: Choice, room: contextlib.AsyncExitStack, need: Need
+    ) -> Release:
+        """The room that it takes on disk stays reserved in `room`."""
+        shared, standing, engine = self._shared, self.standing, self._shared.engine
+        fetcher = Fetcher(
+            shared.origin,
+            shared.store,
+            self.name,
+            record=self.record_at_hand,
+            embedding=engine.embedding if engine else lambda: None,
+        )
         self.record_at_hand = b""
+        doubts_base = not self.serving.has_run or standing.choices.refusals()
 
-    def _count(self, delivery: Delivery) -> None:
-        """Take over what a download that has ended fetched, and found damaged."""
-        fetcher = delivery.take_ended_fetcher()
-        if fetcher is None:
-            return
-        self.fetched_bytes += fetcher.fetched_bytes
-        self._head_bytes += fetcher.fetched_bytes
-        self._damaged_records = sorted(fetcher.damaged_records)
-        self._did_download_fail = not delivery.is_on_disk
-        if delivery.has_made_progress:
-            self._failures = 0
-            self._failing_since = None
+        def read_record() -> Release:
+            release = fetcher.read_record(choice.pointer)
+            if doubts_base and isinstance(engine, BaseChecker):
+                engine.check_base(release.manifest.base)
+            return release
 
-    def _abandon(self) -> None:
-        if self._delivery:
-            self._delivery.abandon()
-            if self._delivery.is_downloading:
-                self._abandoned = self._delivery
-            self._delivery = None
+        standing.has_asked_for_weights = False
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(standing.count, fetcher)
+            if not self._slots.is_requested(self.name):
+                self._is_in_line = True
+                lanes = shared.later_lanes if self.serving.has_run else shared.first_lanes
+                await stack.enter_async_context(lanes)
+                self._is_in_line = False
+            release = await run_on(shared.network, read_record, stop=fetcher.cancel)
+            await room.enter_async_context(self._space.reserving(release, need))
+            standing.has_asked_for_weights = self.serving.has_leftovers = True
+            return await run_on(shared.network, fetcher.run, choice.pointer, stop=fetcher.cancel)
 
-    def _is_downloading(self) -> bool:
-        if self._abandoned and not self._abandoned.is_downloading:
-            self._abandoned = None
-        return bool(self._abandoned or (self._delivery and self._delivery.is_downloading))
+    async def _look_further(self) -> None:
+        """For a version that the head does not name: one that it is held at, or else one that ran."""
+        choices, judgement, held_at = self.standing.choices, self._judgement, self._held_at
+        assert judgement and choices.head
+        if held_at and held_at > choices.head.body.sequence:
+            problem = f"{self.name!r} has no version {held_at} yet"
+            raise NotFoundError(problem, "publish it, or mend --follow")
+        kept = (
+            await run_on(self._shared.network, self._shared.origin.versions, self.name)
+        ).versions
+        if held_at:
+            choices.add(judgement.signed((v for v in kept if v.version == held_at), by_number=True))
+            if not choices.ranked:
+                raise NotFoundError(
+                    f"{self.name}@{held_at} has been collected or withdrawn, or its key is revoked",
+                    f"see `epaup-tx history {self.name}`, and mend --follow",
+                )
+        else:
+            good = [v for v in kept if v.ran and v.standing and not v.retired]
+            no_older = [v for v in good if v.version >= self.serving.version]
+            choices.add(judgement.signed(no_older, by_number=False))
+        choices.may_have_more = False
 
-    def _is_at_rest(self) -> bool:
-        """Whether the best release that has not been refused is serving, if there is one."""
-        if self._delivery:
-            return False
-        if self._choices.open:
-            return self.serving.serves(self._choices.open[0].pointer)
-        return not self._is_held_version_unknown()
+    async def _settle(self) -> None:
+        """Link `current`, say how things stand, write the ledger, and delete what nothing uses."""
+        serving, standing = self.serving, self.standing
+        if serving.current and not serving.current.is_flushed:
+            await run_on(self._shared.disk, serving.flush)
+        serving.link()
+        self._tell()
+        self._slots.tidy(self.name)
+        try:
+            if serving.has_run or serving.is_stored or not standing.is_quiet:
+                await serving.save()
+        finally:
+            await self._collect()
 
-    def _is_held_version_unknown(self) -> bool:
-        head = self._choices.head
-        return head is not None and head.stable is not None and not self._choices.ranked
+    async def _collect(self) -> None:
+        serving, standing = self.serving, self.standing
+        wanted = not standing.is_evicted and standing.next_choice()
+        is_on_disk = wanted and wanted.pointer.release in self._shared.store.held(self.name)
+        if wanted and standing.failure and not is_on_disk and not serving.must_erase:
+            return  # The next attempt carries on from what is there.
+        # A release that is refused, or has yet to load, is the next delta's source.
+        unserved = [] if standing.is_evicted else standing.choices.ranked
+        if unserved and standing.serves(unserved[0]):
+            unserved = []
+        await serving.collect([choice.pointer for choice in unserved], is_fetching=bool(wanted))
+        if standing.is_evicted and not (serving.has_leftovers or self._slots.needed(self.name)):
+            await serving.leave_no_trace()
+        await self._space.measure(self.name)
 
-    def _fail(self, error: Exception, desired: DesiredState) -> None:
+    async def _fetch_pinned(self, version: int) -> None:
+        """Answer those who ask for a version that has passed."""
+        fault = None
+        try:
+            choice = await self._find_pinned(version)
+            if choice:
+                async with self._turn, contextlib.AsyncExitStack() as room:
+                    release = await self.serving.find_on_disk(choice.pointer)
+                    release = release or await self._download(choice, room, Need.NOW)
+                    assert self._judgement
+                    if allowed := self._judgement.vouch(choice, by_number=True):
+                        self._slots.add_pinned(self.serving.new_slot(release, allowed))
+                    await self._space.measure(self.name)
+                self.wake()
+        except Exception as error:
+            fault = explain(error).with_traceback(None)
+        self._slots.answer(self.name, version, fault)
+
+    async def _find_pinned(self, version: int) -> Choice | None:
+        judgement, shared = self._judgement, self._shared
+        is_out = self._held_at or version in self.standing.choices.refusals()
+        if is_out or shared.link is not Link.UP or not judgement or not judgement.accepted:
+            return None
+        if judgement.forbids(version, by_number=True):
+            return None
+        kept = (await run_on(shared.network, shared.origin.versions, self.name)).versions
+        pinned = [each for each in kept if each.pinned and each.version == version]
+        return next(iter(judgement.signed(pinned, by_number=True)), None)
+
+    async def _save_head(self) -> None:
+        with contextlib.suppress(OSError):  # `_settle` tries again, and says so.
+            await self.serving.save()
+
+    def _on_the_side(self, key: object, work: Callable[[], Coroutine[None, None, None]]) -> None:
+        def end(task: asyncio.Task[None]) -> None:
+            del self._side_tasks[key]
+            self._on_progress(self)
+
+        if key not in self._side_tasks:
+            self._side_tasks[key] = asyncio.create_task(work())
+            self._side_tasks[key].add_done_callback(end)
+
+    def _fail(self, error: Exception) -> None:
         if not isinstance(error, EpaupError | OSError | MemoryError):
             log.error("updating %s failed", self.name, exc_info=error)
-        self._failure = explain(error).with_traceback(None)
-        self._failures += 1
-        # The return of the transmitter or the engine brings a step at once.
-        can_wait = self._damaged_records or desired.engine_fault or desired.link is Link.DOWN
+        standing, shared = self.standing, self._shared
+        standing.fail(explain(error).with_traceback(None))
+        # The return of the transmitter or the engine brings a try at once.
+        can_wait = standing.damaged_records or shared.engine_fault or shared.link is Link.DOWN
         longest = _SLOW_RETRY_SECONDS if can_wait else _RETRY_SECONDS
-        self._retry_at = time.monotonic() + backoff(self._failures + 1, longest)
+        if self._retry_at <= time.monotonic():
+            self._retry_at = time.monotonic() + backoff(standing.failures + 1, longest)
 
-    def _recover(self) -> None:
-        self._failure = None
-        self._did_download_fail = False
-        self._failures = 0
-        self._retry_at = -math.inf
-        self._damaged_records = []
+    def _set_timer(self) -> None:
+        seconds = self._slots.tidy(self.name)
+        if self.standing.failure:
+            seconds = min(seconds, self._retry_at - time.monotonic())
+        elif self.serving.has_leftovers:
+            seconds = min(seconds, _BORROWED_SECONDS)
+        if self._timer:
+            self._timer.cancel()
+        if seconds < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(max(seconds, 0.01), self.wake)
 
-    def _tell(self, desired: DesiredState) -> None:
-        """Tell the requests that wait, the user's callbacks and the transmitter."""
-        report = self._report(desired)
-        head = self._heads.newest
-        outlook = Outlook(report)
-        if head:
-            coming = self._versions_on_their_way()
-            coming.update(pointer.version for pointer in head.pointers)
-            outlook = Outlook(
-                report,
-                newest=LIMITS.sequence if self._held else head.body.sequence,
-                coming=frozenset([self._held.version] if self._held else coming),
-                refusals=self._choices.reasons(),
-                canary=head.body.canary.version,
-            )
-        self._services.slots.set_outlook(self.name, outlook, settled=self._is_settled(desired))
-        self.serving.announce(self._delivery)
-        if report.phase:
-            self._services.reporter.say(report)
+    def _tell(self) -> None:
+        self.serving.announce(then=self.wake)
+        for version in self.standing.tell():
+            self._on_the_side(version, functools.partial(self._fetch_pinned, version))
+        self._on_progress(self)
 
-    def _versions_on_their_way(self) -> set[int]:
-        """A choice that ranks below the one that is serving will not be fetched."""
-        versions = set()
-        for choice in self._choices.open:
-            versions.add(choice.pointer.version)
-            if self.serving.serves(choice.pointer):
-                break
-        return versions
 
-    def _report(self, desired: DesiredState) -> pb.NameReport:
-        head = self._choices.head
-        report = pb.NameReport(
-            name=self.name,
-            sequence=head.body.sequence if head else 0,
-            fetched_bytes=self._head_bytes,
-            damaged_records=self._damaged_records,
-            held_at=self._held.version if self._held else 0,
-        )
-        report.phase, reason = self._phase(desired)
-        report.reason = reason.encode(errors="replace").decode()  # A path may not be UTF-8.
-        if self._heads.distrust:
-            report.sequence = self._heads.offered_sequence
-        if self._heads.ahead and desired.link is Link.UP:
-            report.ahead.CopyFrom(self._heads.ahead)
-        if self._delivery and not self._delivery.is_proposed:
-            report.fetching.CopyFrom(self._delivery.choice.pointer)
-        self.serving.describe(report)
-        return report
-
-    def _phase(self, desired: DesiredState) -> tuple["pb.Phase.ValueType", str]:
-        if self._heads.distrust:
-            return pb.PHASE_REFUSED, self._heads.distrust.line
-        refusal = self._choices.first_refusal()
-        if refusal and (not self._choices.is_for_other_base() or self.serving.has_run()):
-            return pb.PHASE_REFUSED, refusal.line
-        if refusal and not self._choices.open:
-            return pb.PHASE_OTHER_BASE, refusal.line
-        failure = self._failure or self.serving.load_failure  # It stays in view while retried.
-        if failure:
-            return pb.PHASE_FAILING, failure.line
-        if self._choices.head is None:
-            return pb.PHASE_UNSPECIFIED, ""
-        if self._choices.head.stable is None:
-            return pb.PHASE_RETIRED, ""
-        if not self._is_at_rest() and not (self._delivery and self._delivery.is_proposed):
-            return pb.PHASE_FETCHING, ""
-        if desired.engine_fault:
-            return pb.PHASE_FAILING, desired.engine_fault
-        if self._delivery or not self.serving.can_answer:
-            return pb.PHASE_VERIFIED, ""
-        return pb.PHASE_LIVE, ""
-
-    def _is_settled(self, desired: DesiredState) -> bool:
-        """Whether the name need no longer keep a receiver that has just started from being ready."""
-        if desired.link is Link.UNTRIED:
-            return False
-        if not (self._failure or self.serving.load_failure):
-            self._failing_since = None
-            return self._is_at_rest() and (self.serving.can_answer or not self.serving.version)
-        if self.serving.can_answer or not desired.connections:
-            return True
-        # Stay unready for a minute. After that, one name must not keep a whole fleet out of service.
-        is_own_fault = desired.link is Link.UP and not desired.engine_fault and not self._held
-        if self._failing_since is None or not is_own_fault:
-            self._failing_since = time.monotonic()
-        return time.monotonic() >= self._failing_since + _UNREADY_SECONDS
-
-    def _tidy(self) -> float:
-        self.serving.write_ledger()
-        return self._collect()
-
-    def _collect(self) -> float:
-        """Delete what is no longer used. Gives the seconds until more may go."""
-        store, slots = self._services.store, self._services.slots
-        seconds = slots.tidy(self.name)
-        if self._is_downloading() or self.serving.is_announcing:
-            return seconds
-        if self._failure and self._did_download_fail:
-            return seconds  # The next attempt carries on from what is there.
-        if self._delivery and not self._delivery.is_proposed:
-            return seconds
-        keep = slots.needed(self.name)
-        ranked = [choice.pointer for choice in self._choices.ranked]
-        if ranked and not self.serving.serves(ranked[0]):
-            keep += ranked  # For the next attempt, or as the source of the next delta.
-        if not store.collect(self.name, keep):
-            return min(seconds, 2)  # Another process has borrowed one.
-        return seconds
-
-    def _seconds_to_next_step(self) -> float:
-        if self._delivery is None and self._heads.newest is not self._choices.head:
-            return 0
-        times = [math.inf]
-        is_choice_left = self._delivery is None and self._choices.open and not self._is_at_rest()
-        if is_choice_left or self._retry_at > self._step_began:
-            times.append(self._retry_at)
-        if self._delivery:
-            times.append(self._delivery.stop_waiting_at)
-        return max(0, min(times) - time.monotonic())
+def _same(first: Choice | None, second: Choice | None) -> bool:
+    return first is not None and second is not None and first.pointer == second.pointer

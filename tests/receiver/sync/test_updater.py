@@ -14,7 +14,7 @@ from epaup.trust.dsse import new_key
 from epaup_proto.v1.trust_pb2 import ACTION_DELETE, ACTION_ROLLBACK
 from epaup_rx import borrow
 from epaup_rx.beside import local_status, verify_store
-from epaup_rx.sync import follower, updater
+from epaup_rx.sync import follower, serving, standing, updater
 from tests.fleet import eventually
 from tests.receiver.stage import on_disk, versions
 from tests.receiver.stand_in import StandInEngine
@@ -62,20 +62,15 @@ def test_a_replica_that_was_away_joins_its_peers_on_the_fallback(stage, engine):
         assert adapter.version == 2
 
 
-@pytest.mark.parametrize(
-    ("action", "expected"), [("ACTION_PUBLISH", {}), ("ACTION_UNSPECIFIED", {NAME: 1})]
-)
-def test_a_refused_head_with_no_fallback_ends_what_was_retired_meanwhile(
-    stage, engine, action, expected
-):
-    """A head of format 1 has no action, and says nothing by having no fallback."""
+@pytest.mark.parametrize(("retired_at", "expected"), [(2, {}), (0, {NAME: 1})])
+def test_a_refused_head_ends_what_was_retired_meanwhile(stage, engine, retired_at, expected):
     engine.refuses.add(3)
     stage.publish(1)
     receiver = stage.receiver(engine=engine)
     stage.says("live", 1)
-    stage.publish(3, action=action)
+    stage.publish(3, retired_at=retired_at)
     stage.says("refused", expected.get(NAME, 0))
-    assert {name: release.version for name, release in receiver.live().items()} == expected
+    assert versions(receiver) == expected
 
 
 def test_a_fallback_that_is_not_needed_here_has_passed(stage):
@@ -127,7 +122,7 @@ def test_a_name_that_no_one_can_fetch_delays_readiness_but_not_for_ever(stage, m
     receiver = stage.receiver()
     stage.says("failing")
     assert not receiver.ready
-    monkeypatch.setattr(updater, "_UNREADY_SECONDS", 0)
+    monkeypatch.setattr(standing, "_UNREADY_SECONDS", 0)
     eventually(lambda: receiver.ready)
 
 
@@ -402,10 +397,10 @@ def test_an_idle_receiver_takes_no_steps(stage, engine, monkeypatch):
     receiver = stage.receiver(engine=engine)
     eventually(lambda: verify_store(receiver.store))
     steps, checks = [], []
-    step, notice_damage = updater.Updater.step, updater.Serving.notice_damage
-    monkeypatch.setattr(updater.Updater, "step", lambda *args: steps.append(1) or step(*args))
+    wake, is_touched = updater.Updater.wake, serving.Serving.is_touched
+    monkeypatch.setattr(updater.Updater, "wake", lambda *args: steps.append(1) or wake(*args))
     monkeypatch.setattr(
-        updater.Serving, "notice_damage", lambda self: checks.append(1) or notice_damage(self)
+        serving.Serving, "is_touched", lambda self: checks.append(1) or is_touched(self)
     )
     eventually(lambda: len(checks) > 10)
     before = len(steps)

@@ -1,17 +1,16 @@
 """What a user allows to be changed, and the bounds that the result must meet."""
 
 import numbers
-import re
 from dataclasses import dataclass
 
 from epaup.errors import InputError
+from epaup.limits import parse_size
 
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
     **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("float32", "fp32", "f32", "float"), "float32"),
 }
-_SIZE = re.compile(r"(\d{1,15}(?:\.\d*)?|\.\d+) *(?:([kmg])(i?))?b?", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -53,14 +52,7 @@ class Budget:
     def max_bytes(self) -> int | None:
         if not isinstance(self.max_size, str):
             return self.max_size
-        match = _SIZE.fullmatch(self.max_size.strip())
-        if not match:
-            raise InputError(
-                f"--max-size {self.max_size!r} is not a size", "write it as in 500kB, 2MB or 1.5GiB"
-            )
-        number, prefix, binary = match.groups()
-        power = "kmg".index(prefix.lower()) + 1 if prefix else 0
-        return round(float(number) * int((1024 if binary else 1000) ** power))
+        return parse_size("--max-size", self.max_size)
 
     @property
     def quantises(self) -> bool:

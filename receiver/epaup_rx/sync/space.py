@@ -1,0 +1,112 @@
+"""How much of the disk each name takes, and making room for one more release."""
+
+import asyncio
+import contextlib
+import math
+import shutil
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+
+from epaup.errors import UnavailableError
+from epaup.formats.release import Release
+from epaup.system.progress import format_bytes
+from epaup_rx.sync.shared import Link, Need, Shared, run_on
+
+_MARGIN = 0.05
+_MOST_MARGIN_BYTES = 10 << 30
+_NOTES_BYTES = 64 << 10  # Its folders, record, ledger and report.
+_PATIENCE_SECONDS = 30
+_POLL_SECONDS = 0.05
+
+
+class NoRoomError(Exception):
+    """A release that no one waits for would not fit."""
+
+
+class Space:
+    def __init__(
+        self, shared: Shared, limit: int | None, few: int, evict_one: Callable[[str, Need], bool]
+    ) -> None:
+        """Up to `few` names may take the disk's margin too. `evict_one` makes room for a name."""
+        self.sizes: dict[str, int] = {}
+        """Of the names that have anything on disk, the least recently used first."""
+        self.leaving: set[str] = set()
+        self.is_full = False
+        self.is_measured = asyncio.Event()
+        self._shared = shared
+        self._limit = limit
+        self._few = few
+        self._evict_one = evict_one
+        self._total = 0
+        self._reserved: Counter[str] = Counter()
+        self._changed = asyncio.Event()
+
+    async def measure_all(self) -> None:
+        """Without a limit of its own, the disk's free space says enough."""
+        for name in list(self.sizes) if self._limit else []:
+            await self.measure(name)
+        self.is_measured.set()
+
+    async def measure(self, name: str) -> None:
+        size = await run_on(self._shared.disk, self._shared.store.size_of, name)
+        self._total += size - self.sizes.get(name, 0)
+        self.sizes[name] = size
+        if not size:
+            del self.sizes[name]
+        self._changed.set()
+
+    @contextlib.asynccontextmanager
+    async def reserving(self, release: Release, need: Need) -> AsyncIterator[None]:
+        """Room for its files, and as much again for its download or an engine's converted copy."""
+        size = 2 * sum(file.size for file in release.manifest.files) + _NOTES_BYTES
+        await self.is_measured.wait()
+        await self._make_room(release, size, need)
+        self._reserved[release.name] += size
+        try:
+            yield
+        finally:
+            try:
+                await self.measure(release.name)
+            finally:
+                self._reserved -= Counter({release.name: size})
+
+    async def _make_room(self, release: Release, size: int, need: Need) -> None:
+        give_up_at = time.monotonic() + _PATIENCE_SECONDS
+        while (lack := self._lack(size)) > 0:
+            if need is Need.SPARE:
+                self.is_full = True
+                raise NoRoomError
+            leaving = sum(self.sizes.get(name, 0) for name in self.leaving)
+            can_refetch = self._shared.link is Link.UP
+            fits_alone = size + self.sizes.get(release.name, 0) <= (self._limit or math.inf)
+            if (
+                leaving < lack
+                and can_refetch
+                and fits_alone
+                and self._evict_one(release.name, need)
+            ):
+                continue
+            others = len(self.sizes) - (release.name in self.sizes) + len(self._reserved)
+            if need is Need.START and others and not leaving and fits_alone:
+                raise NoRoomError
+            is_busy = leaving or self._reserved or (others and self._limit)
+            if not is_busy or not fits_alone or time.monotonic() > give_up_at:
+                if self._limit is None or self._total + size <= self._limit:
+                    return  # It may fit after all, and the disk will say if not.
+                raise UnavailableError(
+                    f"{release.name}@{release.version} needs {format_bytes(size)} while it is "
+                    f"fetched, and what is in use leaves too little of {format_bytes(self._limit)}",
+                    "raise --disk, or lower --keep-versions",
+                )
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS)
+
+    def _lack(self, size: int) -> float:
+        size += self._reserved.total()
+        usage = shutil.disk_usage(self._shared.store.root)
+        margin = 0.0
+        if self._limit is None and len(self.sizes) > self._few:
+            margin = min(usage.total * _MARGIN, _MOST_MARGIN_BYTES)
+        return max(size + margin - usage.free, self._total + size - (self._limit or math.inf))
