@@ -24,6 +24,9 @@ class ScriptedReceiver:
     def live(self):
         return {"support": self.release}
 
+    def on_request(self, name=None):
+        return {}
+
     def current(self, name):
         return self.live().get(name)
 
@@ -31,7 +34,7 @@ class ScriptedReceiver:
         return b"epaup_up 1\n"
 
     @contextlib.asynccontextmanager
-    async def use_async(self, name, timeout, load_timeout):
+    async def use_async(self, name, timeout, load_timeout, session=None):
         if name not in ("support", "support@3"):
             raise NotFoundError(f"{name} is not live")
         self.events.append("leased")
