@@ -16,7 +16,7 @@ from epaup.system import disk
 from epaup.system.home import given_path
 from epaup.system.progress import Progress, silent
 from epaup.trust.dsse import KEYRING_TYPE, PrivateKey, public_bytes, sign
-from epaup.trust.invite import anchor_of, encode_invite
+from epaup.trust.invite import encode_invite
 from epaup.trust.labels import check_text
 from epaup.trust.rules import TrustedKeyring, accept_keyring
 from epaup_proto.v1.trust_pb2 import Keyring, PublisherKey
@@ -231,9 +231,7 @@ class Admin(Client):
     def _current_keyring(self) -> TrustedKeyring:
         """Checked against this account's own memory, so the root never signs over an old one."""
         with reading(self._database()) as catalog:
-            return self._signer.store().accept_keyring(
-                anchor_of(self._locator.invite()), catalog.keyrings()
-            )
+            return self._signer.accept_keyring(catalog.keyrings())
 
     def _root(self) -> PrivateKey:
         """The root key. A rotation that reached the catalog is finished here."""

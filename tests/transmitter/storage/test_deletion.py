@@ -101,7 +101,8 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", home], check=True)
 
 
-def test_a_full_disk_can_be_rolled_back_and_cleaned_up(small_disk, tmp_path):
+@pytest.mark.parametrize("published_here", [True, False])
+def test_a_full_disk_can_be_rolled_back_and_cleaned_up(small_disk, tmp_path, published_here):
     def fill():
         with contextlib.suppress(OSError), (small_disk / "filler").open("ab", 0) as filler:
             while filler.write(bytes(4096)):
@@ -111,9 +112,14 @@ def test_a_full_disk_can_be_rolled_back_and_cleaned_up(small_disk, tmp_path):
     with Trainer(tmp_path / "a") as trainer:
         for _ in range(6):
             trainer.step(whole=True)
+    enrol(tmp_path)
+    if not published_here:
+        shutil.rmtree(small_disk / "published")
     fill()
     with Trainer(tmp_path / "a") as trainer, Admin() as admin:
         assert trainer.rollback("a").version == 5
+        fill()
+        admin.revoke_key("other", resign=False)
         fill()
         assert admin.gc(keep=2).blobs == 3
         fill()

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from epaup.errors import ConflictError, InputError, NotFoundError
+from epaup.errors import ConflictError, EpaupError, InputError, NotFoundError
 from epaup.formats.release import open_release
 from epaup.names import check_name, split_version
 from epaup.status import NameStatus, ReceiverInfo, describe_head
@@ -16,7 +16,7 @@ from epaup_proto.v1.release_pb2 import Base
 from epaup_proto.v1.transmitter_pb2 import PinRequest
 from epaup_proto.v1.trust_pb2 import Action
 from epaup_tx.heads.next_head import CurrentHead, Target
-from epaup_tx.heads.session import RETRY_SECONDS, Session, Signer
+from epaup_tx.heads.session import RETRY_SECONDS, Session, Signer, unless_full
 from epaup_tx.heads.versions import (
     KeptVersion,
     VersionInfo,
@@ -44,7 +44,7 @@ def move_head(
     head = session.sign(replace(choose(session), reason=reason))
     followers = session.commit(head)
     # If a publish has this account's copy of the releases, it tidies them itself.
-    with contextlib.suppress(ConflictError), signer.session(name, timeout=0):
+    with contextlib.suppress(ConflictError), unless_full(), signer.session(name, timeout=0):
         session.store.collect(name, head.pointers)
     receivers: tuple[ReceiverInfo, ...] = ()
     if wait:
@@ -127,9 +127,10 @@ def _version_before(session: Session, kept: Sequence[KeptVersion]) -> KeptVersio
             f"{session.name!r} has no earlier version to roll back to",
             "name one with --to, or retire it",
         )
-    if stable is None:
-        return earlier[0]
-    return _for_the_same_base(session, stable, earlier) or earlier[0]
+    if stable and earlier[1:]:
+        with contextlib.suppress(EpaupError):  # A record that cannot be read stops no rollback.
+            return _for_the_same_base(session, stable, earlier) or earlier[0]
+    return earlier[0]
 
 
 def _for_the_same_base(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from epaup.errors import ConflictError
@@ -16,9 +16,10 @@ from epaup.system.retry import Reconnection, retry
 from epaup.transport.connection import Connection, LinkError
 from epaup.trust.dsse import PrivateKey
 from epaup.trust.invite import anchor_of
-from epaup.trust.rules import TrustedHead, TrustedKeyring
+from epaup.trust.rules import TrustedHead, TrustedKeyring, accept_keyring, newer_of
 from epaup_proto.v1.release_pb2 import Recipe
-from epaup_proto.v1.transmitter_pb2 import CommitRequest, State
+from epaup_proto.v1.transmitter_pb2 import CommitRequest
+from epaup_proto.v1.trust_pb2 import Envelope
 from epaup_tx.fleet.key_files import load_key
 from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.heads.next_head import CurrentHead, Target, current_head
@@ -54,9 +55,20 @@ class Signer:
         root = self.locator.home / "published" / self.locator.invite().fleet[:16]
         # One object, since it remembers which folders it has hashed.
         if self._store is None or self._store.root != root:
-            make_home(self.locator.home)
-            self._store = share(Store(root).create(), self.locator.home)
+            with unless_full():
+                make_home(self.locator.home)
+                self._store = share(Store(root).create(), self.locator.home)
+                return self._store
+            return Store(root)
         return self._store
+
+    def accept_keyring(self, offered: Sequence[Envelope]) -> TrustedKeyring:
+        """Check it against this account's memory, and remember it."""
+        anchor = anchor_of(self.locator.invite())
+        store = self.store()
+        with unless_full():
+            return store.create().accept_keyring(anchor, offered)
+        return accept_keyring(newer_of(store.keyring(), anchor), offered)
 
     @contextlib.contextmanager
     def session(self, name: str, timeout: float = 60) -> Iterator["Session"]:
@@ -102,7 +114,7 @@ class Session:
     def versions(self) -> tuple[TrustedKeyring, list[KeptVersion]]:
         """Those that the transmitter keeps, newest first, and the keyring that they verify by."""
         listed = retry(lambda: self.locator.origin().versions(self.name), self._patience())
-        keyring = self._accept_keyring(listed.state)
+        keyring = self._signer.accept_keyring(listed.state.keyrings)
         return keyring, trusted_versions(keyring, self.name, listed.versions)
 
     def check_may_sign(self) -> None:
@@ -129,33 +141,35 @@ class Session:
             verify=verify,
         )
         followers = retry(lambda: self.locator.origin().commit(request), RETRY_SECONDS)
-        self._remember(head)
-        return followers
-
-    def _remember(self, head: TrustedHead) -> None:
-        """A full disk must not stop a rollback or a deletion. The next session tries again."""
-        try:
+        with unless_full():
             self.store.save_head(head)
-        except OSError as error:
-            if error.errno not in disk.FULL:
-                raise
+        return followers
 
     def _patience(self) -> float:
         """An address that has never answered is more likely wrong than restarting."""
         never_answered = self.locator.given and not (self.store.root / "keyring").exists()
         return 0 if never_answered else RETRY_SECONDS
 
-    def _accept_keyring(self, state: State) -> TrustedKeyring:
-        return self.store.accept_keyring(anchor_of(self.locator.invite()), state.keyrings)
-
     def _read_current(self) -> CurrentHead:
         # Read first, since another process of this account may commit a head meanwhile.
         memory = self.store.ledger(self.name)
         prepared = self.locator.origin().prepare(self.name)
-        current = current_head(self._accept_keyring(prepared.state), self.name, prepared, memory)
+        keyring = self._signer.accept_keyring(prepared.state.keyrings)
+        current = current_head(keyring, self.name, prepared, memory)
         if current.head and current.head.envelope not in memory.floors:
-            self._remember(current.head)
+            with unless_full():
+                self.store.save_head(current.head)
         return current
+
+
+@contextlib.contextmanager
+def unless_full() -> Iterator[None]:
+    """For what an account remembers. A full disk must not stop a rollback or a deletion."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in disk.FULL:
+            raise
 
 
 def _lock(stack: contextlib.ExitStack, folder: Path) -> None:
