@@ -69,6 +69,8 @@ def frame_of(piece: Piece, payload: Payload) -> pb.Frame:
 
 
 def check_finite(piece: Piece, data: Bytes) -> None:
+    if piece.coding == pb.CODING_GRID:
+        return  # Only finite values lie on a grid.
     place = first_non_finite_in_bytes(data, piece.dtype)
     if place is None:
         return
