@@ -4,9 +4,12 @@ import queue
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from epaup.formats.release import blob_id, open_release
+from epaup.fetch.assemble import Assembly
+from epaup.fetch.download import Download
+from epaup.formats.release import blob_id, blob_size, open_release
 from epaup.names import digest_of
-from epaup.transport.channel import HINT_KEY, SERVER_OPTIONS, grpc
+from epaup.system.cancellation import Cancellation
+from epaup.transport.channel import HINT_KEY, SERVER_OPTIONS, chunks_of, grpc
 from epaup.trust.dsse import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
 from epaup.trust.invite import encode_invite
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -29,6 +32,17 @@ def keyring(fleet, version, root, publishers, *signers):
 
 def honest_chunks(blob, offset):
     return (blob[at : at + 65536] for at in range(offset, len(blob), 65536))
+
+
+def assemble(release, place, blob, materials, folder):
+    """Decode one of a release's recipes from its blob's file. Gives the verified folder."""
+    recipe = release.record.recipes[place]
+    download = Download(folder, blob_id(recipe), blob_size(recipe), recipe.frames)
+    download.save(lambda *_: chunks_of(blob), Cancellation())
+    assembly = Assembly([download], materials, folder / "files", Cancellation())
+    assembly.run(release.manifest, [recipe.frames])
+    assembly.check(release.manifest)
+    return folder / "files"
 
 
 class Simulator(transmitter_pb2_grpc.TransmitterServicer):

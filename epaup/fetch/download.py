@@ -1,21 +1,26 @@
-"""One recipe's blob, saved to a file as it arrives. That file is all that a later attempt needs."""
+"""Blobs, saved to files as they arrive. Such a file is all that a later attempt needs."""
 
 import contextlib
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Generator
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
 from epaup.codec.buffers import Buffers
 from epaup.codec.entropy import Payload
 from epaup.errors import CorruptError, NotFoundError
-from epaup.fetch.route import Hop
-from epaup.formats.release import blob_id
+from epaup.limits import MIB
 from epaup.system import disk
+from epaup.system.cancellation import Cancellation
+from epaup.system.threads import Workers
+from epaup_proto.v1.release_pb2 import Frame
 
-ReadBlob = Callable[[str, int], Generator[bytes, None, None]]
+ReadBlob = Callable[[str, int, Cancellation], Generator[bytes, None, None]]
 """Gives a blob's chunks from an offset."""
+
+_AT_ONCE = 8
 
 
 class BadBlobError(CorruptError):
@@ -33,74 +38,113 @@ class BadBlobError(CorruptError):
 
 
 class Download:
-    """One thread at a time may take `arrivals`. Any thread may read the frames that it gave."""
+    """One thread saves the blob. Any may wait for a part of it, and read that."""
 
-    def __init__(self, staging: Path, hop: Hop) -> None:
-        self.hop = hop
-        self.frames = hop.recipe.frames
-        self.blob = blob_id(hop.recipe)
-        self.path = staging / f"{self.blob}.blob"
-        self._starts = [0, *itertools.accumulate(frame.coded_size for frame in self.frames)]
-        self._size = self._starts[-1]
+    def __init__(self, folder: Path, blob: str, size: int, frames: Sequence[Frame] = ()) -> None:
+        self.blob = blob
+        self.path = folder / f"{blob}.blob"
+        self._frames = list(frames)
+        self._starts = [0, *itertools.accumulate(frame.coded_size for frame in frames)]
+        self._size = size
         self.resumed_at = 0
         """How many bytes earlier attempts have saved."""
         with contextlib.suppress(FileNotFoundError):
-            self.resumed_at = min(self.path.stat().st_size, self._size)
+            self.resumed_at = min(self.path.stat().st_size, size)
         self._saved = self.resumed_at
+        self._failure: BaseException | None = None
+        self._changed = threading.Condition()
 
     @property
     def bytes_left(self) -> int:
         return self._size - self._saved
 
-    def arrivals(self, read: ReadBlob) -> Generator[int, None, None]:
-        """The number of every frame, each as soon as it is saved."""
-        with contextlib.closing(self._save_chunks(read)) as saving:
-            for number, end in enumerate(self._starts[1:]):
-                while self._saved < end:
-                    next(saving)
-                yield number
+    def save(self, read: ReadBlob, cancellation: Cancellation) -> None:
+        """Fetch the rest of the blob. A failure is raised to those who wait for what is missing."""
+        try:
+            if self.bytes_left:
+                cancellation.check()
+                self._save_chunks(read(self.blob, self._saved, cancellation))
+        except NotFoundError as error:
+            self.fail(BadBlobError(error.message, self, self._saved))
+        except BaseException as error:
+            self.fail(error)
 
-    def save(self, read: ReadBlob, buffers: Buffers) -> None:
-        """Fetch the rest of the blob, and check each frame that this completes."""
-        with contextlib.closing(self.arrivals(read)) as arrivals:
-            for number in arrivals:
-                if self._starts[number + 1] > self.resumed_at:
-                    self.payload(number, buffers)
+    def fail(self, error: BaseException) -> None:
+        with self._changed:
+            self._failure = self._failure or error
+            self._changed.notify_all()
 
     def payload(self, number: int, buffers: Buffers) -> Payload:
-        """A saved frame, checked. It lasts until this thread reads another."""
-        frame = self.frames[number]
+        """A frame, once it is saved and checked. It lasts until this thread reads another."""
+        frame = self._frames[number]
         start = self._starts[number]
-        payload = buffers.take("payload", frame.coded_size).data
-        size = 0
-        if frame.coded_size:
-            with self.path.open("rb", buffering=0) as file:
-                size = os.preadv(file.fileno(), [payload], start)
-        if hashlib.sha256(payload[:size]).digest() != frame.sha256:
+        payload = self._read(start, buffers.take("payload", frame.coded_size).data)
+        if hashlib.sha256(payload).digest() != frame.sha256:
             raise BadBlobError("a frame is not the one that was signed", self, start)
         return payload
+
+    def chunks(self) -> Iterator[memoryview]:
+        """All of the blob, unchecked, as it is saved. Each chunk lasts until the next."""
+        space = memoryview(bytearray(MIB // 2))
+        for start in range(0, self._size, len(space)):
+            yield self._read(start, space[: self._size - start])
+
+    def wait(self, buffers: Buffers) -> None:
+        """Wait for the rest of the blob, and check each frame that this completes."""
+        for number, end in enumerate(self._starts[1:]):
+            if end > self.resumed_at:
+                self.payload(number, buffers)
+        self._wait_until(self._size)
 
     def forget_from(self, offset: int) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.truncate(self.path, offset)
 
-    def _save_chunks(self, read: ReadBlob) -> Generator[None, None, None]:
-        """Saves one more chunk each time that it is advanced."""
+    def _read(self, start: int, space: memoryview) -> memoryview:
+        if not space:
+            return space
+        self._wait_until(start + len(space))
+        with self.path.open("rb", buffering=0) as file:
+            return space[: os.preadv(file.fileno(), [space], start)]
+
+    def _wait_until(self, end: int) -> None:
+        with self._changed:
+            while self._saved < end:
+                if self._failure:
+                    raise self._failure
+                self._changed.wait()
+
+    def _save_chunks(self, chunks: Generator[bytes, None, None]) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with (
-                self.path.open("ab", buffering=0) as file,
-                contextlib.closing(read(self.blob, self._saved)) as chunks,
-            ):
-                for chunk in chunks:
-                    self._append(file.fileno(), chunk)
-                    yield
-        except NotFoundError as error:
-            raise BadBlobError(error.message, self, self._saved) from None
+        with contextlib.closing(chunks), self.path.open("ab", buffering=0) as file:
+            for chunk in chunks:
+                self._append(file.fileno(), chunk)
+                if not self.bytes_left:
+                    return
         raise BadBlobError("a blob is shorter than its signed recipe says", self, self._saved)
 
     def _append(self, descriptor: int, chunk: bytes) -> None:
         if len(chunk) > self.bytes_left:
             raise BadBlobError("a blob is longer than its signed recipe says", self, self._saved)
         disk.write_at(descriptor, memoryview(chunk), self._saved)
-        self._saved += len(chunk)
+        with self._changed:
+            self._saved += len(chunk)
+            self._changed.notify_all()
+
+
+@contextlib.contextmanager
+def downloading(
+    downloads: Sequence[Download], read: ReadBlob, cancellation: Cancellation
+) -> Iterator[None]:
+    """Save these in the background, for as long as the block lasts."""
+    # On a link that drops, each stream loses what it had in flight.
+    is_brittle = any(download.resumed_at for download in downloads)
+    stop = Cancellation()
+    with Workers(1 if is_brittle else _AT_ONCE, "epaup-download") as workers:
+        try:
+            with cancellation.interrupting(stop.cancel):
+                for download in downloads:
+                    workers.submit(download.save, read, stop)
+                yield
+        finally:
+            stop.cancel()

@@ -8,35 +8,45 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from epaup.errors import CorruptError, NotFoundError
-from epaup.formats.release import PlacedFrame, Release, place_frames, source_of
+from epaup.formats.release import PlacedFrame, Release, blob_id, blob_size, place_frames, source_of
 from epaup.limits import LIMITS
 from epaup_proto.v1.release_pb2 import Pointer, Recipe
 
 
 @dataclass(frozen=True)
 class Hop:
-    """One recipe, and the release that it gives."""
+    """One recipe or whole copy, and the release that it gives."""
 
     release: Release
     recipe: Recipe
+    """Empty for a whole copy."""
+    copy_bytes: int = 0
+
+    @property
+    def blob(self) -> str:
+        return self.release.digest if self.copy_bytes else blob_id(self.recipe)
+
+    @property
+    def size(self) -> int:
+        return self.copy_bytes or blob_size(self.recipe)
 
     @property
     def source(self) -> Pointer | None:
         return source_of(self.recipe)
 
 
-Cost = Callable[[Hop], int | None]
-"""The bytes that a hop would fetch, or None if it cannot be taken."""
+Ways = Callable[[Release], list[tuple[int, Hop]]]
+"""The hops to a release that can be taken, each after the bytes that it would fetch."""
 
 
 def plan_route(
-    target: Release, held: Collection[str], cost: Cost, read_record: Callable[[Pointer], Release]
+    target: Release, held: Collection[str], ways: Ways, read_record: Callable[[Pointer], Release]
 ) -> list[Hop] | None:
     """The hops to take, in order.
 
     The search runs backwards, cheapest first, so it reads only the records that could help.
     """
-    frontier = _Frontier(cost, holds_nothing=not held)
+    frontier = _Frontier(ways, holds_nothing=not held)
     frontier.add_ways_to(target, 0, [])
     seen = {target.pointer.record}
     while frontier:
@@ -68,8 +78,8 @@ def split_route(route: Sequence[Hop]) -> list[list[Hop]]:
 class _Frontier:
     """The routes found so far that end at the target, by their bytes."""
 
-    def __init__(self, cost: Cost, *, holds_nothing: bool) -> None:
-        self._cost = cost
+    def __init__(self, ways: Ways, *, holds_nothing: bool) -> None:
+        self._ways = ways
         self._holds_nothing = holds_nothing
         self._heap: list[tuple[int, int, list[Hop]]] = []
         self._tie_breaker = itertools.count()
@@ -79,15 +89,10 @@ class _Frontier:
 
     def add_ways_to(self, release: Release, rest_bytes: int, rest: list[Hop]) -> None:
         """`rest` leads from this release to the target."""
-        ways = []
-        for recipe in release.record.recipes:
-            hop = Hop(release, recipe)
-            price = self._cost(hop)
-            if price is not None:
-                ways.append((price, hop))
-        whole = [(price, hop) for price, hop in ways if hop.source is None]
-        if whole and self._holds_nothing:
-            ways = whole  # A chain of deltas could only end in another `full`.
+        ways = self._ways(release)
+        if self._holds_nothing and any(h.source is None and not h.copy_bytes for _, h in ways):
+            # A chain of deltas could only end in another `full`.
+            ways = [(price, hop) for price, hop in ways if hop.source is None]
         for price, hop in ways:
             heapq.heappush(self._heap, (price + rest_bytes, next(self._tie_breaker), [hop, *rest]))
 
@@ -98,7 +103,11 @@ class _Frontier:
 
 def _lines_up(hop: Hop, delta: Hop) -> bool:
     """Whether each frame of the delta needs nothing but the frame in its own place."""
-    if delta.recipe.embedding or len(hop.recipe.frames) != len(delta.recipe.frames):
+    if (
+        hop.copy_bytes
+        or delta.recipe.embedding
+        or len(hop.recipe.frames) != len(delta.recipe.frames)
+    ):
         return False
     before = place_frames(hop.release, hop.recipe)
     after = place_frames(delta.release, delta.recipe)

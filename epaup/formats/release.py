@@ -2,7 +2,7 @@
 
 import hashlib
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -97,9 +97,13 @@ def check_files(names: list[str], size: int) -> None:
 
 
 def place_frames(release: Release, recipe: Recipe) -> Iterator[PlacedFrame]:
-    """Lay a recipe's frames end to end over the release's files."""
-    frames = iter(recipe.frames)
-    for file in release.manifest.files:
+    return lay_frames(release.manifest, recipe.frames)
+
+
+def lay_frames(manifest: Manifest, frames: Iterable[Frame]) -> Iterator[PlacedFrame]:
+    """Lay a recipe's frames end to end over a release's files."""
+    frames = iter(frames)
+    for file in manifest.files:
         offset = 0
         while offset < file.size:
             frame = next(frames, None)

@@ -5,7 +5,7 @@ import itertools
 import os
 import ssl
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -87,12 +87,17 @@ class Connection:
         return whole
 
     def record(self, name: str, digest: str, cancellation: Cancellation | None = None) -> bytes:
-        request = pb.GetRecordRequest(name=name, record=digest)
-        cancellation = cancellation or Cancellation()
-        with self._calling() as opened:
-            call = opened.stub.GetRecord.future(request, _CALL_SECONDS, metadata=opened.token)
-            with cancellation.interrupting(call.cancel):
-                return bytes(call.result().record)
+        return self._get_record(pb.GetRecordRequest(name=name, record=digest), cancellation).record
+
+    def route(
+        self,
+        name: str,
+        record: str,
+        held: Collection[str],
+        cancellation: Cancellation | None = None,
+    ) -> pb.GetRecordResponse:
+        request = pb.GetRecordRequest(name=name, record=record, with_route=True, held=sorted(held))
+        return self._get_record(request, cancellation)
 
     def report(self, request: pb.ReportRequest, seconds: float = _CALL_SECONDS) -> None:
         with self._calling() as opened:
@@ -185,6 +190,15 @@ class Connection:
                 opened = self._open
             if opened:
                 self._drop(opened)
+
+    def _get_record(
+        self, request: pb.GetRecordRequest, cancellation: Cancellation | None
+    ) -> pb.GetRecordResponse:
+        with self._calling() as opened:
+            call = opened.stub.GetRecord.future(request, _CALL_SECONDS, metadata=opened.token)
+            with (cancellation or Cancellation()).interrupting(call.cancel):
+                response: pb.GetRecordResponse = call.result()
+                return response
 
     def _fetch(
         self, request: pb.FetchRequest, cancellation: Cancellation

@@ -1,6 +1,6 @@
 """Where heads, records and blobs come from. Nothing that an origin says is trusted."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -8,10 +8,27 @@ from epaup.errors import CorruptError, NotFoundError, TrustError
 from epaup.system.cancellation import Cancellation
 from epaup.trust.rules import TrustedHead, TrustedKeyring, verify_head
 from epaup_proto.v1.release_pb2 import Frame, Pointer
-from epaup_proto.v1.transmitter_pb2 import FleetStatus, State
+from epaup_proto.v1.transmitter_pb2 import FleetStatus, GetRecordResponse, State
 
 
-class Origin(Protocol):
+class Supplier(Protocol):
+    """What a fetch needs of an origin."""
+
+    def route(
+        self,
+        name: str,
+        record: str,
+        held: Collection[str],
+        cancellation: Cancellation | None = None,
+    ) -> GetRecordResponse:
+        """A record, with any of the others and whole copies that lead to it from what is held."""
+
+    def read(
+        self, name: str, blob: str, offset: int, cancellation: Cancellation | None = None
+    ) -> Generator[bytes, None, None]: ...
+
+
+class Origin(Supplier, Protocol):
     """A transmitter over gRPC, or its catalog and blobs opened directly."""
 
     def state(self, patterns: Sequence[str]) -> State: ...
@@ -27,10 +44,6 @@ class Origin(Protocol):
     ) -> Generator[FleetStatus, None, None]: ...
 
     def record(self, name: str, digest: str, cancellation: Cancellation | None = None) -> bytes: ...
-
-    def read(
-        self, name: str, blob: str, offset: int, cancellation: Cancellation | None = None
-    ) -> Generator[bytes, None, None]: ...
 
 
 def find_version(

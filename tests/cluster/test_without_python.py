@@ -50,8 +50,9 @@ def test_the_typescript_client_fetches_verifies_and_checks_the_method(fleet, tmp
         invite = admin.invite().invite
         admin.rotate_root()
         publisher.publish(SETS[-1].build_all(tmp_path / "vectors")[0][0], "method")
-        for _ in range(2):
-            publisher.publish(training.step().save(tmp_path / "a"), "lora")
+        for _ in range(5):
+            publisher.publish(training.step(1e-4).save(tmp_path / "a"), "lora")
+        admin.gc(keep=2)  # It then has a whole copy.
 
     def fetch(name, out, *more):
         return node("fetch.js", name, tmp_path / out, *more, EPAUP_INVITE=invite)
@@ -59,7 +60,7 @@ def test_the_typescript_client_fetches_verifies_and_checks_the_method(fleet, tmp
     done = fetch("method", "method", method)
     assert done.returncode == 0, done.stderr
     assert len(json.loads(done.stdout)["errors"]) == 2
-    assert json.loads(fetch("lora", "lora").stdout)["version"] == 2
+    assert json.loads(fetch("lora", "lora").stdout)["version"] == 5
     assert weights_of(tmp_path / "lora") == weights_of(tmp_path / "a")
 
     wrong = json.loads(method.read_text())
@@ -67,7 +68,7 @@ def test_the_typescript_client_fetches_verifies_and_checks_the_method(fleet, tmp
     (tmp_path / "wrong.json").write_text(json.dumps(wrong))
     assert "is off by" in fetch("method", "refused", tmp_path / "wrong.json").stderr
     for blob in (fleet.home / "transmitter/blobs/lora").iterdir():
-        blob.write_bytes(blob.read_bytes().swapcase())
+        blob.write_bytes(blob.read_bytes()[:-9] + bytes(9))
     assert "differs from its digest" in fetch("lora", "refused").stderr
     assert not (tmp_path / "refused").exists()
 

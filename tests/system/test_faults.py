@@ -252,11 +252,12 @@ def test_a_damaged_blob_is_named_and_the_next_publish_heals_it(
 
 def test_a_damaged_delta_is_routed_around(fleet, publisher, tmp_path):
     training, blobs = Training(square(8, 2048)), fleet.home / "transmitter/blobs/a"
-    while True:
-        published = publisher.publish(training.step(3e-4).save(tmp_path / "a"), "a")
-        if len(published.recipes) == 2:
-            break
-        publisher.fetch("a")
+    for _ in range(2):
+        publisher.publish(training.step(3e-4).save(tmp_path / "a"), "a")
+    publisher.fetch("a")
+    published = publisher.publish(training.step(3e-4).save(tmp_path / "a"), "a")
+    eventually((blobs / published.digest).exists)
+    fleet.json("epaup-tx", "gc")  # By its end, the whole copy is in the catalog too.
     spoil(*(blob for blob in blobs.iterdir() if blob.stat().st_size == published.recipes["delta"]))
     assert weights_of(publisher.fetch("a")) == weights_of(tmp_path / "a")
 

@@ -11,17 +11,14 @@ import pytest
 from epaup.codec.expand import Embedding
 from epaup.codec.frames import decode_frame
 from epaup.errors import CorruptError, TrustError
-from epaup.fetch.assemble import Assembly
-from epaup.fetch.download import Download
-from epaup.fetch.route import Hop
-from epaup.formats.release import FORMAT, open_release
+from epaup.fetch.assemble import Materials
+from epaup.formats.release import FORMAT, blob_id, open_release
 from epaup.formats.safetensors import read_tensors
 from epaup.names import digest_of
-from epaup.system.cancellation import Cancellation
-from epaup.transport.channel import chunks_of
 from epaup.trust.rules import Anchor, accept_head, accept_keyring
 from epaup_proto.v1.release_pb2 import Coding, Frame
 from epaup_proto.v1.trust_pb2 import Envelope
+from tests.simulator import assemble
 from tests.vectors import Rows
 
 
@@ -47,9 +44,6 @@ class Vectors:
         keyring = self.open_keyrings(self.trust["keyrings"][0])
         return accept_head(keyring, self.trust["name"], envelope(text), [], self.trust["now"])
 
-    def read_blob(self, blob, offset):
-        return chunks_of(self.folder / "blobs" / blob, offset)
-
     def build_all(self, staging):
         """Each release by each of its recipes. Gives their folders, and the kinds of frame."""
         folders, kinds = {}, set()
@@ -58,11 +52,10 @@ class Vectors:
             record = (self.folder / "records" / pointer.record).read_bytes()
             release = open_release(self.trust["name"], pointer, record)
             assert release.record.format == release.manifest.format == self.format
-            for recipe in release.record.recipes:
-                download = Download(staging, Hop(release, recipe))
-                source, folder = folders.get(recipe.source.release), staging / download.blob
-                assembly = Assembly([download], source, self.embedding, Cancellation())
-                assembly.run(self.read_blob, folder)
+            for place, recipe in enumerate(release.record.recipes):
+                blob = self.folder / "blobs" / blob_id(recipe)
+                materials = Materials(folders.get(recipe.source.release), embedding=self.embedding)
+                folder = assemble(release, place, blob, materials, staging / blob.name)
                 built = {path.name: digest_of(path.read_bytes()) for path in folder.iterdir()}
                 assert built == case["files"]
                 folders[release.digest] = folder

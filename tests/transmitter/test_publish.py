@@ -30,7 +30,9 @@ def rewrite(folder, change):
     return folder
 
 
-def test_the_commands_ship_a_folder_byte_for_byte_and_without_torch(fleet, adapter, tmp_path):
+def test_the_commands_ship_a_folder_byte_for_byte_and_without_torch(
+    apart, fleet, adapter, tmp_path
+):
     # Python lists each import on standard error.
     traced = {"PYTHONPROFILEIMPORTTIME": "1"}
     fleet.server.stop()
@@ -80,7 +82,7 @@ def test_steps_travel_as_deltas_and_every_version_can_be_had_from_nothing(tmp_pa
             published.append(publisher.publish(tmp_path / "adapter", "a"))
         assert all(5 * later.wire_bytes < published[0].wire_bytes for later in published[1:])
         with_full = [p.version for p in published if "full" in p.recipes]
-        assert len(with_full) == 2 and with_full[0] == 1
+        assert with_full == [1]
         for version, content in enumerate(contents, 1):
             assert (
                 weights_of(publisher.fetch(f"a@{version}", tmp_path / f"store-{version}"))

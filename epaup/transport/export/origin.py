@@ -13,11 +13,12 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 
 from epaup.errors import CorruptError, InputError, NotFoundError, UnavailableError
+from epaup.formats.messages import parse
 from epaup.limits import LIMITS
 from epaup.names import NameFilter, digest_of
 from epaup.system.cancellation import Cancellation, CancelledError
@@ -28,6 +29,7 @@ from epaup.transport.export.layout import IncompleteError
 from epaup.transport.export.places import open_place
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.export_pb2 import Edition, ExportedFile, ExportedName, ExportIndex
+from epaup_proto.v1.release_pb2 import Record
 from epaup_proto.v1.trust_pb2 import Action, Head
 
 log = logging.getLogger("epaup.export")
@@ -110,6 +112,20 @@ class Export:
         if digest_of(record) != digest:
             raise CorruptError(f"a record of {name!r} in the export has changed", layout.MEND)
         return record
+
+    def route(
+        self,
+        name: str,
+        record: str,
+        held: Collection[str],
+        cancellation: Cancellation | None = None,
+    ) -> pb.GetRecordResponse:
+        """Each record is a file of its own, so this gives no others."""
+        route = pb.GetRecordResponse(record=self.record(name, record, cancellation))
+        release = digest_of(parse(Record, route.record).manifest)
+        with contextlib.suppress(NotFoundError, IncompleteError):
+            route.whole[release] = self._file(name, release).size
+        return route
 
     def read(
         self, name: str, blob: str, offset: int, cancellation: Cancellation | None = None

@@ -51,7 +51,7 @@ export interface Messages {
   Record: { format: number; manifest: Buffer; modelSignature: Buffer; recipes: Recipe[] };
   Manifest: { format: number; files: { name: string; size: number; sha256: string; blake3: string }[] };
   State: { keyrings: Envelope[]; heads: { name: string; head: Envelope }[] };
-  GetRecordResponse: { record: Buffer };
+  GetRecordResponse: { record: Buffer; whole: Record<string, number> };
   Chunk: { data: Buffer };
 }
 

@@ -27,6 +27,8 @@ export function connect(invite: Messages["Invite"], name: string) {
 
   const origin: Origin = {
     record: async (record) => (await call("GetRecord", { name, record }, "GetRecordResponse"))[0].record,
+    hasCopy: async ({ record, release }) =>
+      release in (await call("GetRecord", { name, record, withRoute: true }, "GetRecordResponse"))[0].whole,
     blob: async (blob) => Buffer.concat((await call("Fetch", { name, blob }, "Chunk")).map(({ data }) => data)),
   };
   return {

@@ -26,17 +26,19 @@ from epaup_proto.v1 import release_pb2 as epaup__proto_dot_v1_dot_release__pb2
 from epaup_proto.v1 import trust_pb2 as epaup__proto_dot_v1_dot_trust__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n epaup_proto/v1/transmitter.proto\x12\x08\x65paup.v1\x1a\x1c\x65paup_proto/v1/release.proto\x1a\x1a\x65paup_proto/v1/trust.proto\"=\n\x0bListRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\x12\x12\n\x05\x61\x66ter\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_after\"`\n\x0cWatchRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\x12,\n\x08receiver\x18\x02 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\x12\x10\n\x08in_pages\x18\x03 \x01(\x08\"^\n\x10ReceiverIdentity\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\r\n\x05label\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\x19\n\x11serves_on_request\x18\x04 \x01(\x08\"c\n\x05State\x12$\n\x08keyrings\x18\x01 \x03(\x0b\x32\x12.epaup.v1.Envelope\x12\"\n\x05heads\x18\x02 \x03(\x0b\x32\x13.epaup.v1.NamedHead\x12\x10\n\x08has_more\x18\x03 \x01(\x08\"[\n\tNamedHead\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x03 \x01(\x0c\x12\x0e\n\x06is_new\x18\x04 \x01(\x08\"\x1f\n\x0fVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"R\n\x0bVersionList\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12#\n\x08versions\x18\x02 \x03(\x0b\x32\x11.epaup.v1.Version\"\x8d\x01\n\x07Version\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x10\n\x08standing\x18\x03 \x01(\x08\x12\x0b\n\x03ran\x18\x04 \x01(\x08\x12\x0f\n\x07refused\x18\x05 \x01(\x08\x12\x0e\n\x06pinned\x18\x06 \x01(\x08\x12\x0f\n\x07retired\x18\x07 \x01(\x08\"\x1e\n\x0ePrepareRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x9c\x01\n\x08Prepared\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12$\n\tfallbacks\x18\x02 \x03(\x0b\x32\x11.epaup.v1.Version\x12\x15\n\rmay_be_behind\x18\x03 \x01(\x08\x12\x11\n\trecovered\x18\x04 \x01(\x08\x12 \n\x06undone\x18\x05 \x01(\x0b\x32\x10.epaup.v1.Undone\"[\n\x06Undone\x12)\n\twithdrawn\x18\x01 \x03(\x0b\x32\x16.epaup.v1.VersionRange\x12\x12\n\ndeleted_at\x18\x02 \x01(\x04\x12\x12\n\nretired_at\x18\x03 \x01(\x04\";\n\nPinRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0e\n\x06pinned\x18\x03 \x01(\x08\"\r\n\x0bPinResponse\"+\n\x0bHoldRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\"\x0e\n\x0cHoldResponse\"0\n\x10GetRecordRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\"#\n\x11GetRecordResponse\x12\x0e\n\x06record\x18\x01 \x01(\x0c\"V\n\x0c\x46\x65tchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x1a\n\x03way\x18\x04 \x01(\x0e\x32\r.epaup.v1.Way\"#\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04link\x18\x02 \x01(\t\"\xe0\x02\n\nNameReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x1e\n\x05phase\x18\x03 \x01(\x0e\x32\x0f.epaup.v1.Phase\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x1f\n\x04live\x18\x05 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12!\n\x05\x61head\x18\x06 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x15\n\rfetched_bytes\x18\x07 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x08 \x01(\t\x12\x13\n\x0b\x65ngine_name\x18\t \x01(\t\x12\x17\n\x0f\x64\x61maged_records\x18\n \x03(\t\x12#\n\x08\x66\x65tching\x18\x0b \x01(\x0b\x32\x11.epaup.v1.Pointer\x12\x0f\n\x07held_at\x18\x0c \x01(\x04\x12\x10\n\x08untested\x18\r \x01(\x08\x12!\n\x06\x63\x61nary\x18\x0e \x01(\x0b\x32\x11.epaup.v1.Pointer\"\xa1\x01\n\rReportRequest\x12,\n\x08receiver\x18\x01 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\x12%\n\x07reports\x18\x02 \x03(\x0b\x32\x14.epaup.v1.NameReport\x12&\n\x07keyring\x18\x03 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\x12\x13\n\x0bis_stopping\x18\x04 \x01(\x08\"\x10\n\x0eReportResponse\"]\n\rUploadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x06recipe\x18\x02 \x01(\x0b\x32\x10.epaup.v1.Recipe\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"\x10\n\x0eUploadResponse\"-\n\x0fUploadedRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\" \n\x10UploadedResponse\x12\x0c\n\x04size\x18\x01 \x01(\x04\"q\n\rCommitRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08previous\x18\x02 \x01(\t\x12 \n\x04head\x18\x03 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x04 \x01(\x0c\x12\x0e\n\x06verify\x18\x05 \x01(\x08\"#\n\x0e\x43ommitResponse\x12\x11\n\tfollowers\x18\x01 \x03(\t\";\n\rStatusRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\x05\x61\x66ter\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_after\"Z\n\x0b\x46leetStatus\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12+\n\treceivers\x18\x02 \x03(\x0b\x32\x18.epaup.v1.ReceiverStatus\"\xf4\x01\n\x0eReceiverStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\tconnected\x18\x03 \x01(\x08\x12\x10\n\x08patterns\x18\x04 \x03(\t\x12%\n\x07reports\x18\x05 \x03(\x0b\x32\x14.epaup.v1.AgedReport\x12&\n\x07keyring\x18\x06 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\x12\x10\n\x08instance\x18\x07 \x01(\t\x12\x11\n\treturning\x18\x08 \x01(\x08\x12\x19\n\x11serves_on_request\x18\t \x01(\x08\x12\x13\n\x0bhas_stopped\x18\n \x01(\x08\"G\n\nAgedReport\x12$\n\x06report\x18\x01 \x01(\x0b\x32\x14.epaup.v1.NameReport\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\">\n\x0eHistoryRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x0f\n\x07version\x18\x03 \x01(\x04*5\n\x03Way\x12\x0e\n\nWAY_STREAM\x10\x00\x12\x0e\n\nWAY_DIRECT\x10\x01\x12\x0e\n\nWAY_MIRROR\x10\x02*\xbb\x01\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_FETCHING\x10\x01\x12\x12\n\x0ePHASE_VERIFIED\x10\x02\x12\x0e\n\nPHASE_LIVE\x10\x03\x12\x11\n\rPHASE_REFUSED\x10\x04\x12\x11\n\rPHASE_FAILING\x10\x05\x12\x11\n\rPHASE_RETIRED\x10\x06\x12\x14\n\x10PHASE_OTHER_BASE\x10\x07\x12\x14\n\x10PHASE_ON_REQUEST\x10\x08\x32\xfc\x06\n\x0bTransmitter\x12.\n\x04List\x12\x15.epaup.v1.ListRequest\x1a\x0f.epaup.v1.State\x12\x32\n\x05Watch\x12\x16.epaup.v1.WatchRequest\x1a\x0f.epaup.v1.State0\x01\x12\x34\n\x07History\x12\x18.epaup.v1.HistoryRequest\x1a\x0f.epaup.v1.State\x12<\n\x08Versions\x12\x19.epaup.v1.VersionsRequest\x1a\x15.epaup.v1.VersionList\x12\x44\n\tGetRecord\x12\x1a.epaup.v1.GetRecordRequest\x1a\x1b.epaup.v1.GetRecordResponse\x12\x32\n\x05\x46\x65tch\x12\x16.epaup.v1.FetchRequest\x1a\x0f.epaup.v1.Chunk0\x01\x12\x37\n\x04Hold\x12\x15.epaup.v1.HoldRequest\x1a\x16.epaup.v1.HoldResponse0\x01\x12;\n\x06Report\x12\x17.epaup.v1.ReportRequest\x1a\x18.epaup.v1.ReportResponse\x12\x37\n\x07Prepare\x12\x18.epaup.v1.PrepareRequest\x1a\x12.epaup.v1.Prepared\x12=\n\x06Upload\x12\x17.epaup.v1.UploadRequest\x1a\x18.epaup.v1.UploadResponse(\x01\x12\x41\n\x08Uploaded\x12\x19.epaup.v1.UploadedRequest\x1a\x1a.epaup.v1.UploadedResponse\x12;\n\x06\x43ommit\x12\x17.epaup.v1.CommitRequest\x1a\x18.epaup.v1.CommitResponse\x12\x32\n\x03Pin\x12\x14.epaup.v1.PinRequest\x1a\x15.epaup.v1.PinResponse\x12\x38\n\x06Status\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus\x12?\n\x0bWatchStatus\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n epaup_proto/v1/transmitter.proto\x12\x08\x65paup.v1\x1a\x1c\x65paup_proto/v1/release.proto\x1a\x1a\x65paup_proto/v1/trust.proto\"=\n\x0bListRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\x12\x12\n\x05\x61\x66ter\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_after\"`\n\x0cWatchRequest\x12\x10\n\x08patterns\x18\x01 \x03(\t\x12,\n\x08receiver\x18\x02 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\x12\x10\n\x08in_pages\x18\x03 \x01(\x08\"^\n\x10ReceiverIdentity\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\r\n\x05label\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\x19\n\x11serves_on_request\x18\x04 \x01(\x08\"c\n\x05State\x12$\n\x08keyrings\x18\x01 \x03(\x0b\x32\x12.epaup.v1.Envelope\x12\"\n\x05heads\x18\x02 \x03(\x0b\x32\x13.epaup.v1.NamedHead\x12\x10\n\x08has_more\x18\x03 \x01(\x08\"[\n\tNamedHead\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x03 \x01(\x0c\x12\x0e\n\x06is_new\x18\x04 \x01(\x08\"\x1f\n\x0fVersionsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"R\n\x0bVersionList\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12#\n\x08versions\x18\x02 \x03(\x0b\x32\x11.epaup.v1.Version\"\x8d\x01\n\x07Version\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12 \n\x04head\x18\x02 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x10\n\x08standing\x18\x03 \x01(\x08\x12\x0b\n\x03ran\x18\x04 \x01(\x08\x12\x0f\n\x07refused\x18\x05 \x01(\x08\x12\x0e\n\x06pinned\x18\x06 \x01(\x08\x12\x0f\n\x07retired\x18\x07 \x01(\x08\"\x1e\n\x0ePrepareRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x9c\x01\n\x08Prepared\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12$\n\tfallbacks\x18\x02 \x03(\x0b\x32\x11.epaup.v1.Version\x12\x15\n\rmay_be_behind\x18\x03 \x01(\x08\x12\x11\n\trecovered\x18\x04 \x01(\x08\x12 \n\x06undone\x18\x05 \x01(\x0b\x32\x10.epaup.v1.Undone\"[\n\x06Undone\x12)\n\twithdrawn\x18\x01 \x03(\x0b\x32\x16.epaup.v1.VersionRange\x12\x12\n\ndeleted_at\x18\x02 \x01(\x04\x12\x12\n\nretired_at\x18\x03 \x01(\x04\";\n\nPinRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12\x0e\n\x06pinned\x18\x03 \x01(\x08\"\r\n\x0bPinResponse\"+\n\x0bHoldRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\"\x0e\n\x0cHoldResponse\"R\n\x10GetRecordRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06record\x18\x02 \x01(\t\x12\x12\n\nwith_route\x18\x03 \x01(\x08\x12\x0c\n\x04held\x18\x04 \x03(\t\"\x99\x01\n\x11GetRecordResponse\x12\x0e\n\x06record\x18\x01 \x01(\x0c\x12\x0f\n\x07\x65\x61rlier\x18\x02 \x03(\x0c\x12\x35\n\x05whole\x18\x03 \x03(\x0b\x32&.epaup.v1.GetRecordResponse.WholeEntry\x1a,\n\nWholeEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"V\n\x0c\x46\x65tchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x1a\n\x03way\x18\x04 \x01(\x0e\x32\r.epaup.v1.Way\"#\n\x05\x43hunk\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04link\x18\x02 \x01(\t\"\xe0\x02\n\nNameReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x1e\n\x05phase\x18\x03 \x01(\x0e\x32\x0f.epaup.v1.Phase\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x1f\n\x04live\x18\x05 \x01(\x0b\x32\x11.epaup.v1.Pointer\x12!\n\x05\x61head\x18\x06 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x15\n\rfetched_bytes\x18\x07 \x01(\x04\x12\x0e\n\x06\x64\x65tail\x18\x08 \x01(\t\x12\x13\n\x0b\x65ngine_name\x18\t \x01(\t\x12\x17\n\x0f\x64\x61maged_records\x18\n \x03(\t\x12#\n\x08\x66\x65tching\x18\x0b \x01(\x0b\x32\x11.epaup.v1.Pointer\x12\x0f\n\x07held_at\x18\x0c \x01(\x04\x12\x10\n\x08untested\x18\r \x01(\x08\x12!\n\x06\x63\x61nary\x18\x0e \x01(\x0b\x32\x11.epaup.v1.Pointer\"\xa1\x01\n\rReportRequest\x12,\n\x08receiver\x18\x01 \x01(\x0b\x32\x1a.epaup.v1.ReceiverIdentity\x12%\n\x07reports\x18\x02 \x03(\x0b\x32\x14.epaup.v1.NameReport\x12&\n\x07keyring\x18\x03 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\x12\x13\n\x0bis_stopping\x18\x04 \x01(\x08\"\x10\n\x0eReportResponse\"]\n\rUploadRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12 \n\x06recipe\x18\x02 \x01(\x0b\x32\x10.epaup.v1.Recipe\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\x04\"\x10\n\x0eUploadResponse\"-\n\x0fUploadedRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04\x62lob\x18\x02 \x01(\t\" \n\x10UploadedResponse\x12\x0c\n\x04size\x18\x01 \x01(\x04\"q\n\rCommitRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08previous\x18\x02 \x01(\t\x12 \n\x04head\x18\x03 \x01(\x0b\x32\x12.epaup.v1.Envelope\x12\x0e\n\x06record\x18\x04 \x01(\x0c\x12\x0e\n\x06verify\x18\x05 \x01(\x08\"#\n\x0e\x43ommitResponse\x12\x11\n\tfollowers\x18\x01 \x03(\t\";\n\rStatusRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\x05\x61\x66ter\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_after\"Z\n\x0b\x46leetStatus\x12\x1e\n\x05state\x18\x01 \x01(\x0b\x32\x0f.epaup.v1.State\x12+\n\treceivers\x18\x02 \x03(\x0b\x32\x18.epaup.v1.ReceiverStatus\"\xf4\x01\n\x0eReceiverStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05label\x18\x02 \x01(\t\x12\x11\n\tconnected\x18\x03 \x01(\x08\x12\x10\n\x08patterns\x18\x04 \x03(\t\x12%\n\x07reports\x18\x05 \x03(\x0b\x32\x14.epaup.v1.AgedReport\x12&\n\x07keyring\x18\x06 \x01(\x0b\x32\x15.epaup.v1.KeyringLine\x12\x10\n\x08instance\x18\x07 \x01(\t\x12\x11\n\treturning\x18\x08 \x01(\x08\x12\x19\n\x11serves_on_request\x18\t \x01(\x08\x12\x13\n\x0bhas_stopped\x18\n \x01(\x08\"G\n\nAgedReport\x12$\n\x06report\x18\x01 \x01(\x0b\x32\x14.epaup.v1.NameReport\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\">\n\x0eHistoryRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\x12\x0f\n\x07version\x18\x03 \x01(\x04*5\n\x03Way\x12\x0e\n\nWAY_STREAM\x10\x00\x12\x0e\n\nWAY_DIRECT\x10\x01\x12\x0e\n\nWAY_MIRROR\x10\x02*\xbb\x01\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_FETCHING\x10\x01\x12\x12\n\x0ePHASE_VERIFIED\x10\x02\x12\x0e\n\nPHASE_LIVE\x10\x03\x12\x11\n\rPHASE_REFUSED\x10\x04\x12\x11\n\rPHASE_FAILING\x10\x05\x12\x11\n\rPHASE_RETIRED\x10\x06\x12\x14\n\x10PHASE_OTHER_BASE\x10\x07\x12\x14\n\x10PHASE_ON_REQUEST\x10\x08\x32\xfc\x06\n\x0bTransmitter\x12.\n\x04List\x12\x15.epaup.v1.ListRequest\x1a\x0f.epaup.v1.State\x12\x32\n\x05Watch\x12\x16.epaup.v1.WatchRequest\x1a\x0f.epaup.v1.State0\x01\x12\x34\n\x07History\x12\x18.epaup.v1.HistoryRequest\x1a\x0f.epaup.v1.State\x12<\n\x08Versions\x12\x19.epaup.v1.VersionsRequest\x1a\x15.epaup.v1.VersionList\x12\x44\n\tGetRecord\x12\x1a.epaup.v1.GetRecordRequest\x1a\x1b.epaup.v1.GetRecordResponse\x12\x32\n\x05\x46\x65tch\x12\x16.epaup.v1.FetchRequest\x1a\x0f.epaup.v1.Chunk0\x01\x12\x37\n\x04Hold\x12\x15.epaup.v1.HoldRequest\x1a\x16.epaup.v1.HoldResponse0\x01\x12;\n\x06Report\x12\x17.epaup.v1.ReportRequest\x1a\x18.epaup.v1.ReportResponse\x12\x37\n\x07Prepare\x12\x18.epaup.v1.PrepareRequest\x1a\x12.epaup.v1.Prepared\x12=\n\x06Upload\x12\x17.epaup.v1.UploadRequest\x1a\x18.epaup.v1.UploadResponse(\x01\x12\x41\n\x08Uploaded\x12\x19.epaup.v1.UploadedRequest\x1a\x1a.epaup.v1.UploadedResponse\x12;\n\x06\x43ommit\x12\x17.epaup.v1.CommitRequest\x1a\x18.epaup.v1.CommitResponse\x12\x32\n\x03Pin\x12\x14.epaup.v1.PinRequest\x1a\x15.epaup.v1.PinResponse\x12\x38\n\x06Status\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus\x12?\n\x0bWatchStatus\x12\x17.epaup.v1.StatusRequest\x1a\x15.epaup.v1.FleetStatus0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'epaup_proto.v1.transmitter_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WAY']._serialized_start=2869
-  _globals['_WAY']._serialized_end=2922
-  _globals['_PHASE']._serialized_start=2925
-  _globals['_PHASE']._serialized_end=3112
+  _globals['_GETRECORDRESPONSE_WHOLEENTRY']._loaded_options = None
+  _globals['_GETRECORDRESPONSE_WHOLEENTRY']._serialized_options = b'8\001'
+  _globals['_WAY']._serialized_start=3022
+  _globals['_WAY']._serialized_end=3075
+  _globals['_PHASE']._serialized_start=3078
+  _globals['_PHASE']._serialized_end=3265
   _globals['_LISTREQUEST']._serialized_start=104
   _globals['_LISTREQUEST']._serialized_end=165
   _globals['_WATCHREQUEST']._serialized_start=167
@@ -68,41 +70,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HOLDRESPONSE']._serialized_start=1221
   _globals['_HOLDRESPONSE']._serialized_end=1235
   _globals['_GETRECORDREQUEST']._serialized_start=1237
-  _globals['_GETRECORDREQUEST']._serialized_end=1285
-  _globals['_GETRECORDRESPONSE']._serialized_start=1287
-  _globals['_GETRECORDRESPONSE']._serialized_end=1322
-  _globals['_FETCHREQUEST']._serialized_start=1324
-  _globals['_FETCHREQUEST']._serialized_end=1410
-  _globals['_CHUNK']._serialized_start=1412
-  _globals['_CHUNK']._serialized_end=1447
-  _globals['_NAMEREPORT']._serialized_start=1450
-  _globals['_NAMEREPORT']._serialized_end=1802
-  _globals['_REPORTREQUEST']._serialized_start=1805
-  _globals['_REPORTREQUEST']._serialized_end=1966
-  _globals['_REPORTRESPONSE']._serialized_start=1968
-  _globals['_REPORTRESPONSE']._serialized_end=1984
-  _globals['_UPLOADREQUEST']._serialized_start=1986
-  _globals['_UPLOADREQUEST']._serialized_end=2079
-  _globals['_UPLOADRESPONSE']._serialized_start=2081
-  _globals['_UPLOADRESPONSE']._serialized_end=2097
-  _globals['_UPLOADEDREQUEST']._serialized_start=2099
-  _globals['_UPLOADEDREQUEST']._serialized_end=2144
-  _globals['_UPLOADEDRESPONSE']._serialized_start=2146
-  _globals['_UPLOADEDRESPONSE']._serialized_end=2178
-  _globals['_COMMITREQUEST']._serialized_start=2180
-  _globals['_COMMITREQUEST']._serialized_end=2293
-  _globals['_COMMITRESPONSE']._serialized_start=2295
-  _globals['_COMMITRESPONSE']._serialized_end=2330
-  _globals['_STATUSREQUEST']._serialized_start=2332
-  _globals['_STATUSREQUEST']._serialized_end=2391
-  _globals['_FLEETSTATUS']._serialized_start=2393
-  _globals['_FLEETSTATUS']._serialized_end=2483
-  _globals['_RECEIVERSTATUS']._serialized_start=2486
-  _globals['_RECEIVERSTATUS']._serialized_end=2730
-  _globals['_AGEDREPORT']._serialized_start=2732
-  _globals['_AGEDREPORT']._serialized_end=2803
-  _globals['_HISTORYREQUEST']._serialized_start=2805
-  _globals['_HISTORYREQUEST']._serialized_end=2867
-  _globals['_TRANSMITTER']._serialized_start=3115
-  _globals['_TRANSMITTER']._serialized_end=4007
+  _globals['_GETRECORDREQUEST']._serialized_end=1319
+  _globals['_GETRECORDRESPONSE']._serialized_start=1322
+  _globals['_GETRECORDRESPONSE']._serialized_end=1475
+  _globals['_GETRECORDRESPONSE_WHOLEENTRY']._serialized_start=1431
+  _globals['_GETRECORDRESPONSE_WHOLEENTRY']._serialized_end=1475
+  _globals['_FETCHREQUEST']._serialized_start=1477
+  _globals['_FETCHREQUEST']._serialized_end=1563
+  _globals['_CHUNK']._serialized_start=1565
+  _globals['_CHUNK']._serialized_end=1600
+  _globals['_NAMEREPORT']._serialized_start=1603
+  _globals['_NAMEREPORT']._serialized_end=1955
+  _globals['_REPORTREQUEST']._serialized_start=1958
+  _globals['_REPORTREQUEST']._serialized_end=2119
+  _globals['_REPORTRESPONSE']._serialized_start=2121
+  _globals['_REPORTRESPONSE']._serialized_end=2137
+  _globals['_UPLOADREQUEST']._serialized_start=2139
+  _globals['_UPLOADREQUEST']._serialized_end=2232
+  _globals['_UPLOADRESPONSE']._serialized_start=2234
+  _globals['_UPLOADRESPONSE']._serialized_end=2250
+  _globals['_UPLOADEDREQUEST']._serialized_start=2252
+  _globals['_UPLOADEDREQUEST']._serialized_end=2297
+  _globals['_UPLOADEDRESPONSE']._serialized_start=2299
+  _globals['_UPLOADEDRESPONSE']._serialized_end=2331
+  _globals['_COMMITREQUEST']._serialized_start=2333
+  _globals['_COMMITREQUEST']._serialized_end=2446
+  _globals['_COMMITRESPONSE']._serialized_start=2448
+  _globals['_COMMITRESPONSE']._serialized_end=2483
+  _globals['_STATUSREQUEST']._serialized_start=2485
+  _globals['_STATUSREQUEST']._serialized_end=2544
+  _globals['_FLEETSTATUS']._serialized_start=2546
+  _globals['_FLEETSTATUS']._serialized_end=2636
+  _globals['_RECEIVERSTATUS']._serialized_start=2639
+  _globals['_RECEIVERSTATUS']._serialized_end=2883
+  _globals['_AGEDREPORT']._serialized_start=2885
+  _globals['_AGEDREPORT']._serialized_end=2956
+  _globals['_HISTORYREQUEST']._serialized_start=2958
+  _globals['_HISTORYREQUEST']._serialized_end=3020
+  _globals['_TRANSMITTER']._serialized_start=3268
+  _globals['_TRANSMITTER']._serialized_end=4160
 # @@protoc_insertion_point(module_scope)

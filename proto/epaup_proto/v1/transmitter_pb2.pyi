@@ -449,15 +449,25 @@ class GetRecordRequest(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     RECORD_FIELD_NUMBER: builtins.int
+    WITH_ROUTE_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
     name: builtins.str
     record: builtins.str
+    with_route: builtins.bool
+    """Also say how to get its release, from nothing or from one of `held`."""
+    @property
+    def held(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Digests of releases."""
+
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         record: builtins.str = ...,
+        with_route: builtins.bool = ...,
+        held: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "record", b"record"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["held", b"held", "name", b"name", "record", b"record", "with_route", b"with_route"]) -> None: ...
 
 global___GetRecordRequest = GetRecordRequest
 
@@ -465,14 +475,44 @@ global___GetRecordRequest = GetRecordRequest
 class GetRecordResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class WholeEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RECORD_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
+    WHOLE_FIELD_NUMBER: builtins.int
     record: builtins.bytes
+    @property
+    def earlier(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The records that the route passes, newest first. Some may be left out of a long one."""
+
+    @property
+    def whole(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Those of these releases that there is a whole copy of, with its size. It is the blob that is
+        named by the release's digest. The sources of such a release's deltas may have been collected.
+        """
+
     def __init__(
         self,
         *,
         record: builtins.bytes = ...,
+        earlier: collections.abc.Iterable[builtins.bytes] | None = ...,
+        whole: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["record", b"record"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["earlier", b"earlier", "record", b"record", "whole", b"whole"]) -> None: ...
 
 global___GetRecordResponse = GetRecordResponse
 

@@ -24,6 +24,7 @@ from tests.synthetic import Training, square, weights_of
 class Chain:
     def __init__(self, folder):
         self.tx, self.pointers = Simulator(folder), []
+        self.fetchers = []
         self.versions = itertools.count(1)
         self.connection = Connection(lambda: decode_invite(self.tx.invite, "the test"))
         self.store = Store(folder / "store").create()
@@ -40,7 +41,12 @@ class Chain:
         self.pointers.pop()
 
     def fetcher(self, **options):
-        return Fetcher(self.connection, self.store, NAME, **options)
+        self.fetchers.append(Fetcher(self.connection, self.store, NAME, **options))
+        return self.fetchers[-1]
+
+    @property
+    def received_bytes(self):
+        return sum(fetcher.blob_bytes for fetcher in self.fetchers)
 
     def is_fetched(self):
         release = self.fetcher().run(self.pointers[-1])
@@ -101,7 +107,7 @@ def test_cuts_and_new_versions_cost_no_byte_twice(chain, seed):
         if draw.random() < 0.5:
             chain.step()
     assert cuts >= 4
-    assert chain.tx.sent_bytes == sum(map(len, chain.tx.blobs.values()))
+    assert chain.received_bytes == sum(map(len, chain.tx.blobs.values()))
 
 
 def test_rollbacks_during_a_fetch_waste_nothing_of_the_full(chain):
@@ -114,7 +120,8 @@ def test_rollbacks_during_a_fetch_waste_nothing_of_the_full(chain):
         chain.roll_back()
         last = chain.step()
     assert chain.is_fetched()
-    assert chain.tx.sent_bytes == sum(len(chain.tx.blobs[blob]) for blob in (full, first, last))
+    needed = sum(len(chain.tx.blobs[blob]) for blob in (full, first, last))
+    assert 0 <= chain.received_bytes - needed < 2 * len(chain.tx.blobs[first])
 
 
 def test_a_bad_delta_in_the_middle_is_refused(chain):
@@ -172,6 +179,13 @@ def test_cancel_ends_a_wait_for_the_link_and_keeps_what_came(chain):
     chain.tx.chunks = honest_chunks
     assert chain.is_fetched()
     assert chain.tx.sent_bytes == len(blob)
+
+
+def test_the_blobs_of_a_route_download_together(chain):
+    chain.step(), chain.step(), chain.step()
+    all_asked = threading.Barrier(3, timeout=30)
+    chain.tx.chunks = lambda blob, offset: (all_asked.wait(), honest_chunks(blob, offset))[1]
+    assert chain.is_fetched()
 
 
 def test_a_record_is_read_without_its_files_and_only_once(chain):

@@ -1,22 +1,19 @@
 import base64
 import itertools
 import json
+from dataclasses import replace
 
 import model_signing
 import pytest
 from blake3 import blake3
 
 from epaup.errors import CorruptError, InputError
-from epaup.fetch.assemble import Assembly
-from epaup.fetch.download import Download
-from epaup.fetch.route import Hop
+from epaup.fetch.assemble import Materials
 from epaup.formats.release import SIGNATURE_FILE, blob_id, blob_size, open_release
 from epaup.formats.safetensors import write_tensors
 from epaup.limits import MIB
 from epaup.names import digest_of
 from epaup.system import parallel
-from epaup.system.cancellation import Cancellation
-from epaup.transport.channel import chunks_of
 from epaup.trust.dsse import new_key, public_pem
 from epaup_proto.v1.release_pb2 import Pointer
 from epaup_tx.pack.packer import Earlier, pack, repack
@@ -25,6 +22,7 @@ from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.reader import read_adapter
 from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.reducer import reduce_adapter
+from tests.simulator import assemble
 from tests.synthetic import WEIGHTS, Training, square, weights_of
 
 KEY = new_key()
@@ -54,10 +52,7 @@ def release_of(packed):
 
 def decode(packed, source, folder):
     """By the first recipe."""
-    hop = Hop(release_of(packed), packed.record.recipes[0])
-    assembly = Assembly([Download(folder, hop)], source, None, Cancellation())
-    assembly.run(lambda blob, offset: chunks_of(packed.blobs[0], offset), folder / "files")
-    return folder / "files"
+    return assemble(release_of(packed), 0, packed.blobs[0], Materials(source), folder)
 
 
 def test_a_snapshot_is_coded_against_the_last_with_no_file_but_its_blob(new_folder, monkeypatch):
@@ -150,16 +145,16 @@ def test_a_lossy_release_keeps_its_digest_and_its_size_under_another_name(new_fo
         repack(release, folder, "b", [Earlier.in_folder(release, folder)], KEY, new_folder())
 
 
-@pytest.mark.parametrize(
-    ("dtype", "rate", "period"), [("BF16", 1e-8, 33), ("BF16", 1e-4, 4), ("F32", 3e-5, 2)]
-)
-def test_a_full_comes_when_the_chain_is_long_or_heavy(new_folder, dtype, rate, period):
-    training, earlier, with_full = Training(square(2, 1024), dtype=dtype), [], []
-    for step in range(2 * period + 1):
-        packed = pack(snapshot(training.step(rate)), "a", earlier, KEY, new_folder())
+@pytest.mark.parametrize(("zeros", "expected"), [(0, [0]), (4 << 20, [0, 33])])
+def test_a_full_comes_again_only_if_it_is_much_smaller_than_a_whole_copy(
+    new_folder, zeros, expected
+):
+    training, earlier, with_full = Training(square(2, 1024), dtype="BF16"), [], []
+    for step in range(35):
+        adapter = snapshot(training.step(1e-8))
+        adapter = replace(adapter, files={**adapter.files, "zeros": bytes(zeros)})
+        packed = pack(adapter, "a", earlier, KEY, new_folder())
         earlier = [packed.as_earlier(release_of(packed))]
-        chain = packed.record.chain
-        assert chain.delta_bytes <= chain.full_bytes
-        if not chain.deltas:
+        if not packed.record.chain.deltas:
             with_full.append(step)
-    assert with_full == [0, period, 2 * period]
+    assert with_full == expected

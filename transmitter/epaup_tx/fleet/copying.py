@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 import sqlalchemy as sql
 
 from epaup.errors import CorruptError, NotFoundError
-from epaup.formats.release import blob_id, blob_size
+from epaup.formats.release import blob_id
 from epaup.system import disk
 from epaup.system.parallel import in_order
 from epaup.system.progress import Progress
 from epaup_proto.v1.release_pb2 import Record
 from epaup_tx.storage import schema
 from epaup_tx.storage.catalog import Catalog, reading
-from epaup_tx.storage.damage import BlobCheck, missing_or_cut
+from epaup_tx.storage.damage import missing_or_cut
 from epaup_tx.storage.repository import Repository
 
 TABLES = [
@@ -34,12 +34,15 @@ Blob = tuple[str, str]
 
 def copy_repository(source: Repository, target: Repository, progress: Progress) -> set[Blob]:
     """Copy the catalog as it stood at one moment, and its blobs. Gives those that are damaged."""
+    copied: set[Blob] = set()
     while True:
         with source.database.snapshot() as snapshot, target.database.writing() as connection:
             copy_tables(snapshot, connection, TABLES)
         with reading(target.database) as catalog:
             needed = all_blobs(catalog)
-        lost = copy_blobs(source, target, needed, progress)
+        left = {blob: record for blob, record in needed.items() if blob not in copied}
+        lost = copy_blobs(source, target, left, progress)
+        copied |= left.keys() - lost
         with reading(source.database) as catalog:
             still_named = all_blobs(catalog, {name for name, _ in lost})
         # A blob that was collected meanwhile is not damage. The next snapshot does not name it.
@@ -66,6 +69,8 @@ def all_blobs(catalog: Catalog, names: set[str] | None = None) -> dict[Blob, str
         for digest, data in sorted(catalog.records(name).items()):
             for recipe in Record.FromString(data).recipes:
                 found[name, blob_id(recipe)] = digest
+        for digest, entry in sorted(catalog.entries(name).items()):
+            found[name, entry.blob] = digest
     return found
 
 
@@ -86,11 +91,12 @@ def copy_blobs(
 def _copy(source: Repository, target: Repository, item: Blob, record: str) -> Blob | None:
     name, blob = item
     try:
-        recipes = Record.FromString(source.record(name, record)).recipes
-        recipe = next(recipe for recipe in recipes if blob_id(recipe) == blob)
-        if not missing_or_cut(target.blobs.find(name, [blob]), {blob: blob_size(recipe)}):
+        expected = next((e for e in source.expected_blobs(name, record) if e.blob == blob), None)
+        if expected is None:  # It was a whole copy, which is no longer needed.
+            return item
+        if not missing_or_cut(target.blobs.find(name, [blob]), {blob: expected.size}):
             return None
-        check = BlobCheck(recipe)
+        check = expected.new_check()
         with disk.scratch_folder(target.blobs.uploads()) as scratch:
             with (scratch / blob).open("wb") as file:
                 for chunk in source.blobs.read(name, blob, 0):

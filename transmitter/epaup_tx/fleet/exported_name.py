@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from epaup.errors import CorruptError, NotFoundError, TrustError
 from epaup.fetch.route import Hop, plan_route
-from epaup.formats.release import Release, blob_id, blob_size, open_release
+from epaup.formats.release import Release, open_release
+from epaup.formats.whole_copy import Unpacker
 from epaup.names import digest_of
 from epaup.system.cancellation import Cancellation
 from epaup.system.progress import Progress
@@ -171,13 +172,14 @@ class _Routes:
         self._releases: dict[str, Release] = {}
         self._collected: set[str] = set()
         """The records that only the export still has."""
+        self._copies: dict[str, int] = {}
         self._bad_blobs: set[str] = set()
 
     def add(self, pointer: Pointer, start: Pointer | None) -> bool:
         """Copy the cheapest route to a version. False if that makes no use of `start`."""
         target = self._read_record(pointer)
         held = {start.release} if start else set()
-        while route := plan_route(target, held, self._cost, self._read_record):
+        while route := plan_route(target, held, self._ways, self._read_record):
             if start and route[0].source is None:
                 return False
             if all(map(self._add_hop, route)):
@@ -189,18 +191,26 @@ class _Routes:
                 self._add_hop(Hop(target, recipe))
         return True
 
-    def _cost(self, hop: Hop) -> int | None:
-        blob = blob_id(hop.recipe)
-        is_lost = hop.release.pointer.record in self._collected and blob not in self._old
-        if hop.recipe.embedding or is_lost or blob in self._bad_blobs:
-            return None
-        return blob_size(hop.recipe)
+    def _ways(self, release: Release) -> list[tuple[int, Hop]]:
+        hops = [Hop(release, recipe) for recipe in release.record.recipes if not recipe.embedding]
+        if release.pointer.record in self._collected:
+            hops = [hop for hop in hops if hop.blob in self._old]
+        ways = [(hop.size, hop) for hop in hops]
+        if release.digest in self._old:
+            size = self._old[release.digest].size
+            ways.append((size, Hop(release, Recipe(), size)))
+        elif size := self._copies.get(release.digest, 0):
+            # It counts double, so that deltas are added to the last copy until they outweigh it.
+            ways.append((2 * size, Hop(release, Recipe(), size)))
+        return [(price, hop) for price, hop in ways if hop.blob not in self._bad_blobs]
 
     def _read_record(self, pointer: Pointer) -> Release:
         digest = pointer.record
         if digest not in self._releases:
             try:
-                encoded = self._origin.record(self._name, digest)
+                route = self._origin.route(self._name, digest, ())
+                encoded = route.record
+                self._copies.update(route.whole)
             except NotFoundError:
                 if digest not in self._old or not self._destination.has(
                     self._name, self._old[digest]
@@ -212,12 +222,10 @@ class _Routes:
         return self._releases[digest]
 
     def _add_hop(self, hop: Hop) -> bool:
-        blob, record = blob_id(hop.recipe), hop.release.encoded
+        blob, record = hop.blob, hop.release.encoded
         read = functools.partial(self._origin.read, self._name, blob, 0)
         try:
-            self._add_file(
-                blob, blob_size(hop.recipe), read, functools.partial(_checked, hop.recipe)
-            )
+            self._add_file(blob, hop.size, read, functools.partial(_checked, hop))
         except (NotFoundError, CorruptError):
             self._bad_blobs.add(blob)
             return False
@@ -250,8 +258,8 @@ class _Routes:
         self.files[digest] = file
 
 
-def _checked(recipe: Recipe, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    check = BlobCheck(recipe)
+def _checked(hop: Hop, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    check = Unpacker(hop.release.manifest) if hop.copy_bytes else BlobCheck(hop.recipe)
     for chunk in chunks:
         check.feed(chunk)
         yield chunk

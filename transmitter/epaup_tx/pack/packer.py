@@ -1,7 +1,7 @@
 """An adapter made into a release: its manifest, its recipes and their blobs.
 
-`pack` codes a delta from each release that receivers hold. It adds a `full` if a new receiver
-would otherwise have too far to go, and an `expand` if the adapter follows from its base.
+`pack` codes a delta from each release that receivers hold. It adds a `full` if there is none
+to build on, and an `expand` if the adapter follows from its base.
 
 Threads: each blob is coded by `in_order`, and no thread outlives the call.
 """
@@ -172,7 +172,7 @@ def _write_blobs(adapter: Adapter, earlier: Sequence[Earlier], writer: BlobWrite
         if is_worth_a_delta(pieces, writer.files, files):
             delta = writer.write(Recipe(source=release.pointer), pieces, files)
             chain = chain or _extended(release.record.chain, delta.recipe)
-    if chain is None or _is_too_long(chain):
+    if chain is None or _needs_a_new_full(chain, adapter):
         full = writer.write(Recipe(), cut(adapter, writer.structures, {}, writer.repeats), {})
         chain = Chain(full_bytes=blob_size(full.recipe))
     if adapter.expansions:
@@ -187,12 +187,13 @@ def _extended(chain: Chain, delta: Recipe) -> Chain:
     return Chain(full_bytes=chain.full_bytes, deltas=chain.deltas + 1, delta_bytes=delta_bytes)
 
 
-def _is_too_long(chain: Chain) -> bool:
-    """Whether a new receiver should get a new `full`: once the deltas outweigh the last one.
+def _needs_a_new_full(chain: Chain, adapter: Adapter) -> bool:
+    """New receivers get a whole copy, which the transmitter makes. It is hardly compressed, though.
 
-    No follower uses a `full`. This way it at most doubles what a run stores and uploads, and what
-    a new receiver fetches.
+    So an adapter that packs much smaller gets a `full` too, once its deltas outweigh the last one.
     """
+    if not adapter.grids and 2 * chain.full_bytes > sum(adapter.sizes.values()):
+        return False
     return chain.deltas > _LONGEST_CHAIN or chain.delta_bytes > chain.full_bytes
 
 

@@ -46,7 +46,7 @@ class Servicer(TransmitterServicer):
         self._metrics = metrics
         self._links = links
         self._upkeep = upkeep
-        self._lookups: dict[tuple[str, str], asyncio.Task[bytes]] = {}
+        self._lookups: dict[bytes, asyncio.Task[pb.GetRecordResponse]] = {}
 
     async def List(self, request: pb.ListRequest, context: Context) -> pb.State:
         async with self._call(context, "List") as grant:
@@ -72,8 +72,8 @@ class Servicer(TransmitterServicer):
         self, request: pb.GetRecordRequest, context: Context
     ) -> pb.GetRecordResponse:
         async with self._call(context, "GetRecord") as grant:
-            lookup = self._shared_lookup(grant.check(request.name), request.record)
-            return pb.GetRecordResponse(record=await asyncio.shield(lookup))
+            grant.check(request.name)
+            return await asyncio.shield(self._shared_lookup(request))
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> AsyncIterator[pb.Chunk]:
         async with self._call(context, "Fetch") as grant:
@@ -144,6 +144,7 @@ class Servicer(TransmitterServicer):
             head = await run(self._repository.write_head, request)
             await self._feed.refresh()
             if head:
+                self._upkeep.note_head(name)
                 text = "committed head %d of %s, signed by %s, sent with invite %s"
                 log.info(text, head.sequence, name, head.signed_by, grant.id)
             if head and head.action == "delete":
@@ -191,15 +192,20 @@ class Servicer(TransmitterServicer):
             await asyncio.to_thread(self._repository.pin, request)
             return pb.PinResponse()
 
-    def _shared_lookup(self, name: str, record: str) -> asyncio.Task[bytes]:
+    def _shared_lookup(self, request: pb.GetRecordRequest) -> asyncio.Task[pb.GetRecordResponse]:
         """A fleet asks for a new record all at once, and shares the answer."""
-        key = name, record
+        key = request.SerializeToString()
         if key not in self._lookups:
-            lookup = asyncio.create_task(asyncio.to_thread(self._repository.record, name, record))
+            lookup = asyncio.create_task(asyncio.to_thread(self._look_up, request))
             later = asyncio.get_running_loop().call_later
             lookup.add_done_callback(lambda _: later(self._presence.linger, self._lookups.pop, key))
             self._lookups[key] = lookup
         return self._lookups[key]
+
+    def _look_up(self, request: pb.GetRecordRequest) -> pb.GetRecordResponse:
+        if request.with_route:
+            return self._repository.route(request.name, request.record, set(request.held))
+        return pb.GetRecordResponse(record=self._repository.record(request.name, request.record))
 
     async def _status(self, grant: Grant, request: pb.StatusRequest) -> pb.FleetStatus:
         name = request.name and grant.check(request.name)

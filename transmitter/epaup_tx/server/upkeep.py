@@ -9,10 +9,11 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from epaup.errors import EpaupError, NotFoundError, explain
+from epaup.system.threads import Workers
 from epaup_tx.fleet import certificates
 from epaup_tx.server.feed import Feed
 from epaup_tx.server.transfers import on_blob_thread
-from epaup_tx.storage import presence, retention
+from epaup_tx.storage import presence, retention, whole_copies
 from epaup_tx.storage.repository import Repository
 
 log = logging.getLogger("epaup.transmitter")
@@ -23,12 +24,17 @@ _COLLECT_SECONDS = 30
 _EXAMINE_AGAIN_SECONDS = 600
 _HOUR = 3600
 _REST = 9  # So the daily round takes a tenth of the server's time, however many names there are.
+_QUIET_SECONDS = 0.5
+_COPYING_REST = 3
 
 
 class Upkeep:
     def __init__(self, repository: Repository, feed: Feed) -> None:
         self.complaints: set[tuple[str, str]] = set()
         """The names and records that receivers say are damaged, until they are examined."""
+        self._stepped: dict[str, float] = {}
+        """The names with a new head from this server, and when the first of those came."""
+        self._collectors = Workers(2, "epaup-collect")  # A stop does not wait for them.
         self._repository = repository
         self._feed = feed
         self._examined: dict[tuple[str, str], float] = {}
@@ -36,11 +42,25 @@ class Upkeep:
     def loops(self) -> list[Loop]:
         return [
             every(_COLLECT_SECONDS, self._collect_changed, self._feed.collection_due),
+            every(_QUIET_SECONDS / 2, self._copy_stepped),
             every(1, self._examine),
             # At once too, for what was published while no server ran.
             every(24 * _HOUR, self._collect_all, at_once=True),
             every(_HOUR, self._tidy, at_once=True),
         ]
+
+    def note_head(self, name: str) -> None:
+        self._stepped.setdefault(name, time.monotonic())
+
+    async def _copy_stepped(self) -> None:
+        """Keep a whole copy near each stable version, once its step has been delivered."""
+        delivered = time.monotonic() - _QUIET_SECONDS
+        for name in [name for name, at in self._stepped.items() if at < delivered]:
+            del self._stepped[name]
+            began = time.monotonic()
+            if await asyncio.to_thread(whole_copies.is_due, self._repository.database, name):
+                await self._collect([name])
+                await asyncio.sleep(_COPYING_REST * (time.monotonic() - began))
 
     async def _collect_changed(self) -> None:
         names = sorted(self._feed.uncollected)
@@ -58,8 +78,10 @@ class Upkeep:
 
     async def _collect(self, names: list[str]) -> None:
         repository = self._repository
-        done = await on_blob_thread(retention.collect, repository.database, repository.blobs, names)
-        if done.blobs:
+        done = await asyncio.wrap_future(
+            self._collectors.submit(retention.collect, repository.database, repository.blobs, names)
+        )
+        if done.releases:
             log.info("collected %d releases and %d blobs", done.releases, done.blobs)
 
     async def _examine(self) -> None:

@@ -73,6 +73,9 @@ _LAST_ENTRY = _ENTRIES.where(records.c.digest == _DIGEST).cte(recursive=True)
 _WALKED = _LAST_ENTRY.union(_ENTRIES.where(records.c.digest == _LAST_ENTRY.c.source))
 _DAMAGED = sql.select(damaged_blobs.c.blob).where(damaged_blobs.c.name == _NAME)
 _ROUTE = sql.select(_WALKED, _WALKED.c.blob.in_(_DAMAGED).label("damaged"))
+_MARKED_ENTRIES = _ENTRIES.add_columns(records.c.blob.in_(_DAMAGED).label("damaged"))
+_RECORD_AND_ENTRY = _MARKED_ENTRIES.add_columns(records.c.data).where(records.c.digest == _DIGEST)
+_COPY = _MARKED_ENTRIES.where(records.c.blob == _DIGEST).limit(1)
 _MARK_WHOLE = damaged_blobs.delete().where(
     damaged_blobs.c.name == _NAME, damaged_blobs.c.blob == sql.bindparam("blob")
 )
@@ -302,6 +305,19 @@ class Catalog:
         query = sql.select(records.c.digest, records.c.data).where(records.c.name == name)
         return {row.digest: row.data for row in self.connection.execute(query)}
 
+    def entries(self, name: str) -> dict[str, RouteEntry]:
+        rows = self.connection.execute(_MARKED_ENTRIES, {"name": name})
+        return {digest: RouteEntry(*entry) for digest, *entry in rows}
+
+    def record_and_entry(self, name: str, digest: str) -> tuple[bytes, RouteEntry] | None:
+        row = self.connection.execute(_RECORD_AND_ENTRY, {"name": name, "digest": digest}).first()
+        return (row.data, RouteEntry(*row[1:5])) if row else None
+
+    def set_entry(self, name: str, digest: str, entry: RouteEntry) -> None:
+        update = records.update().where(records.c.name == name, records.c.digest == digest)
+        values = {"source": entry.source, "blob": entry.blob, "blob_bytes": entry.blob_bytes}
+        self.connection.execute(update.values(values))
+
     def record_digests(self, name: str) -> set[str]:
         query = sql.select(records.c.digest).where(records.c.name == name)
         return set(self.connection.scalars(query))
@@ -322,6 +338,12 @@ class Catalog:
             "blob_bytes": blob_size(recipe),
             "data": release.encoded,
         }
+        # The same files may come again with new labels, by a delta whose source has been collected.
+        copy = self.connection.execute(
+            _COPY, {"name": release.name, "digest": release.digest}
+        ).first()
+        if copy and not copy.damaged and recipe.source.record:
+            row |= {"source": "", "blob": copy.blob, "blob_bytes": copy.blob_bytes}
         upsert(self.connection, records, [row])
         self.mark_whole(release.name, map(blob_id, release.record.recipes))
 

@@ -1,17 +1,23 @@
 """Finding blobs that are missing or wrong, and remembering them so that nothing builds on them."""
 
+import functools
 import hashlib
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from epaup.errors import CorruptError, NotFoundError
-from epaup.formats.release import blob_id
+from epaup.formats.release import blob_id, blob_size
+from epaup.names import digest_of
 from epaup.transport.origin import FrameCutter
-from epaup_proto.v1.release_pb2 import Recipe
+from epaup_proto.v1.release_pb2 import Manifest, Recipe, Record
 from epaup_tx.storage.blobs import Blobs, Stored
-from epaup_tx.storage.catalog import writing
+from epaup_tx.storage.catalog import RouteEntry, writing
 from epaup_tx.storage.database.base import Database
+
+if TYPE_CHECKING:
+    from epaup.formats.whole_copy import Unpacker
 
 _TRUSTED_SECONDS = 3600
 
@@ -32,6 +38,35 @@ class BlobCheck:
     def finish(self) -> None:
         if not self._cutter.done:
             raise CorruptError("a blob is shorter than its recipe says", "publish again")
+
+
+class Expected(NamedTuple):
+    """A blob as it should be."""
+
+    blob: str
+    size: int
+    new_check: Callable[[], "BlobCheck | Unpacker"]
+    is_copy: bool = False
+
+    def is_fresh(self, stored: Stored | None) -> bool:
+        """A whole copy was checked as it was made, by whichever process that was."""
+        if not self.is_copy or stored is None or stored.size != self.size:
+            return False
+        return stored.written_at > time.time() - _TRUSTED_SECONDS
+
+
+def expected_blobs(record: Record, entry: RouteEntry) -> list[Expected]:
+    """A record's blobs, with its whole copy if it has one. The first is the one on its route."""
+    found = [
+        Expected(blob_id(recipe), blob_size(recipe), functools.partial(BlobCheck, recipe))
+        for recipe in record.recipes
+    ]
+    if entry.blob == digest_of(record.manifest):
+        from epaup.formats.whole_copy import Unpacker  # It imports numpy.
+
+        check = functools.partial(Unpacker, Manifest.FromString(record.manifest))
+        found.append(Expected(entry.blob, entry.blob_bytes, check, is_copy=True))
+    return sorted(found, key=lambda expected: expected.blob != entry.blob)
 
 
 class RecentChecks:
@@ -62,11 +97,13 @@ class RecentChecks:
         return {item: at for item, at in self._checked.get(name, {}).items() if at > since}
 
 
-def is_whole(blobs: Blobs, name: str, recipe: Recipe, deadline: float = math.inf) -> bool | None:
-    """Read a recipe's blob to its end. None if `time.monotonic` passes the deadline first."""
+def is_whole(
+    blobs: Blobs, name: str, expected: Expected, deadline: float = math.inf
+) -> bool | None:
+    """Read a blob to its end. None if `time.monotonic` passes the deadline first."""
     try:
-        check = BlobCheck(recipe)
-        for chunk in blobs.read(name, blob_id(recipe), 0):
+        check = expected.new_check()
+        for chunk in blobs.read(name, expected.blob, 0):
             if time.monotonic() > deadline:
                 return None
             check.feed(chunk)

@@ -254,12 +254,18 @@ def _status_of(row: sql.Row[Any], patterns: Sequence[str]) -> pb.ReceiverStatus:
 
 
 def records_in_use(connection: sql.Connection, name: str) -> list[str]:
-    """What readers run, fetch or hold. Of those that have left, only the last few fetches count."""
+    """What readers run, fetch or hold."""
+    is_present = reports.c.receiver.in_(sql.select(leases.c.receiver))
+    live = sql.select(reports.c.live).where(reports.c.name == name, is_present).distinct()
+    return [*connection.scalars(live), *records_being_fetched(connection, name)]
+
+
+def records_being_fetched(connection: sql.Connection, name: str) -> list[str]:
+    """Or held. Of the readers that have left, only the last few count."""
     of_name = reports.c.name == name
     is_present = reports.c.receiver.in_(sql.select(leases.c.receiver))
     absent = sql.select(reports.c.wanted).where(of_name, ~is_present, reports.c.wanted != "")
     queries = [
-        sql.select(reports.c.live).where(of_name, is_present).distinct(),
         sql.select(reports.c.wanted).where(of_name, is_present).distinct(),
         absent.order_by(reports.c.at.desc()).limit(_ABSENT_FETCHES),
         sql.select(leases.c.record).where(leases.c.name == name).distinct(),

@@ -15,7 +15,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from pathlib import Path
 
 from epaup.errors import ConflictError, InputError, NotFoundError, TrustError
@@ -37,7 +37,7 @@ from epaup.trust.rules import (
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Pointer, Recipe, Record
 from epaup_proto.v1.trust_pb2 import Envelope, Head
-from epaup_tx.storage import damage, deletions, presence, retention
+from epaup_tx.storage import damage, deletions, presence, retention, whole_copies
 from epaup_tx.storage.blobs import Blobs, Stored, missing_blob
 from epaup_tx.storage.catalog import Catalog, reading, writing
 from epaup_tx.storage.database.base import Database
@@ -125,8 +125,24 @@ class Repository:
         with reading(self.database) as catalog:
             record = catalog.record(name, check_digest(digest))
         if record is None:
-            raise NotFoundError(f"that version of {name!r} has been collected", "publish it again")
+            raise whole_copies.collected(name)
         return record
+
+    def route(
+        self,
+        name: str,
+        record: str,
+        held: Collection[str],
+        cancellation: Cancellation | None = None,
+    ) -> pb.GetRecordResponse:
+        return whole_copies.route(self.database, name, record, held)
+
+    def expected_blobs(self, name: str, record: str) -> list[damage.Expected]:
+        with reading(self.database) as catalog:
+            found = catalog.record_and_entry(name, record)
+        if found is None:
+            raise whole_copies.collected(name)
+        return damage.expected_blobs(Record.FromString(found[0]), found[1])
 
     def read(
         self, name: str, blob: str, offset: int, cancellation: Cancellation | None = None
@@ -206,10 +222,10 @@ class Repository:
 
     def examine(self, name: str, digest: str) -> bool:
         """Check a record's blob after a complaint. If it is damaged, no publish builds on it."""
-        recipe = route_recipe(self._parsed_record(name, digest))
-        if damage.is_whole(self.blobs, name, recipe):
+        expected = self.expected_blobs(name, digest)[0]
+        if damage.is_whole(self.blobs, name, expected):
             return True
-        damage.note_damage(self.database, name, [blob_id(recipe)])
+        damage.note_damage(self.database, name, [expected.blob])
         return False
 
     def _check_uploaded(self, release: Release) -> dict[str, Stored]:
@@ -233,30 +249,30 @@ class Repository:
             stored = self.blobs.find(name, list(expected))
             due = self._recent_checks.due(name, stored) | damage.missing_or_cut(stored, expected)
             records = [digest for digest, entry in route.items() if entry.blob in due]
-            recipes = [route_recipe(self._parsed_record(name, digest)) for digest in records]
-            self._verify(name, source, recipes)
+            blobs = [self.expected_blobs(name, digest)[0] for digest in records]
+            self._verify(name, source, [b for b in blobs if not b.is_fresh(stored.get(b.blob))])
         self._recent_checks.keep(name, stored | uploaded)
 
     def _verify_route(self, name: str, pointer: Pointer) -> None:
         with reading(self.database) as catalog:
             route = catalog.route(name, pointer.record)
-        records = [self._parsed_record(name, digest) for digest in route]
-        self._verify(name, pointer, [recipe for record in records for recipe in record.recipes])
+        blobs = [blob for digest in route for blob in self.expected_blobs(name, digest)]
+        self._verify(name, pointer, blobs)
 
-    def _verify(self, name: str, pointer: Pointer, recipes: Sequence[Recipe]) -> None:
+    def _verify(self, name: str, pointer: Pointer, blobs: Sequence[damage.Expected]) -> None:
         """Read blobs that a version needs, as far as time allows, and note which are damaged."""
-        if not recipes:
+        if not blobs:
             return
-        sizes = {blob_id(recipe): blob_size(recipe) for recipe in recipes}
+        sizes = {expected.blob: expected.size for expected in blobs}
         lost = damage.missing_or_cut(self.blobs.find(name, list(sizes)), sizes)
         whole: set[str] = set()
         deadline = time.monotonic() + _VERIFY_SECONDS
-        for recipe in recipes:
-            is_whole = damage.is_whole(self.blobs, name, recipe, deadline)
+        for expected in blobs:
+            is_whole = damage.is_whole(self.blobs, name, expected, deadline)
             if is_whole is None:
                 break
             found_among = whole if is_whole else lost
-            found_among.add(blob_id(recipe))
+            found_among.add(expected.blob)
         whole -= lost
         with reading(self.database) as catalog:
             mended = whole & catalog.damaged(name)
@@ -264,9 +280,6 @@ class Repository:
             damage.note_damage(self.database, name, lost, mended)
         if lost:
             raise _unusable(name, pointer)
-
-    def _parsed_record(self, name: str, digest: str) -> Record:
-        return Record.FromString(self.record(name, digest))
 
 
 def no_such_name(name: str) -> NotFoundError:

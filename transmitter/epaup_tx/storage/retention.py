@@ -2,7 +2,8 @@
 
 A name keeps its last stable versions, as many as the fleet's retention says. It also keeps what
 its head names, what is pinned, what a rollback would go to, what last ran on each base, and what
-readers run or are fetching. Each of those keeps the records on its route from nothing.
+readers run or are fetching. Each of those keeps the records on its route from nothing,
+which whole_copies.py keeps short.
 """
 
 import time
@@ -15,7 +16,7 @@ from epaup.limits import LIMITS
 from epaup_proto.v1.release_pb2 import Base, Manifest, Record
 from epaup_proto.v1.trust_pb2 import Head
 from epaup_tx.defaults import KEEP_VERSIONS, UPLOAD_GRACE_SECONDS
-from epaup_tx.storage import presence
+from epaup_tx.storage import presence, whole_copies
 from epaup_tx.storage.blobs import Blobs
 from epaup_tx.storage.catalog import Catalog, reading, writing
 from epaup_tx.storage.database.base import Database
@@ -90,22 +91,24 @@ class _Collection:
         self._dry_run = dry_run
 
     def collect(self, name: str) -> None:
-        stored = self._blobs.listing(name)
         with reading(self._database) as catalog:
             records = catalog.records(name)
-            retained = self._retained(catalog, name, records)
+            plan = self._plan(catalog, name, records, may_add=True)
+            named = blobs_of(records.values()) | _route_blobs(catalog, name) | plan.blobs
             if self._dry_run:
-                self._count(catalog, name, retained)
-        # Records go first and blobs after, so that a crash between leaves only spare blobs.
-        if records.keys() - retained and not self._dry_run:
-            with writing(self._database) as catalog:
-                retained = self._retained(catalog, name, records)
-                self._count(catalog, name, retained)
-                catalog.keep_records(name, retained)
+                self._count(catalog, name, plan.retained)
+        # Copies come first, then records go, then blobs. A crash between leaves only spare blobs.
         if not self._dry_run:
+            for pointer in plan.missing():
+                whole_copies.make(self._database, self._blobs, name, pointer)
+            if plan.changes_any:
+                with writing(self._database) as catalog:
+                    plan = self._plan(catalog, name, records, may_add=False)
+                    self._count(catalog, name, plan.retained)
+                    plan.carry_out(catalog)
             self._trim_history(name)
-        named = blobs_of(records.values())
-        needed = blobs_of(records[digest] for digest in retained & records.keys())
+        stored = self._blobs.listing(name)
+        needed = blobs_of(records[digest] for digest in plan.retained & records.keys()) | plan.blobs
         settled = time.time() - self._grace
         spare = {
             blob: size
@@ -118,7 +121,9 @@ class _Collection:
         else:
             self._delete(name, spare)
 
-    def _retained(self, catalog: Catalog, name: str, records: Mapping[str, bytes]) -> set[str]:
+    def _plan(
+        self, catalog: Catalog, name: str, records: Mapping[str, bytes], *, may_add: bool
+    ) -> whole_copies.Plan:
         wanted = catalog.recent_stables(name, self.collected.keep)
         for named in catalog.current([name]):
             head = Head.FromString(named.head.payload)
@@ -126,11 +131,8 @@ class _Collection:
         wanted += catalog.versions.pinned_records(name)
         wanted += _rollback_records(catalog, name, records)
         wanted += presence.records_in_use(catalog.connection, name)
-        retained: set[str] = set()
-        for record in wanted:
-            if record and record not in retained:
-                retained.update(catalog.route(name, record))
-        return retained
+        being_fetched = presence.records_being_fetched(catalog.connection, name)
+        return whole_copies.Plan(catalog, name, wanted, being_fetched, may_add=may_add)
 
     def _count(self, catalog: Catalog, name: str, retained: set[str]) -> None:
         self.collected.releases += len(catalog.record_digests(name) - retained)
@@ -147,7 +149,7 @@ class _Collection:
 
     def _delete(self, name: str, spare: Mapping[str, int]) -> None:
         def named(catalog: Catalog) -> set[str]:
-            return blobs_of(catalog.records(name).values())
+            return blobs_of(catalog.records(name).values()) | _route_blobs(catalog, name)
 
         for blob in delete_blobs(self._database, self._blobs, name, spare, named):
             self.collected.blobs += 1
@@ -166,6 +168,10 @@ def _rollback_records(catalog: Catalog, name: str, records: Mapping[str, bytes])
     for digests in list(by_base.values())[:_BASES]:
         kept += digests[:2]
     return kept
+
+
+def _route_blobs(catalog: Catalog, name: str) -> set[str]:
+    return {entry.blob for entry in catalog.entries(name).values()}
 
 
 def base_of(record: bytes) -> Base:

@@ -39,7 +39,8 @@ names = _table(
     undone=LargeBinary,
 )
 heads = _table("heads", 2, name=Text, change=BigInteger, head=LargeBinary, stable=Text)
-# `blob` is the last step of the route from nothing. `source` is the record before, if there is one.
+# `blob` is the last step of the route from nothing: a recipe's, or a whole copy. `source` is the
+# record before, if there is one.
 records = _table(
     "records",
     2,
