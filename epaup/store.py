@@ -7,6 +7,7 @@ adapters/NAME/DIGEST/         a release, read-only
 adapters/NAME/current         a symlink to the live one
 state/NAME/                   the ledger, records by their digests, and the last report
 staging/NAME/, derived/NAME/  fetches under way; engines' converted copies
+engine/NAME@V-ID/             what a server is told to load, mostly as hard links
 claims/                       the releases that `fetch` gave to programs which still run
 """
 
@@ -15,6 +16,7 @@ import logging
 import secrets
 import shutil
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -351,6 +353,14 @@ class Store:
         """The room that a name takes on the disk."""
         kinds = ("adapters", "derived", "staging", "state")
         return disk.room_taken(f"{self.root}/{kind}/{name}" for kind in kinds)
+
+    def sizes_in_engine(self) -> Counter[str]:
+        """By name, the room that only a server's folders take."""
+        sizes: Counter[str] = Counter()
+        for label in disk.names_in(self.root / "engine"):
+            folder = f"{self.root}/engine/{label}"
+            sizes[label.partition("@")[0]] += disk.room_taken([folder], but_for_links=True)
+        return sizes
 
     def _note_hashed(self, release: Release, stamps: dict[Path, disk.Stamp]) -> None:
         share = 0.5 + secrets.randbelow(1000) / 2000

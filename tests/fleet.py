@@ -1,5 +1,6 @@
 """Real daemons and commands in a temporary home."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,6 +8,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import pytest
 
 BIN = Path(sys.executable).parent
 
@@ -29,6 +32,20 @@ def keep_apart(home):
     """Have the stores of one home share nothing, as if each were on a machine of its own."""
     home.mkdir(0o700, parents=True, exist_ok=True)
     (home / "neighbours").touch()
+
+
+@contextlib.contextmanager
+def small_disk(folder):
+    """A file system of 16 MB. Gives a file that fills it."""
+    folder.mkdir(exist_ok=True)
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", folder], capture_output=True
+    ).returncode:
+        pytest.skip("a small disk needs the right to mount a tmpfs")
+    try:
+        yield folder / "filler"
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 class Daemon:

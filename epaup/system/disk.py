@@ -132,7 +132,7 @@ def discard(folder: Path, parent: Path) -> None:
     shutil.rmtree(hidden, ignore_errors=True)
 
 
-def room_taken(paths: Iterable[str]) -> int:
+def room_taken(paths: Iterable[str], *, but_for_links: bool = False) -> int:
     """The bytes of the blocks under some paths, as `du` counts them."""
     sizes = {}
     waiting = list(paths)
@@ -143,6 +143,8 @@ def room_taken(paths: Iterable[str]) -> int:
             sizes[found.st_ino] = found.st_blocks * 512
             if stat.S_ISDIR(found.st_mode):
                 waiting += (f"{path}/{name}" for name in os.listdir(path))  # noqa: PTH208
+            elif but_for_links and found.st_nlink > 1:
+                del sizes[found.st_ino]
     return sum(sizes.values())
 
 

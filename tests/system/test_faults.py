@@ -5,7 +5,6 @@ import os
 import select
 import socket
 import socketserver
-import subprocess
 import threading
 import time
 
@@ -17,24 +16,10 @@ from epaup.errors import NotFoundError, UnavailableError, WaitError
 from epaup_rx import Receiver
 from epaup_rx.sync import follower
 from epaup_tx import Admin, Publisher
-from tests.fleet import Fleet, eventually
+from tests.fleet import Fleet, eventually, small_disk
 from tests.synthetic import WEIGHTS, Training, square, weights_of
 
 pytestmark = pytest.mark.usefixtures("apart")
-
-
-@contextlib.contextmanager
-def small_disk(folder):
-    """A file system of 16 MB. Gives a file that fills it."""
-    folder.mkdir(exist_ok=True)
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", folder], capture_output=True
-    ).returncode:
-        pytest.skip("a small disk needs the right to mount a tmpfs")
-    try:
-        yield folder / "filler"
-    finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 @contextlib.contextmanager

@@ -158,6 +158,7 @@ class Cache:
         """Put names to rest if too many are awake, and wake those whose turn has come."""
         self._is_tending = False
         shared = self._shared
+        self.space.trim()
         if len(self.awake) > self._most_awake:
             for updater in self._least_used_first():
                 if len(self.awake) <= self._most_awake - _AWAKE // 10:
@@ -194,6 +195,8 @@ class Cache:
 
     def _evict_one(self, spared: str, need: Need) -> bool:
         """Those at rest go first. None goes unless the transmitter has a head to bring it back."""
+        if self._shared.link is not Link.UP:
+            return False
         resting = (name for name in self.space.sizes if name not in self.awake)
         awake = (each.name for each in self._least_used_first())
         for names in (resting, awake if need is Need.NOW else ()):

@@ -11,11 +11,12 @@ from collections.abc import AsyncIterator, Callable
 from epaup.errors import UnavailableError
 from epaup.formats.release import Release
 from epaup.system.progress import format_bytes
-from epaup_rx.sync.shared import Link, Need, Shared, run_on
+from epaup_rx.sync.shared import Need, Shared, run_on
 
 _MARGIN = 0.05
 _MOST_MARGIN_BYTES = 10 << 30
 _NOTES_BYTES = 64 << 10  # Its folders, record, ledger and report.
+_ENGINE_TIDY_SECONDS = 5
 _PATIENCE_SECONDS = 30
 _POLL_SECONDS = 0.05
 
@@ -47,6 +48,7 @@ class Space:
         for name in list(self.sizes) if self._limit else []:
             await self.measure(name)
         self.is_measured.set()
+        self.trim()
 
     async def measure(self, name: str) -> None:
         size = await run_on(self._shared.disk, self._shared.store.size_of, name)
@@ -55,6 +57,12 @@ class Space:
         if not size:
             del self.sizes[name]
         self._changed.set()
+
+    def trim(self) -> None:
+        """For when the limit has been lowered, or an engine has converted what it loaded."""
+        while self._limit and self._total - self._leaving() > self._limit:
+            if not self._evict_one("", Need.NOW):
+                return
 
     @contextlib.asynccontextmanager
     async def reserving(self, release: Release, need: Need) -> AsyncIterator[None]:
@@ -72,41 +80,52 @@ class Space:
                 self._reserved -= Counter({release.name: size})
 
     async def _make_room(self, release: Release, size: int, need: Need) -> None:
-        give_up_at = time.monotonic() + _PATIENCE_SECONDS
-        while (lack := self._lack(size)) > 0:
+        name, began = release.name, time.monotonic()
+        while True:
+            in_engine = await self._in_engines_folders()
+            lack = self._lack(size, in_engine.total())
+            if lack <= 0:
+                return
             if need is Need.SPARE:
                 self.is_full = True
                 raise NoRoomError
-            leaving = sum(self.sizes.get(name, 0) for name in self.leaving)
-            can_refetch = self._shared.link is Link.UP
-            fits_alone = size + self.sizes.get(release.name, 0) <= (self._limit or math.inf)
-            if (
-                leaving < lack
-                and can_refetch
-                and fits_alone
-                and self._evict_one(release.name, need)
-            ):
+            waited = time.monotonic() - began
+            leaving = self._leaving()
+            if waited < _ENGINE_TIDY_SECONDS:
+                leaving += sum(size for each, size in in_engine.items() if each not in self.sizes)
+            can_fit = size + self.sizes.get(name, 0) <= (self._limit or math.inf)
+            if can_fit and leaving < lack and self._evict_one(name, need):
                 continue
-            others = len(self.sizes) - (release.name in self.sizes) + len(self._reserved)
-            if need is Need.START and others and not leaving and fits_alone:
+            has_others = len(self.sizes) > (name in self.sizes) or self._reserved
+            if can_fit and has_others and not leaving and need is Need.START:
                 raise NoRoomError
-            is_busy = leaving or self._reserved or (others and self._limit)
-            if not is_busy or not fits_alone or time.monotonic() > give_up_at:
+            may_clear = leaving or self._reserved or (has_others and self._limit)
+            if not (can_fit and may_clear) or waited > _PATIENCE_SECONDS:
                 if self._limit is None or self._total + size <= self._limit:
                     return  # It may fit after all, and the disk will say if not.
                 raise UnavailableError(
-                    f"{release.name}@{release.version} needs {format_bytes(size)} while it is "
-                    f"fetched, and what is in use leaves too little of {format_bytes(self._limit)}",
+                    f"{name}@{release.version} needs {format_bytes(size)} while it is fetched, "
+                    f"and what is in use leaves too little of {format_bytes(self._limit)}",
                     "raise --disk, or lower --keep-versions",
                 )
             self._changed.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS)
 
-    def _lack(self, size: int) -> float:
+    async def _in_engines_folders(self) -> Counter[str]:
+        """A server's links to a release keep its bytes on disk until the server has done with it."""
+        if self._limit is None:
+            return Counter()
+        return await run_on(self._shared.disk, self._shared.store.sizes_in_engine)
+
+    def _leaving(self) -> int:
+        return sum(self.sizes.get(name, 0) for name in self.leaving)
+
+    def _lack(self, size: int, in_engine: int) -> float:
         size += self._reserved.total()
         usage = shutil.disk_usage(self._shared.store.root)
         margin = 0.0
         if self._limit is None and len(self.sizes) > self._few:
             margin = min(usage.total * _MARGIN, _MOST_MARGIN_BYTES)
-        return max(size + margin - usage.free, self._total + size - (self._limit or math.inf))
+        over_limit = self._total + in_engine + size - (self._limit or math.inf)
+        return max(size + margin - usage.free, over_limit)

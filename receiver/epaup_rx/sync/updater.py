@@ -251,15 +251,14 @@ class Updater:
                 raise
             slots.switch(slot, as_canary=_same(self.standing.choices.canary, choice))
             self._tell()
+            fetched, seconds = format_bytes(self.standing.fetched_bytes), time.monotonic() - began
+            level = logging.DEBUG if self.standing.is_quiet else logging.INFO
+            log.log(level, "%s is live: %s in %.2f s", slot.release.label, fetched, seconds)
             with contextlib.suppress(OSError):  # `_settle` tries again.
                 await asyncio.wrap_future(flushing)
                 slot.is_flushed = True
-                serving.link()
-                self._tell()
-        fetched, seconds = format_bytes(self.standing.fetched_bytes), time.monotonic() - began
-        level = logging.DEBUG if self.standing.is_quiet else logging.INFO
-        log.log(level, "%s is live: %s in %.2f s", slot.release.label, fetched, seconds)
-        self.standing.recover()
+            self.standing.recover()
+            await self._settle()
 
     async def _download(
         self, choice: Choice, room: contextlib.AsyncExitStack, need: Need

@@ -13,10 +13,10 @@ from epaup.store import Store
 from epaup.system.cancellation import CancelledError
 from epaup.trust.invite import anchor_of, decode_invite
 from tests.epaup.fetch.test_fetcher import Chain
-from tests.fleet import eventually
+from tests.fleet import eventually, small_disk
 from tests.simulator import NAME, Simulator, honest_chunks
 from tests.synthetic import WEIGHTS, weights_of
-from tests.system.test_faults import small_disk, spoil
+from tests.system.test_faults import spoil
 
 
 class Machine(Chain):
