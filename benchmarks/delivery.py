@@ -55,11 +55,11 @@ class Trainer:
 
 
 class Server:
-    def __init__(self, store):
+    def __init__(self, store, export=None):
         import epaup_rx.mapping  # noqa: F401
         from epaup_rx import Receiver
 
-        self._receiver = Receiver(store=store)
+        self._receiver = Receiver(store=store, from_=export)
         self.close = self._receiver.close
 
     def forget_headers(self):

@@ -88,18 +88,18 @@ class Client:
         return [inspect_head(keyring, named)[1] for named in state.heads]
 
     def status(self, name: str | None = None) -> builtins.list[NameStatus]:
-        """What each receiver runs, of one name or of all."""
-        status = self._locator.origin().status(check_name(name) if name else "")
-        return describe_fleet(self._trust(status.state.keyrings), status)
+        """What each receiver runs, of one name, of those that match a pattern, or of all."""
+        status = self._locator.origin().status(_one_name(name))
+        return describe_fleet(self._trust(status.state.keyrings), status, name or "*")
 
     def watch_status(
         self, name: str | None = None
     ) -> Generator[builtins.list[NameStatus], None, None]:
         """`status`, again whenever it may have changed."""
-        statuses = self._locator.origin().watch_status(check_name(name) if name else "", None)
+        statuses = self._locator.origin().watch_status(_one_name(name), None)
         with contextlib.closing(statuses):
             for status in statuses:
-                yield describe_fleet(self._trust(status.state.keyrings), status)
+                yield describe_fleet(self._trust(status.state.keyrings), status, name or "*")
 
     def fetch(
         self, name: str, store: str | os.PathLike[str] | None = None, *, progress: Progress = silent
@@ -181,3 +181,11 @@ class Client:
             return HeadInfo(named.name, problem=error.message)
         self._floors[named.name] = raise_floor(floors, head)
         return describe_head(keyring, head)
+
+
+def _one_name(pattern: str | None) -> str:
+    """Empty if it may cover several."""
+    if pattern and not pattern.endswith("*"):
+        return check_name(pattern)
+    check_patterns(pattern or "*")
+    return ""

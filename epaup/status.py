@@ -35,6 +35,7 @@ class HeadInfo:
     """What a receiver serves if it cannot run what it is assigned."""
     canary_of: str | None = None
     """What the canary has a share of: receivers or requests."""
+    canary_digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ def describe_head(keyring: TrustedKeyring, head: TrustedHead) -> HeadInfo:
         canary_labels=dict(sorted(head.body.canary_labels.items())),
         fallback_version=head.body.fallback.version or None,
         canary_of=canary_of(head),
+        canary_digest=head.body.canary.release or None,
     )
 
 
@@ -112,14 +114,18 @@ def inspect_head(
     return head, describe_head(keyring, head)
 
 
-def describe_fleet(keyring: TrustedKeyring, status: pb.FleetStatus) -> list[NameStatus]:
-    reports = [{aged.report.name: aged for aged in r.reports} for r in status.receivers]
+def describe_fleet(
+    keyring: TrustedKeyring, status: pb.FleetStatus, pattern: str = "*"
+) -> list[NameStatus]:
+    """Without the receivers that have stopped on purpose."""
+    running = [receiver for receiver in status.receivers if not receiver.has_stopped]
+    reports = [{aged.report.name: aged for aged in r.reports} for r in running]
     names = []
-    for named in status.state.heads:
+    for named in (each for each in status.state.heads if matches([pattern], each.name)):
         head, info = inspect_head(keyring, named)
         receivers = tuple(
             describe_receiver(receiver, said.get(named.name), head)
-            for receiver, said in zip(status.receivers, reports, strict=True)
+            for receiver, said in zip(running, reports, strict=True)
             if matches(receiver.patterns, named.name)
         )
         names.append(NameStatus(**vars(info), receivers=receivers))

@@ -134,7 +134,7 @@ def main() -> None:
     base = parser.parse_args().base
     base = str(Path(base).absolute()) if Path(base).is_dir() else base
     # Whatever fleet this account belongs to must not receive the demo's adapters.
-    for name in [name for name in os.environ if name.startswith("EPAUP_")]:
+    for name in [name for name in os.environ if name.startswith("EPAUP_") or name == "CI"]:
         del os.environ[name]
     with tempfile.TemporaryDirectory(prefix="epaup-demo-") as folder, contextlib.chdir(folder):
         os.environ["EPAUP_HOME"] = str(Path(folder, "home"))

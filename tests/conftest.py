@@ -7,6 +7,7 @@ from hypothesis import settings
 from epaup_tx import Publisher
 from tests.fleet import Fleet, keep_apart
 
+os.environ.pop("CI", None)  # Most tests found a fleet by publishing.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A shell ignores Ctrl-C in its background jobs, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

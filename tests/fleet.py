@@ -25,6 +25,7 @@ def eventually(check, timeout=30):
 
 def clean_environment(home):
     kept = {key: value for key, value in os.environ.items() if not key.startswith("EPAUP_")}
+    kept.pop("CI", None)
     return kept | {"EPAUP_HOME": str(home)}
 
 

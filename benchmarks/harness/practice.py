@@ -35,14 +35,14 @@ http {{
 
 
 @contextlib.contextmanager
-def web_server(folder, link):
+def web_server(folder, link, tls=None):
     """nginx with TLS on the near host, serving folder/bucket. Gives its HOST:PORT."""
     if not shutil.which("nginx"):
         raise SystemExit("today's practice needs nginx on PATH")
     folder = Path(folder)
     (folder / "bucket").mkdir(parents=True)
     ensure_key(folder / "signing.pem")
-    tls = certificates.issue(new_key())
+    tls = tls or certificates.issue(new_key())
     (folder / "tls.crt").write_bytes(tls.tls_chain)
     (folder / "tls.key").write_bytes(tls.tls_key)
     (folder / "ca.crt").write_text(ssl.DER_cert_to_PEM_cert(tls.tls_authority))

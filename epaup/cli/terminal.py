@@ -93,7 +93,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 @contextlib.contextmanager
@@ -110,7 +110,11 @@ def progress_bar() -> Iterator[Progress]:
         progress.TaskProgressColumn(),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
+    screen = console.Console(stderr=True)
+    # What is printed meanwhile goes above the bar, unless it is for a pipe.
+    with progress.Progress(
+        *columns, console=screen, transient=True, redirect_stdout=sys.stdout.isatty()
+    ) as bar:
         line = bar.add_task("", visible=False)
 
         def show(task: str, done: int, total: int) -> None:

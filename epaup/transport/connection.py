@@ -50,6 +50,8 @@ class _OpenChannel:
 class Connection:
     """A channel that is opened when needed, and opened afresh after it fails. Thread-safe."""
 
+    label = "the transmitter"
+
     def __init__(self, find_invite: Callable[[], Invite], mirror: str | None = None) -> None:
         self.bypass = Bypass(mirror)
         self.is_closed = False

@@ -29,6 +29,7 @@ from epaup.names import NameFilter, check_name, check_patterns, split_version
 from epaup.store import Store
 from epaup.system.home import find_home, given_path
 from epaup.transport.channel import check_not_forked
+from epaup.transport.export.origin import open_export
 from epaup.trust.invite import InviteSource, given_invite, home_invite
 from epaup.trust.labels import check_text
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -82,6 +83,7 @@ class Receiver:
         grace: Seconds that a replaced version stays loaded, for requests sent straight to the engine.
         label: What status calls this receiver. By default, the host's name.
         mirror: The URL of an HTTP cache or CDN to read blobs from.
+        from_: An export to read in place of a transmitter: a folder, https://… or s3://….
     """
 
     def __init__(
@@ -102,6 +104,7 @@ class Receiver:
         engine_api_key: str | None = None,
         engine_path_map: str | None = None,
         mirror: str | None = None,
+        from_: str | os.PathLike[str] | None = None,
         disk: int | str | None = None,
     ) -> None:
         check_not_forked()
@@ -128,6 +131,7 @@ class Receiver:
         self._given_invite = given_invite(invite)
         self._callbacks: list[OnChange] = []
         self._pid = os.getpid()
+        export = open_export(from_, mirror)
         with contextlib.ExitStack() as stack:
             owned = self._own_store(stack, store)
             self.store = owned.root
@@ -150,7 +154,14 @@ class Receiver:
                 stack.callback(self.engine.close)
             self._slots = Slots(max_loaded, keep_versions, grace, self.engine is not None)
             self._follower = Follower(
-                owned, self._invite, mirror, following, self.engine, self._slots, self._callbacks
+                owned,
+                self._invite,
+                mirror,
+                export,
+                following,
+                self.engine,
+                self._slots,
+                self._callbacks,
             )
             stack.callback(self._follower.stop)
             self._follower.start()

@@ -136,3 +136,15 @@ def test_a_move_that_is_cut_short_leaves_the_home_as_it_was(unset, tmp_path, mon
     with Admin() as admin:
         assert admin.move(*target).blobs == 1
         assert weights_of(admin.fetch("support")) == weights_of(tmp_path / "a")
+
+
+def test_pull_in_the_home_follows_a_move_to_replicas(unset, tmp_path):
+    folder = Training().save(tmp_path / "support")
+    with Fleet(tmp_path) as fleet:
+        fleet.json("epaup-tx", "publish", folder)
+        fleet.server.stop()
+        assert "invite --address" in fleet.tx("move", *flags(unset)).stdout
+        replica = fleet.spawn("epaup-tx", "serve", "--replica", "--listen", "127.0.0.1:0")
+        fleet.json("epaup-tx", "invite", "--address", replica.wait_for(r"listening on (\S+),")[1])
+        pulled = fleet.json("epaup-rx", "pull", "support", "--store", tmp_path / "store")
+        assert weights_of(pulled["path"]) == weights_of(folder)

@@ -68,7 +68,7 @@ class History:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while (faults := list(self._faults())) and time.monotonic() < deadline:
             time.sleep(0.005)
-        assert not faults, "\n".join([*faults, self.world.fleet.tx("status").stdout])
+        assert not faults, "\n".join([*faults, self.world.fleet.tx("status", "--all").stdout])
         for name in self.names.values():
             name.ran.update(self._expected(name, machine) for machine in self.world.linked)
 

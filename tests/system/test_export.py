@@ -26,10 +26,12 @@ from epaup.transport.export import layout, places, remote
 from epaup.transport.export import origin as export_origin
 from epaup.transport.export.origin import Export
 from epaup.trust.invite import decode_invite
+from epaup_rx import Receiver
 from epaup_tx import Admin, Publisher
-from tests.fleet import Fleet
+from tests.fleet import Fleet, eventually
 from tests.synthetic import WEIGHTS, Training, square, weights_of
 from tests.transmitter.read.test_bucket_folders import place  # noqa: F401
+from tests.transmitter.steps import enrol
 
 
 class Team:
@@ -381,3 +383,55 @@ def test_the_commands_export_from_another_machines_transmitter(tmp_path):
     options = ("--from", tmp_path / "export", "--out", tmp_path / "out")
     assert fleet.rx("pull", "a", *options, env=far).stdout == f"{tmp_path / 'out'}\n"
     assert weights_of(tmp_path / "out") == weights_of(saved)
+
+
+def serves(receiver, name="a"):
+    with receiver.use(name, timeout=0) as adapter:
+        return adapter.version, weights_of(adapter.path)
+
+
+def test_a_receiver_follows_an_export_and_serves_on_whatever_becomes_of_it(team, caplog):
+    team.step()
+    first = shutil.copytree(team.to, team.folder / "first")
+    with Receiver(home=team.folder / "far", invite=team.invite, from_=team.to) as receiver:
+        receiver.wait("a", 1)
+        team.step()
+        receiver.wait("a", 2)
+        stick = team.to.rename(team.folder / "stick")
+        eventually(lambda: "there is no export" in caplog.text)
+        first.rename(team.to)
+        eventually(lambda: "older than head 2" in caplog.text)
+        team.to.rename(first)
+        before = set(stick.rglob("*.0"))
+        team.publish()
+        team.publisher.export(stick)
+        flip_a_byte(team.largest(set(stick.rglob("*.0")) - before))
+        stick.rename(team.to)
+        eventually(lambda: "not the one that was signed" in caplog.text)
+        assert serves(receiver) == (2, team.weights["a", 2])
+        team.export(verify=True)
+        receiver.wait("a", 3)
+        team.publisher.rollback("a")
+        team.export()
+        eventually(lambda: (live := receiver.current("a")) and live.version == 2)
+        team.publisher.delete("a")
+        team.export()
+        eventually(lambda: not list(receiver.store.rglob(WEIGHTS)))
+
+
+def test_a_revoked_key_travels_to_a_receiver_on_the_command_line(team):
+    team.publish("ours")
+    with Publisher(key=enrol(team.folder)) as guest:
+        guest.publish(team.folder / "adapter", "theirs")
+    team.export()
+    far = {"EPAUP_HOME": str(team.folder / "far"), "EPAUP_INVITE": team.invite}
+    with Fleet(team.folder, serve=False) as fleet, web_server(team.to) as server:
+        daemon = fleet.spawn("epaup-rx", "serve", "--from", server.url, env=far)
+        daemon.wait_for("ours@1 is live"), daemon.wait_for("theirs@1 is live")
+        (key,) = {head.key for head in team.admin.list("theirs")}
+        team.admin.revoke_key(key, resign=False)
+        team.export()
+        adapters = team.folder / "far/store/adapters"
+        eventually(lambda: not (adapters / "theirs/current").exists())
+        assert weights_of(adapters / "ours/current") == team.weights["ours", 1]
+        assert daemon.stop() == 0

@@ -385,7 +385,7 @@ def test_both_daemons_are_observable_and_keep_their_secrets(tmp_path):
         )
         tx, rx = (daemon.wait_for(r"on (http://[\d.:]+)")[1] for daemon in (fleet.server, receiver))
         published = trainer.step(wait=True)
-        watch = fleet.spawn("epaup-tx", "status", "--watch")
+        watch = fleet.spawn("epaup-tx", "status", "a", "--watch")
         watch.wait_for("version 1; 1 of 1 receivers current")
         trainer.step(wait=True)
         watch.wait_for("version 2; 1 of 1 receivers current")

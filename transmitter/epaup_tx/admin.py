@@ -30,6 +30,7 @@ from epaup_tx.fleet.tokens import new_token, remember_revoked, revoke_again
 from epaup_tx.heads.recovery import Recovered, recover
 from epaup_tx.heads.revocation import involvements, revoke
 from epaup_tx.heads.session import Signer
+from epaup_tx.publishing.request import parse_duration
 from epaup_tx.storage.access import Grant
 from epaup_tx.storage.catalog import reading, writing
 from epaup_tx.storage.database.base import Database
@@ -46,6 +47,8 @@ class InviteInfo:
     label: str
     created_at: str
     revoked: bool
+    expires_at: str | None = None
+    expired: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class NewInvite:
     address: str
     invite: str
     """The secret itself. It cannot be shown again."""
+    expires_at: str | None = None
 
 
 @dataclass(frozen=True)
@@ -89,15 +93,28 @@ class Admin(Client):
         *,
         label: str = "",
         address: str | None = None,
+        expires: str | float | None = None,
     ) -> NewInvite:
-        """Make the string with which another machine joins. `address` is where it finds the server."""
+        """Make the string with which another machine joins.
+
+        `address` is where it finds the server, and `expires` is how long it may, such as "7d".
+        """
         token, grant = new_token(role, check_patterns(names), label)
-        address = address or self._public_address()
-        split_address(address)
+        if expires is not None:
+            grant = replace(grant, expires_at=grant.created_at + parse_duration(expires))
+        reached_at = address or self._public_address()
+        split_address(reached_at)
         self._signer.locator.set_up()
         with writing(self._database()) as catalog:
             catalog.set_grant(grant)
-            return NewInvite(grant.id, address, encode_invite(make_invite(catalog, token, address)))
+            text = encode_invite(make_invite(catalog, token, reached_at))
+        if address:
+            self._follow_replicas(address)
+        return NewInvite(grant.id, reached_at, text, _describe_grant(grant).expires_at)
+
+    def has_served(self) -> bool:
+        """Whether `epaup-tx serve` has ever run from this home."""
+        return self._home.serving.exists()
 
     def invites(self) -> list[InviteInfo]:
         with reading(self._database()) as catalog:
@@ -279,8 +296,16 @@ class Admin(Client):
         }
         return _pick("key", key, labels, "keys list")
 
+    def _follow_replicas(self, address: str) -> None:
+        """Nothing else tells a home that has no server of its own where the fleet's servers are."""
+        if self._home.backends.catalog and not self._home.is_served():
+            invite = self._locator.invite()
+            invite.address = address
+            disk.write_file(self._home.invite, encode_invite(invite).encode())
+
     def _public_address(self) -> str:
-        listen = disk.read_file(self._home.serving) or LISTEN.encode()
+        """An invite is for another machine, so only a server can make it a loopback address."""
+        listen = disk.read_file(self._home.serving) or b"0.0.0.0:%d" % split_address(LISTEN)[1]
         host, port = split_address(listen.decode())
         if host in ("0.0.0.0", "[::]"):
             host = socket.gethostname()
@@ -300,5 +325,12 @@ def _pick(what: str, text: str, labels: dict[str, str], verb: str) -> str:
 
 def _describe_grant(grant: Grant) -> InviteInfo:
     return InviteInfo(
-        grant.id, grant.role, grant.names, grant.label, format_time(grant.created_at), grant.revoked
+        grant.id,
+        grant.role,
+        grant.names,
+        grant.label,
+        format_time(grant.created_at),
+        grant.revoked,
+        format_time(grant.expires_at) if grant.expires_at else None,
+        grant.has_expired,
     )

@@ -222,7 +222,7 @@ class Publisher(Client):
         progress = request.progress
         original = snapshot.finish(progress)
         budget = EXACT if snapshot.is_cast else request.budget
-        self._signer.locator.set_up()
+        self._signer.locator.set_up_to_publish()
         with self._signer.session(name, request.timeout) as session:
             session.check_may_sign()
             request.check_default_name(session, original)

@@ -45,6 +45,7 @@ _askers = Workers(16, "epaup-export-pages")
 class Export:
     def __init__(self, where: str | os.PathLike[str]) -> None:
         self._place = open_place(where)
+        self.label = f"the export at {self._place.label}"
         self._closing = Cancellation()
         self._offered = Edition()
         self._last_warning = ""
@@ -75,7 +76,7 @@ class Export:
         edition, names = self._look([name])
         if not names:
             raise NotFoundError(
-                f"the export at {self._place.label} does not have {name!r}",
+                f"{self.label} does not have {name!r}",
                 f"add it with `epaup-tx export DIR {name}`",
             )
         state = pb.State(keyrings=edition.keyrings, heads=map(_named_head, names))
@@ -142,7 +143,7 @@ class Export:
     def hold(self, name: str, record: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def report(self, request: pb.ReportRequest) -> None:
+    def report(self, request: pb.ReportRequest, seconds: float = 0) -> None:
         """There is no one to hear it."""
 
     def status(self, name: str) -> pb.FleetStatus:

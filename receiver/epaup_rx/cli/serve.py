@@ -9,6 +9,7 @@ from click import FloatRange, command
 from epaup.cli.command import (
     PATH,
     become_daemon,
+    from_option,
     invite_option,
     log_json_option,
     mirror_option,
@@ -93,6 +94,7 @@ store_option = setting(
     help=f"How long a replaced version stays loaded. Default: {GRACE_SECONDS} with --engine.",
 )
 @setting("--label", metavar="TEXT", help="What status calls it. Default: the host's name.")
+@from_option
 @invite_option
 @mirror_option
 @log_json_option
@@ -114,6 +116,7 @@ def serve(
     disk: str | None,
     grace: float | None,
     label: str | None,
+    from_: str | None,
     invite: Path | None,
     mirror: str | None,
     log_json: bool,
@@ -152,6 +155,7 @@ def serve(
             engine_api_key=os.environ.get("EPAUP_ENGINE_API_KEY"),
             engine_path_map=engine_path_map,
             mirror=mirror,
+            from_=from_,
         )
         stack.enter_context(receiver)
         log.info("receiver %s keeps its adapters in %s", receiver.id, receiver.store / "adapters")

@@ -22,6 +22,7 @@ from epaup.store import Store, receiver_id
 from epaup.system.retry import backoff
 from epaup.system.threads import join_threads, start_thread
 from epaup.transport.connection import Connection
+from epaup.transport.export.origin import Export
 from epaup.trust.invite import anchor_of
 from epaup.trust.rules import TrustedKeyring, accept_keyring, newer_of, verify_head
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -61,6 +62,7 @@ class Follower:
         store: Store,
         find_invite: Callable[[], Invite],
         mirror: str | None,
+        export: Export | None,
         following: Following,
         engine: Engine[Any] | None,
         slots: Slots,
@@ -76,11 +78,11 @@ class Follower:
             serves_on_request=True,
         )
         # Separate connections, so that on a slow link a rollback does not queue behind weights.
-        self._for_heads = Connection(find_invite)
+        self._for_heads = export or Connection(find_invite)
         self.shared = Shared(
             receiver_id(self._identity.secret),
             store,
-            Connection(find_invite, mirror),
+            export or Connection(find_invite, mirror),
             engine,
             slots,
             Reporter(store, self._for_heads, self._identity),

@@ -9,6 +9,7 @@ from epaup.status import phase_name
 from epaup.store import Store
 from epaup.system import disk
 from epaup.transport.connection import Connection
+from epaup.transport.export.origin import Export
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import KeyringLine
 
@@ -24,7 +25,9 @@ _PASSING_SECONDS = 0.5  # A quick update is over before it is worth saying that 
 class Reporter:
     """`run` sends, on a thread of its own. Any thread may call the rest."""
 
-    def __init__(self, store: Store, connection: Connection, identity: pb.ReceiverIdentity) -> None:
+    def __init__(
+        self, store: Store, connection: Connection | Export, identity: pb.ReceiverIdentity
+    ) -> None:
         self.link_fault: str | None = "not connected yet"
         self.newer_keyring: KeyringLine | None = None
         self._store = store
@@ -75,7 +78,7 @@ class Reporter:
             if fault:
                 log.warning("%s", fault)
             else:
-                log.info("connected to the transmitter")
+                log.info("connected to %s", self._connection.label)
             with contextlib.suppress(OSError):
                 text = (fault or "").encode(errors="replace")
                 disk.write_file(self._store.root / "link", text, mode=0o644, durable=False)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from epaup.store import Store
 from epaup.system.threads import Workers
 from epaup.transport.connection import Connection
+from epaup.transport.export.origin import Export
 from epaup.trust.rules import TrustedKeyring
 from epaup_rx.engines.protocol import Engine, StoredRelease
 from epaup_rx.slots import Slots
@@ -46,7 +47,7 @@ class Shared:
 
     receiver_id: str
     store: Store
-    origin: Connection
+    origin: Connection | Export
     engine: Engine[Any] | None
     slots: Slots
     reporter: Reporter

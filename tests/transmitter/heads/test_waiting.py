@@ -188,10 +188,7 @@ def test_a_receiver_that_stops_on_purpose_is_not_missed(rig):
     stays.say(1)
     leaves.stop()
     assert [r.instance for r in published.result().receivers] == ["1"]
-    assert [(r.state, r.follows_head) for r in rig.receivers()] == [
-        ("live", True),
-        ("stopped", False),
-    ]
+    assert [r.state for r in rig.receivers()] == ["live"]
     assert rig.trainer.step(rig.name).followers == 1
 
 

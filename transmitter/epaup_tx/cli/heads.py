@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from click import IntRange, argument, command, confirm, option
 
 from epaup.cli.command import invite_option, json_option
-from epaup.cli.terminal import count, print_json, print_table, printable
-from epaup.errors import InputError
+from epaup.cli.terminal import count, print_json, print_table, report
+from epaup.errors import InputError, NotFoundError
+from epaup.names import check_name
 from epaup.trust.labels import format_labels
 from epaup_tx.cli.options import open_client, open_publisher, signing_options
+from epaup_tx.cli.several import do_each
 
 if TYPE_CHECKING:
+    from epaup.client import Client
     from epaup.status import HeadInfo, NameStatus
 
 
@@ -78,30 +83,93 @@ def promote(
         _print_moved(publisher.promote(name, **options), as_json)
 
 
-@command()
-@argument("name")
+@command(short_help="Take names out of service everywhere.")
+@argument("names", nargs=-1, required=True, metavar="NAME|PATTERN...")
+@option("--yes", is_flag=True, help="Do not ask, as it does for a pattern.")
 @signing_options
-def retire(name: str, key: Path | None, invite: Path | None, as_json: bool, **options: Any) -> None:
-    """Take a name out of service everywhere."""
+def retire(
+    names: tuple[str, ...],
+    yes: bool,
+    key: Path | None,
+    invite: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Take names out of service everywhere. `rollback` brings one back.
+
+    A PATTERN is a prefix and '*'.
+    """
     with open_publisher(invite, key) as publisher:
-        _print_moved(publisher.retire(name, **options), as_json)
+        chosen = _matching(publisher, names, in_service=True)
+        if not yes and any(name.endswith("*") for name in names):
+            _ask(f"this takes {_listed(chosen)} out of service", "add --yes")
+        act = functools.partial(publisher.retire, **options)
+        _move_each(names, chosen, "retiring", act, as_json)
 
 
-@command(short_help="Retire a name, and erase all of its versions.")
-@argument("name")
+@command(short_help="Retire names, and erase all of their versions.")
+@argument("names", nargs=-1, required=True, metavar="NAME|PATTERN...")
 @option("--yes", is_flag=True, help="Do not ask.")
 @signing_options
 def delete(
-    name: str, yes: bool, key: Path | None, invite: Path | None, as_json: bool, **options: Any
+    names: tuple[str, ...],
+    yes: bool,
+    key: Path | None,
+    invite: Path | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
-    """Retire a name, and erase its weights and history here and on receivers. It cannot be undone."""
-    if not yes:
-        warning = f"this erases every version of {name!r}, pinned or not"
-        if not sys.stdin.isatty():
-            raise InputError(warning, "add --yes, or use `epaup-tx retire`, which can be undone")
-        confirm(f"{warning}. Go on?", abort=True, err=True)
+    """Retire names, and erase their weights and history here and on receivers. It cannot be undone.
+
+    A PATTERN is a prefix and '*'.
+    """
     with open_publisher(invite, key) as publisher:
-        _print_moved(publisher.delete(name, **options), as_json)
+        chosen = _matching(publisher, names, in_service=False)
+        if not yes:
+            _ask(
+                f"this erases every version of {_listed(chosen)}, pinned or not",
+                "add --yes, or use `epaup-tx retire`, which can be undone",
+            )
+        act = functools.partial(publisher.delete, **options)
+        _move_each(names, chosen, "deleting", act, as_json)
+
+
+def _matching(client: Client, given: Sequence[str], *, in_service: bool) -> list[str]:
+    names: list[str] = []
+    for text in given:
+        if not text.endswith("*"):
+            names.append(check_name(text))
+            continue
+        heads = [h for h in client.list(text) if h.version or h.problem or not in_service]
+        if not heads:
+            which = "no name in service" if in_service else "no name"
+            raise NotFoundError(f"{which} matches {text!r}", "see `epaup-tx list`")
+        names += [head.name for head in heads]
+    return list(dict.fromkeys(names))
+
+
+def _listed(names: Sequence[str]) -> str:
+    listed = ", ".join(map(repr, names[:5]))
+    return listed if len(names) <= 5 else f"{count(len(names), 'name')} ({listed}, …)"
+
+
+def _ask(warning: str, hint: str) -> None:
+    if not sys.stdin.isatty():
+        raise InputError(warning, hint)
+    confirm(f"{warning}. Go on?", abort=True, err=True)
+
+
+def _move_each(
+    given: Sequence[str],
+    names: Sequence[str],
+    task: str,
+    move: Callable[[str], NameStatus],
+    as_json: bool,
+) -> None:
+    if len(given) == 1 and given[0] in names:
+        _print_moved(move(given[0]), as_json)
+    else:
+        do_each(names, task, move, _moved, as_json)
 
 
 def describe(head: HeadInfo, *, with_labels: bool = True) -> str:
@@ -126,10 +194,10 @@ _COLUMNS = ["RUNS", "DIGEST", "SIGNED BY", "WHEN", "LABELS"]
 
 
 def _cells(head: HeadInfo) -> list[str]:
-    """The labels are those of the head's newest version."""
+    """The digest and the labels are those of the head's newest version."""
     return [
         describe(head, with_labels=False),
-        (head.digest or "-")[:12],
+        (head.canary_digest or head.digest or "-")[:12],
         head.signed_by or "-",
         head.signed_at or "-",
         format_labels(head.canary_labels if head.canary_version else head.labels),
@@ -137,8 +205,9 @@ def _cells(head: HeadInfo) -> list[str]:
 
 
 def _print_moved(status: NameStatus, as_json: bool) -> None:
-    if as_json:
-        print_json(status)
-        return
+    report(status, _moved(status), as_json)
+
+
+def _moved(status: NameStatus) -> str:
     arrived = f", on {count(len(status.receivers), 'receiver')}" if status.receivers else ""
-    print(printable(f"{status.name} is now {describe(status)}{arrived}"))
+    return f"{status.name} is now {describe(status)}{arrived}"

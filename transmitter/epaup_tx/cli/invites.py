@@ -22,26 +22,34 @@ from epaup_tx.cli.options import label_option
     metavar="HOST:PORT",
     help="Where the other machine finds this one. Default: --listen.",
 )
+@option("--expires", metavar="TIME", help="How long it works: 12h, 7d. Default: until revoked.")
 @label_option
 @json_option
 def invite(
-    role: str, names: tuple[str, ...], address: str | None, label: str, as_json: bool
+    role: str,
+    names: tuple[str, ...],
+    address: str | None,
+    expires: str | None,
+    label: str,
+    as_json: bool,
 ) -> None:
     """Print the secret string with which another machine joins, as EPAUP_INVITE or --invite FILE."""
     from epaup_tx.admin import Admin
 
     with Admin() as admin:
-        made = admin.invite(role, names or "*", label=label, address=address)
+        made = admin.invite(role, names or "*", label=label, address=address, expires=expires)
+        has_served = admin.has_served()
     if as_json:
         print_json(made)
         return
     print(made.invite)
-    print(f"invite {made.id} may {role}, at {made.address}; keep it secret", file=sys.stderr)
-    if not address and made.address.startswith(("127.", "[::1]", "localhost:")):
-        print(
-            "  for other machines, first run `epaup-tx serve --listen 0.0.0.0:7443`",
-            file=sys.stderr,
-        )
+    until = f", until {made.expires_at}" if made.expires_at else ""
+    print(f"invite {made.id} may {role}, at {made.address}{until}; keep it secret", file=sys.stderr)
+    serve = "run `epaup-tx serve --listen 0.0.0.0:7443`"
+    if not address and not has_served:
+        print(f"  for other machines, {serve}, or `epaup-tx export`", file=sys.stderr)
+    elif not address and made.address.startswith(("127.", "[::1]", "localhost:")):
+        print(f"  for other machines, first {serve}, then make the invite", file=sys.stderr)
 
 
 @command()
@@ -56,10 +64,17 @@ def invites(as_json: bool) -> None:
         print_json(found)
         return
     rows = [
-        (i.id, "revoked" if i.revoked else i.role, " ".join(i.names), i.created_at, i.label)
+        (
+            i.id,
+            "revoked" if i.revoked else "expired" if i.expired else i.role,
+            " ".join(i.names),
+            i.created_at,
+            i.expires_at or "-",
+            i.label,
+        )
         for i in found
     ]
-    print_table(["ID", "ROLE", "NAMES", "MADE", "LABEL"], rows)
+    print_table(["ID", "ROLE", "NAMES", "MADE", "EXPIRES", "LABEL"], rows)
 
 
 @command()

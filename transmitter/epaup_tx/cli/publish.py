@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,13 +14,14 @@ from epaup.errors import InputError
 from epaup.system.progress import format_bytes
 from epaup.trust.labels import parse_labels
 from epaup_tx.cli.options import base_option, key_option, name_option, timeout_option, wait_option
+from epaup_tx.cli.several import do_each
 
 if TYPE_CHECKING:
     from epaup_tx.publisher import Published
 
 
 @command(short_help="Sign an adapter and send it to the fleet.")
-@argument("adapter")
+@argument("adapters", nargs=-1, required=True, metavar="ADAPTER...")
 @name_option
 @base_option
 @wait_option
@@ -62,7 +64,7 @@ if TYPE_CHECKING:
 @invite_option
 @json_option
 def publish(
-    adapter: str,
+    adapters: tuple[str, ...],
     name: str | None,
     base: str | None,
     wait: bool,
@@ -87,8 +89,13 @@ def publish(
     """Sign an adapter and send it to the fleet, byte for byte unless asked to shrink it.
 
     ADAPTER is a folder, a LoRA file, a Hub id or an s3:// URL. NAME@VERSION copies that version
-    to --name, with its digest unchanged.
+    to --name, with its digest unchanged. Several adapters are each published under their own name.
     """
+    if name is not None and len(adapters) > 1:
+        raise InputError(
+            f"--name is for one adapter, and {len(adapters):,} were given",
+            "leave it out, and each is named after its folder",
+        )
     if max_kl is not None and not check:
         raise InputError("--max-kl needs prompts to measure on", "give them with --check FILE")
     from epaup_tx.publisher import Publisher
@@ -100,10 +107,10 @@ def publish(
         from epaup_tx.reduce.check import Check
 
         comparison = Check(check) if max_kl is None else Check(check, max_kl)
-    with Publisher(invite=invite, key=key) as publisher, progress_bar() as progress:
-        published = publisher.publish(
-            adapter,
-            name,
+    with Publisher(invite=invite, key=key) as publisher:
+        send = functools.partial(
+            publisher.publish,
+            name=name,
             base=base,
             include=include,
             budget=budget,
@@ -115,8 +122,12 @@ def publish(
             reason=reason,
             wait=wait,
             timeout=timeout,
-            progress=progress,
         )
+        if len(adapters) > 1:
+            do_each(adapters, "publishing", send, _in_one_line, as_json)
+            return
+        with progress_bar() as progress:
+            published = send(adapters[0], progress=progress)
     if as_json:
         print_json(published)
     else:
@@ -129,6 +140,10 @@ def print_published(published: Published) -> None:
         return
     for note in _notes(published):
         print(f"  {printable(note)}")
+
+
+def _in_one_line(published: Published) -> str:
+    return "; ".join([_headline(published), *([] if published.unchanged else _notes(published))])
 
 
 def _headline(published: Published) -> str:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,46 +17,61 @@ from epaup.cli.terminal import print_json, printable, table_lines, wrapped
 from epaup.errors import UnavailableError
 from epaup_tx.cli.heads import describe
 from epaup_tx.cli.options import open_client
+from epaup_tx.cli.summary import summarise
 
 if TYPE_CHECKING:
     from epaup.client import Client
     from epaup.status import NameStatus, ReceiverInfo
 
 
-@command(short_help="Show which receivers run what.")
-@argument("name", required=False)
+@command(short_help="Say whether all is well, and which receivers run what.")
+@argument("name", required=False, metavar="[NAME|PATTERN]")
+@option("--all", "in_full", is_flag=True, help="Show every name on every receiver.")
 @option("--watch", is_flag=True, help="Keep the table up to date until Ctrl-C.")
 @invite_option
 @json_option
-def status(name: str | None, watch: bool, invite: Path | None, as_json: bool) -> None:
-    """Show which receivers run what, and which lag, refused or went silent."""
+def status(
+    name: str | None, in_full: bool, watch: bool, invite: Path | None, as_json: bool
+) -> None:
+    """Say whether all is well, and if not, what is wrong and what to do.
+
+    With a NAME, show what each receiver runs of it. A PATTERN is a prefix and '*'.
+    """
+    in_full = in_full or as_json or bool(name and not name.endswith("*"))
+    render = functools.partial(_render, in_full=in_full)
     with open_client(invite) as client:
         names = client.status(name)
         if watch:
             with contextlib.suppress(KeyboardInterrupt):
-                _watch(client, name, as_json)
+                _watch(_statuses(client, name), render, as_json)
         elif as_json:
             print_json(names)
+        elif names or not name:
+            print(render(names))
         else:
-            print(_render(names))
+            print(f"no name matches {name}")
 
 
-def _watch(client: Client, name: str | None, as_json: bool) -> None:
+def _watch(
+    statuses: Iterator[tuple[list[NameStatus], str]], render: Callable[..., str], as_json: bool
+) -> None:
     if as_json or not sys.stdout.isatty():
-        _print_changes(_statuses(client, name), as_json)
+        _print_changes(statuses, render, as_json)
         return
     from rich.live import Live
     from rich.text import Text
 
     with Live() as live:
-        for names, fault in _statuses(client, name):
-            live.update(Text(fault or _render(names)))
+        for names, fault in statuses:
+            live.update(Text(fault or render(names)))
 
 
-def _print_changes(statuses: Iterator[tuple[list[NameStatus], str]], as_json: bool) -> None:
+def _print_changes(
+    statuses: Iterator[tuple[list[NameStatus], str]], render: Callable[..., str], as_json: bool
+) -> None:
     shown = None
     for names, fault in statuses:
-        text = fault or _render(names, ages=False)
+        text = fault or render(names, ages=False)
         if text == shown:
             continue
         shown = text
@@ -78,7 +94,9 @@ def _statuses(client: Client, name: str | None) -> Iterator[tuple[list[NameStatu
         time.sleep(1)
 
 
-def _render(names: list[NameStatus], *, ages: bool = True) -> str:
+def _render(names: list[NameStatus], *, in_full: bool, ages: bool = True) -> str:
+    if names and not in_full:
+        return summarise(names)
     lines = []
     for name in names:
         counted = [receiver for receiver in name.receivers if receiver.follows_head]
@@ -95,7 +113,7 @@ def _render(names: list[NameStatus], *, ages: bool = True) -> str:
             (
                 r.label,
                 r.id[:8],
-                r.version or "-",
+                _runs(r),
                 _state(r),
                 _age(r) if ages else "-",
                 r.reason or r.detail,
@@ -107,8 +125,13 @@ def _render(names: list[NameStatus], *, ages: bool = True) -> str:
     return "\n".join(lines) or "nothing is published yet"
 
 
+def _runs(receiver: ReceiverInfo) -> str:
+    canary = f", canary {receiver.canary_version}" if receiver.canary_version else ""
+    return f"{receiver.version or '-'}{canary}"
+
+
 def _state(receiver: ReceiverInfo) -> str:
-    if not receiver.connected and receiver.state != "stopped":
+    if not receiver.connected:
         return "silent"
     if receiver.held_at and receiver.state == "live":
         return "held"

@@ -99,6 +99,8 @@ def move(catalog: str | None, blobs: str | None, as_json: bool) -> None:
     lost = f", without {moved.missing_blobs} that were already lost" if moved.missing_blobs else ""
     text = f"moved {count(moved.names, 'name')} and {count(moved.blobs, 'blob')}{lost}"
     report(moved, f"{text}; this home uses them from now on", as_json)
+    if catalog and not as_json:
+        print("  once replicas serve them, run `epaup-tx invite --address HOST:PORT` here")
 
 
 @command(short_help="After a restore, sign every name above what the fleet has seen.")

@@ -6,6 +6,7 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
+from epaup.errors import InputError
 from epaup.transport.connection import Connection
 from epaup.transport.locator import Locator
 from epaup_proto.v1.trust_pb2 import Invite
@@ -40,6 +41,19 @@ class HomeLocator(Locator):
                 "its transmitter, or EPAUP_HOME to its home",
                 self.home,
             )
+
+    def set_up_to_publish(self) -> None:
+        """A CI job with no invite has most likely lost its secret, and no one reads its warnings."""
+        is_in_ci = os.environ.get("CI", "").lower() not in ("", "0", "false")
+        if is_in_ci and not (
+            self.given or self.files.invite.exists() or self.files.backends.catalog
+        ):
+            raise InputError(
+                f"no invite was given, and under CI no new fleet is founded in {self.home}",
+                "check that the job's secret reaches EPAUP_INVITE; "
+                "for a fleet of the job's own, run `epaup-tx invite` first",
+            )
+        self.set_up(may_found=not is_in_ci)
 
     def invite(self) -> Invite:
         if not self.given and self.files.backends.catalog:

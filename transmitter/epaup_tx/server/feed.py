@@ -10,6 +10,7 @@ from typing import NamedTuple
 from epaup.errors import RefusedError, TokenError, UnavailableError
 from epaup.limits import LIMITS
 from epaup.names import NameFilter
+from epaup.status import format_time
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Envelope, Head
 from epaup_tx.storage.access import Grant, Tls
@@ -110,6 +111,11 @@ class Feed:
                 f"this invite is {'revoked' if grant else 'not known to the transmitter'}",
                 "get a new one from `epaup-tx invite`",
             )
+        if grant.has_expired:
+            raise TokenError(
+                f"this invite expired at {format_time(grant.expires_at)}",
+                "get a new one from `epaup-tx invite`",
+            )
         return grant
 
     @contextlib.contextmanager
@@ -143,7 +149,9 @@ class Feed:
             if is_of_whole or state.heads or state.keyrings:
                 yield state
             if not unsent and not watcher.changed:
-                await watcher.wake.wait()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(grant.seconds_left):
+                        await watcher.wake.wait()
 
     def _candidates(self, wanted: NameFilter) -> list[str]:
         """Oldest first. They are matched later, a page at a time."""

@@ -1,5 +1,6 @@
 """What the catalog holds about access: the TLS certificate, and what each token may do."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -28,10 +29,20 @@ class Grant:
     label: str
     created_at: float
     revoked: bool = False
+    expires_at: float = 0
+    """Zero: never."""
 
     @property
     def id(self) -> str:
         return self.hash[:12]
+
+    @property
+    def seconds_left(self) -> float | None:
+        return self.expires_at - time.time() if self.expires_at else None
+
+    @property
+    def has_expired(self) -> bool:
+        return 0 < self.expires_at <= time.time()
 
     def check(self, name: str) -> str:
         if not matches(self.names, check_name(name)):

@@ -33,6 +33,7 @@ _FROM_FORMAT_2 = [
     ("receivers", "serves_on_request BOOLEAN NOT NULL DEFAULT FALSE"),
     ("receivers", "has_stopped BOOLEAN NOT NULL DEFAULT FALSE"),
     ("receivers", "keyring {bytes}"),
+    ("tokens", "expires_at DOUBLE PRECISION NOT NULL DEFAULT 0"),
 ]
 
 

@@ -24,7 +24,15 @@ meta = _table("meta", 1, format=Integer, last_change=BigInteger, access_change=B
 settings = _table("settings", 1, key=Text, value=LargeBinary)
 keyrings = _table("keyrings", 1, version=BigInteger, envelope=LargeBinary, new_root=Boolean)
 tokens = _table(
-    "tokens", 1, hash=Text, role=Text, names=Text, label=Text, created_at=Double, revoked=Boolean
+    "tokens",
+    1,
+    hash=Text,
+    role=Text,
+    names=Text,
+    label=Text,
+    created_at=Double,
+    revoked=Boolean,
+    expires_at=Double,
 )
 # `state` is serving, retired or deleted. A deleted name keeps its row, so its floors still hold.
 # `undone` is a serialised Undone.
