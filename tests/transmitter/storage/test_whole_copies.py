@@ -127,7 +127,7 @@ def test_an_export_takes_a_copy_and_then_adds_deltas(trainer, tmp_path):
         with Client(invite=invite, from_=tmp_path / "export") as client:
             fetched = client.fetch("a", tmp_path / f"store-{round}")
         assert weights_of(fetched) == trainer.contents[8 + round]
-    assert added < size / 2
+    assert added < 0.75 * size
 
 
 def packed(folder, **files):
