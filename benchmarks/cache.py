@@ -68,7 +68,6 @@ def publish_all(fleet: Fleet, base: Path, count: int) -> tuple[dict[str, float],
                 logits = tuned(torch.tensor([PROMPT])).logits[0, -1]
             expected[f"tenant-{number}"] = logits.log_softmax(-1).max().item()
             model = tuned.unload()
-            del model.peft_config
     return expected, (folder / WEIGHTS).stat().st_size
 
 

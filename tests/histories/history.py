@@ -11,7 +11,8 @@ import pytest
 from epaup.errors import CorruptError, NotFoundError, RefusedError, TrustError, WaitError
 from tests.fleet import eventually
 from tests.histories.model import Name, Version
-from tests.histories.world import KEEP, content_of
+from tests.histories.world import KEEP, OTHER_BASE, content_of
+from tests.synthetic import BASE
 
 NAMES = ("a", "b")
 OWNER = "owner"
@@ -22,6 +23,12 @@ WEIGHTS = {
     "promote": 4,
     "rollback": 10,
     "retire": 2,
+    "delete": 2,
+    "miss_a_rollback": 3,
+    "miss_a_deletion": 2,
+    "withdraw_on_a_full_disk": 2,
+    "publish_for_either_base": 8,
+    "hold": 2,
     "pin": 3,
     "collect": 5,
     "revoke": 2,
@@ -43,6 +50,9 @@ class History:
         self.world = world
         self.random = Random(seed)
         self.names = {name: Name(name) for name in NAMES}
+        self.mixed = {}
+        """For each base, what it serves as the name that both are published under."""
+        self.held = None
         self.revoked = set()
         self.meanings = {}
         """What each version number has ever stood for. It outlives a restore."""
@@ -70,7 +80,8 @@ class History:
             time.sleep(0.005)
         assert not faults, "\n".join([*faults, self.world.fleet.tx("status", "--all").stdout])
         for name in self.names.values():
-            name.ran.update(self._expected(name, machine) for machine in self.world.linked)
+            engines = [machine for machine in self._followers() if machine.base]
+            name.ran.update(self._expected(name, machine) for machine in engines)
 
     def publish(self, name, *, wait=False, share=None, is_good=None):
         key, publisher = self._someone()
@@ -128,6 +139,54 @@ class History:
             publisher.retire(name.name)
             name.retire()
 
+    def delete(self, name):
+        if name.stable:
+            for version in name.pinned:
+                self.world.owner.unpin(f"{name.name}@{version.number}")
+            self.world.owner.delete(name.name)
+            name.delete()
+            self._backup = None  # The model does not follow a deletion that a restore forgets.
+
+    def miss_a_rollback(self, name, undo=None):
+        """The next head that one machine hears names a version that it cannot run."""
+        self.publish(name, is_good=True)
+        self.check()
+        self.drop_link(name)
+        (undo or self.rollback)(name)
+        self.check()
+        self.publish(name, is_good=False)
+        self.mend_links(name)
+
+    def miss_a_deletion(self, name):
+        self.miss_a_rollback(name, self.delete)
+
+    def withdraw_on_a_full_disk(self, name):
+        machine, filler = self.world.cramped, self.world.filler
+        if filler is None or not machine.cable.is_plugged:
+            return
+        with pytest.raises(OSError, match="No space"):
+            filler.write_bytes(bytes(17 << 20))
+        self.random.choice([self.rollback, self.delete])(name)
+        eventually(lambda: not list(self._forbidden_answers(machine, name)))
+        machine.receiver.close()
+        machine.cable.unplug()
+        machine.start()
+        assert not list(self._forbidden_answers(machine, name))
+        filler.unlink()
+        machine.cable.is_plugged = True
+
+    def publish_for_either_base(self, _):
+        base = self.random.choice([BASE, OTHER_BASE])
+        folder = self.world.next_adapter("mixed", True, base)
+        self.mixed[base] = self.world.owner.publish(folder, "mixed").version, content_of(folder)
+        self._backup = None
+
+    def hold(self, name):
+        if name.stable and name.stable.is_good and name.stable.key == OWNER:
+            self.held = name.name, name.stable
+            self.world.hold(f"{name.name}@{name.stable.number}")
+            self._backup = None
+
     def pin(self, name):
         if len(name.pinned) >= 2:
             oldest = min(name.pinned, key=lambda version: version.number)
@@ -142,9 +201,13 @@ class History:
         self.world.admin.gc(grace=0)
         for version in self._promised(name):
             assert self.world.pull_from_nothing(f"{name.name}@{version.number}") == version.content
+        for version in name.pinned - set(name.withdrawn):
+            if name.stable and version.is_good:
+                found = self.world.steady[0].serves(f"{name.name}@{version.number}")
+                assert found == (version.number, version.content)
         # The recent versions mostly share their routes. A pin or a cut-off receiver has its own.
         unplugged = len(self.world.machines) - len(self.world.linked)
-        routes = KEEP + len(name.pinned) + unplugged
+        routes = KEEP + len(name.pinned) + unplugged + bool(self.held)
         assert len(self.world.blobs(name.name)) <= routes * _BLOBS_ON_A_ROUTE
 
     def revoke(self, _):
@@ -196,7 +259,7 @@ class History:
         self.restart_receiver(name, keep_store=False)
 
     def drop_link(self, _):
-        self.random.choice(self.world.machines[1:]).cable.unplug()
+        self.random.choice(self.world.machines[len(self.world.steady) :]).cable.unplug()
 
     def mend_links(self, _):
         for machine in self.world.machines:
@@ -249,10 +312,10 @@ class History:
 
     def _check_wait(self, name, version, failure):
         """It returned only if the version runs wherever it was assigned, and at least somewhere."""
-        chosen = [m for m in self.world.machines if name.assigned(m.receiver.id) == version]
+        chosen = [m for m in self._followers() if name.assigned(m.receiver.id) == version]
         if not chosen:
             assert isinstance(failure, WaitError)
-        elif not version.is_good:
+        elif not version.is_good and any(machine.base for machine in chosen):
             assert isinstance(failure, RefusedError)
         else:
             assert failure is None
@@ -264,26 +327,48 @@ class History:
         kept = {name.stable, name.canary, *name.pinned}
         if name.stable and not name.stable.is_good:
             kept.add(name.fallback(self.revoked))
+        kept -= set(name.withdrawn)
         return {version for version in kept if version and version.key not in self.revoked}
 
+    def _followers(self):
+        """Those that can hear of the names that are not `mixed`."""
+        return [machine for machine in self.world.linked if machine.base != OTHER_BASE]
+
     def _expected(self, name, machine):
-        return name.served(machine.receiver.id, self.revoked)
+        return name.served(machine.receiver.id, self.revoked, bool(machine.base))
 
     def _wrong_answers(self, machine):
-        for name in self.names.values():
+        expected = {"mixed": self.mixed.get(machine.base)}
+        for name in self.names.values() if machine.base != OTHER_BASE else ():
             version = self._expected(name, machine)
-            expected = (version.number, version.content) if version else None
-            try:
-                found = machine.serves(name.name)
-            except NotFoundError:  # It was withdrawn between the look and the request.
-                found = None
-            if found != expected:
-                yield f"{machine.label} serves {found} as {name.name}, not {expected}"
+            expected[name.name] = (version.number, version.content) if version else None
+            yield from self._forbidden_answers(machine, name)
+        for name, answer in expected.items():
+            if (found := machine.serves(name)) != answer:
+                yield f"{machine.label} serves {found} as {name}, not {answer}"
+
+    def _forbidden_answers(self, machine, name):
+        withdrawn = {(version.number, version.content) for version in name.withdrawn}
+        for wanted in (name.name, *(f"{name.name}@{old.number}" for old in name.withdrawn[-2:])):
+            if machine.serves(wanted) in withdrawn:
+                yield f"{machine.label} serves a withdrawn version as {wanted}"
+        if machine.contents() & {version.content for version in name.deleted}:
+            yield f"{machine.label} holds deleted weights of {name.name}"
 
     def _faults(self):
         for machine in self.world.linked:
             yield from self._wrong_answers(machine)
-        linked = {machine.receiver.id for machine in self.world.linked}
+        if self.held:
+            name, version = self.names[self.held[0]], self.held[1]
+            answer = self.world.held.serves(name.name)
+            if name.stable is None or version in name.withdrawn:
+                if answer:
+                    yield f"the held machine serves {answer}, which has ended"
+            elif version not in name.retired and answer != (version.number, version.content):
+                yield f"the held machine serves {answer}, not {version.number}"
+        linked = {
+            machine.receiver.id for machine in self._followers() if not machine.options.get("disk")
+        }
         for status in self.world.owner.status():
             settled = {
                 receiver.id
@@ -292,13 +377,14 @@ class History:
                 and receiver.state in ("live", "refused", "retired")
                 and status.sequence in (receiver.sequence, None)
             }
-            if linked - settled:
+            if status.name in NAMES and linked - settled:
                 yield f"{linked - settled} have not reported on {status.name}"
 
     def _all_have_reported(self):
         statuses = self.world.owner.status()
-        everyone = {machine.receiver.id for machine in self.world.machines}
+        everyone = {machine.receiver.id for machine in self._followers()}
         return all(
             everyone <= {r.id for r in status.receivers if r.connected and r.state != "waiting"}
             for status in statuses
+            if status.name in NAMES
         )

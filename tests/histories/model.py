@@ -25,6 +25,9 @@ class Name:
     retired: set[Version] = field(default_factory=set)
     """Only a rollback brings these back. A refused publish does not."""
     pinned: set[Version] = field(default_factory=set)
+    withdrawn: list[Version] = field(default_factory=list)
+    """Rolled back or deleted. No request gets one, however it asks."""
+    deleted: list[Version] = field(default_factory=list)
 
     def make_stable(self, version):
         if self.stable:
@@ -35,7 +38,14 @@ class Name:
         self.make_stable(None)
         self.retired.update(self.earlier)
 
+    def delete(self):
+        gone = [*self.earlier, *self.withdrawn, *filter(None, [self.stable, self.canary])]
+        self.deleted, self.withdrawn = gone, list(gone)
+        self.stable, self.canary, self.earlier, self.pinned = None, None, [], set()
+
     def roll_back_to(self, version):
+        undone = filter(None, [*self.earlier, self.stable, self.canary])
+        self.withdrawn += [later for later in undone if later.number > version.number]
         self.retired.discard(version)
         self.earlier = [old for old in self.earlier if old.number < version.number]
         self.stable, self.canary = version, None
@@ -57,11 +67,11 @@ class Name:
                 return self.canary
         return self.stable
 
-    def served(self, receiver_id, revoked):
+    def served(self, receiver_id, revoked, has_engine):
         """What a receiver that has heard the newest head must answer with."""
         if self.stable is None:
             return None
         for version in (self.assigned(receiver_id), self.stable):
-            if version.is_good:
+            if version.is_good or not has_engine:
                 return version
         return self.fallback(revoked)

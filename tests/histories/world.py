@@ -7,17 +7,21 @@ import socket
 import threading
 from types import SimpleNamespace
 
-from epaup.errors import RefusedError
+import pytest
+
+from epaup.errors import BaseMismatchError, NotFoundError, RefusedError
 from epaup.names import digest_of
 from epaup_proto.v1.trust_pb2 import Head
 from epaup_rx import Receiver
 from epaup_tx import Admin, Publisher
 from epaup_tx.fleet.home import Home
 from epaup_tx.keys import make_publisher_key
-from tests.fleet import Fleet
-from tests.synthetic import Training, square, weights_of
+from tests.fleet import Fleet, small_disk
+from tests.synthetic import BASE, WEIGHTS, Training, square, weights_of
 
 KEEP = 3
+OTHER_BASE = "example/other"
+_SMALL_STORE = "170kB"  # For two of the three names.
 _REFUSED_ALPHA = 13
 
 
@@ -28,7 +32,15 @@ def content_of(folder):
 class PickyEngine:
     """A stand-in that runs nothing, and refuses the adapters that are marked as bad."""
 
+    def __init__(self, base):
+        self._base = base
+
+    def check_base(self, base):
+        if base.name != self._base:
+            raise BaseMismatchError(f"it was trained on {base.name}")
+
     def load(self, release):
+        self.check_base(release.base)
         config = json.loads((release.path / "adapter_config.json").read_text())
         if config["lora_alpha"] == _REFUSED_ALPHA:
             raise RefusedError("this adapter is marked as bad", "publish a good one")
@@ -97,28 +109,46 @@ def _shut(end):
 
 
 class Machine:
-    def __init__(self, world, label):
+    """With no `base`, it has no engine."""
+
+    def __init__(self, world, label, base=BASE, **options):
         self.label = label
-        self.store = world.folder / label
+        self.base = base
+        self.options = options
+        self.store = world.folder / label / "store"
         self.cable = Cable(world.fleet.address)
         self._invite = world.admin.invite(address=self.cable.address).invite
         self.start()
 
     def start(self):
         self.receiver = Receiver(
-            engine=PickyEngine(), store=self.store, invite=self._invite, label=self.label, grace=0
+            engine=self.base and PickyEngine(self.base),
+            store=self.store,
+            home=self.store.with_name("home"),
+            invite=self._invite,
+            label=self.label,
+            grace=0,
+            **self.options,
         )
 
-    def serves(self, name):
+    def serves(self, wanted):
         """The version and the content that a request gets, or None."""
-        if name not in self.receiver.live():
+        try:
+            with self.receiver.use(wanted, 0, 5) as lease:
+                return lease.version, lease.loaded.content if self.base else content_of(lease.path)
+        except NotFoundError:
             return None
-        with self.receiver.use(name, timeout=5) as lease:
-            return lease.version, lease.loaded.content
+
+    def contents(self):
+        """Of every release on its disk."""
+        found = set()
+        with contextlib.suppress(FileNotFoundError):
+            found.update(content_of(file.parent) for file in self.store.rglob(WEIGHTS))
+        return found
 
 
 class World(contextlib.ExitStack):
-    def __init__(self, folder, machines=3):
+    def __init__(self, folder):
         super().__init__()
         self.folder = folder
         self.fleet = self.enter_context(Fleet(folder, "--keep", KEEP))
@@ -127,8 +157,28 @@ class World(contextlib.ExitStack):
         self._open_clients()
         self.callback(self._close_clients)
         self.enrol_guest()
-        self.machines = [Machine(self, f"machine-{number}") for number in range(machines)]
+        self.filler = None
+        """A file that fills the disk of the machine `cramped`, where one can be mounted."""
+        with contextlib.suppress(pytest.skip.Exception):
+            self.filler = self.enter_context(small_disk(folder / "cramped"))
+        self.steady = [Machine(self, "steady"), Machine(self, "other", OTHER_BASE, follow="mixed")]
+        """These are never cut off, so each base has an engine that runs every good version."""
+        self.cramped = Machine(self, "cramped")
+        self.machines = [
+            *self.steady,
+            self.cramped,
+            Machine(self, "cache", max_loaded=2, disk=_SMALL_STORE),
+            Machine(self, "engineless", None, follow=["a", "b"]),
+        ]
+        self.held = None
+        """A machine that stays at one version, and for which no one waits."""
         self.callback(self._stop_machines)
+
+    def hold(self, wanted):
+        if self.held:
+            self.held.receiver.close()
+            self.held.cable.close()
+        self.held = Machine(self, "held", follow=wanted)
 
     @property
     def linked(self):
@@ -143,9 +193,9 @@ class World(contextlib.ExitStack):
         invite = self.admin.invite("publish", address=self.fleet.address).invite
         self.guest = self.enter_context(Publisher(self.folder / "guest", invite, key))
 
-    def next_adapter(self, name, is_good):
+    def next_adapter(self, name, is_good, base=BASE):
         training = self._trainings.setdefault(name, Training(square(2, 64), seed=ord(name[0])))
-        folder = training.step(1e-3).save(self.folder / "adapters" / name)
+        folder = training.step(1e-3).save(self.folder / "adapters" / name, base)
         if not is_good:
             config = folder / "adapter_config.json"
             fields = json.loads(config.read_text()) | {"lora_alpha": _REFUSED_ALPHA}
@@ -184,6 +234,6 @@ class World(contextlib.ExitStack):
         self.owner.close()
 
     def _stop_machines(self):
-        for machine in self.machines:
+        for machine in filter(None, [*self.machines, self.held]):
             machine.receiver.close()
             machine.cable.close()
