@@ -194,6 +194,15 @@ class Serving:
             self.has_leftovers = not await run_on(self._shared.disk, work, self._name, keep)
         self._kept = kept
 
+    async def keep_only_live(self) -> None:
+        """For when the next version would not fit beside the earlier ones."""
+        usable = self._slots.usable(self._name)
+        self._slots.withdraw(set(usable) - {self.current, self._slots.canary(self._name)})
+        self._slots.tidy(self._name)
+        self.ledger = Ledger(floors=self.ledger.floors, live=self.ledger.live)
+        self.has_leftovers = True
+        await self.collect([], is_fetching=True)
+
     def forget_runs(self) -> None:
         """So that its files can go."""
         self.ledger = Ledger(floors=self.ledger.floors)

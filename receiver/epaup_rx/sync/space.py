@@ -58,6 +58,10 @@ class Space:
             del self.sizes[name]
         self._changed.set()
 
+    def can_fit(self, release: Release) -> bool:
+        """Whether it would, if no other name were on disk."""
+        return _room_for(release) + self.sizes.get(release.name, 0) <= (self._limit or math.inf)
+
     def trim(self) -> None:
         """For when the limit has been lowered, or an engine has converted what it loaded."""
         while self._limit and self._total - self._leaving() > self._limit:
@@ -66,8 +70,7 @@ class Space:
 
     @contextlib.asynccontextmanager
     async def reserving(self, release: Release, need: Need) -> AsyncIterator[None]:
-        """Room for its files, and as much again for its download or an engine's converted copy."""
-        size = 2 * sum(file.size for file in release.manifest.files) + _NOTES_BYTES
+        size = _room_for(release)
         await self.is_measured.wait()
         await self._make_room(release, size, need)
         self._reserved[release.name] += size
@@ -93,7 +96,7 @@ class Space:
             leaving = self._leaving()
             if waited < _ENGINE_TIDY_SECONDS:
                 leaving += sum(size for each, size in in_engine.items() if each not in self.sizes)
-            can_fit = size + self.sizes.get(name, 0) <= (self._limit or math.inf)
+            can_fit = self.can_fit(release)
             if can_fit and leaving < lack and self._evict_one(name, need):
                 continue
             has_others = len(self.sizes) > (name in self.sizes) or self._reserved
@@ -106,7 +109,7 @@ class Space:
                 raise UnavailableError(
                     f"{name}@{release.version} needs {format_bytes(size)} while it is fetched, "
                     f"and what is in use leaves too little of {format_bytes(self._limit)}",
-                    "raise --disk, or lower --keep-versions",
+                    "raise --disk",
                 )
             self._changed.clear()
             with contextlib.suppress(TimeoutError):
@@ -129,3 +132,8 @@ class Space:
             margin = min(usage.total * _MARGIN, _MOST_MARGIN_BYTES)
         over_limit = self._total + in_engine + size - (self._limit or math.inf)
         return max(size + margin - usage.free, over_limit)
+
+
+def _room_for(release: Release) -> int:
+    """Its files, and as much again for its download or an engine's converted copy."""
+    return 2 * sum(file.size for file in release.manifest.files) + _NOTES_BYTES

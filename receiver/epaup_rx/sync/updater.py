@@ -12,7 +12,7 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 
 from epaup.errors import EpaupError, NotFoundError, RefusedError, TrustError, explain
 from epaup.fetch.fetcher import Fetcher
@@ -20,6 +20,7 @@ from epaup.formats.release import Release
 from epaup.system.progress import format_bytes
 from epaup.system.retry import backoff
 from epaup.transport.connection import LinkError
+from epaup_proto.v1.transmitter_pb2 import Version
 from epaup_proto.v1.trust_pb2 import Envelope
 from epaup_rx.engines.protocol import BaseChecker
 from epaup_rx.slot import Choice
@@ -290,6 +291,9 @@ class Updater:
                 await stack.enter_async_context(lanes)
                 self._is_in_line = False
             release = await run_on(shared.network, read_record, stop=fetcher.cancel)
+            if not self._space.can_fit(release):
+                await self.serving.keep_only_live()
+                await self._space.measure(self.name)
             await room.enter_async_context(self._space.reserving(release, need))
             standing.has_asked_for_weights = self.serving.has_leftovers = True
             return await run_on(shared.network, fetcher.run, choice.pointer, stop=fetcher.cancel)
@@ -301,9 +305,7 @@ class Updater:
         if held_at and held_at > choices.head.body.sequence:
             problem = f"{self.name!r} has no version {held_at} yet"
             raise NotFoundError(problem, "publish it, or mend --follow")
-        kept = (
-            await run_on(self._shared.network, self._shared.origin.versions, self.name)
-        ).versions
+        kept = await self._kept_versions()
         if held_at:
             choices.add(judgement.signed((v for v in kept if v.version == held_at), by_number=True))
             if not choices.ranked:
@@ -371,9 +373,12 @@ class Updater:
             return None
         if judgement.forbids(version, by_number=True):
             return None
-        kept = (await run_on(shared.network, shared.origin.versions, self.name)).versions
-        pinned = [each for each in kept if each.pinned and each.version == version]
+        pinned = [v for v in await self._kept_versions() if v.pinned and v.version == version]
         return next(iter(judgement.signed(pinned, by_number=True)), None)
+
+    async def _kept_versions(self) -> Sequence[Version]:
+        shared = self._shared
+        return (await run_on(shared.network, shared.origin.versions, self.name)).versions
 
     async def _save_head(self) -> None:
         with contextlib.suppress(OSError):  # `_settle` tries again, and says so.

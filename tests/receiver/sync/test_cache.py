@@ -137,6 +137,14 @@ def test_a_release_that_can_never_fit_says_so_and_evicts_nothing(stage):
     assert stored(receiver) == {"small"}
 
 
+def test_a_names_earlier_versions_make_room_for_its_next(stage, engine):
+    receiver = stage.receiver(engine=engine, disk="330kB", keep_versions=4)
+    for version in range(1, 6):
+        stage.offer(version, stage.release(version, width=WIDTH))
+        stage.says("live", version)
+    assert len(on_disk(receiver)) == 2
+
+
 def test_nothing_is_evicted_while_the_transmitter_is_away(stage):
     pointers = tenants(stage, 3, WIDTH)
     with stage.receiver() as receiver:
