@@ -13,6 +13,7 @@ import itertools
 import logging
 import os
 import threading
+from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
@@ -37,6 +38,7 @@ log = logging.getLogger("epaup.export")
 _REWRITE_SECONDS = 1  # A program that copies the index may write it in place.
 _MOST_PROBES = 512
 _CACHED_PAGES = 8
+_CACHED_RECORDS = 16
 _HEADS_AT_ONCE = 1000
 
 _askers = Workers(16, "epaup-export-pages")
@@ -48,6 +50,7 @@ class Export:
         self.label = f"the export at {self._place.label}"
         self._closing = Cancellation()
         self._offered = Edition()
+        self._records_at_hand: deque[tuple[str, bytes]] = deque(maxlen=_CACHED_RECORDS)
         self._last_warning = ""
         self._page = functools.lru_cache(_CACHED_PAGES)(self._read_page)
 
@@ -107,12 +110,7 @@ class Export:
             yield state
 
     def record(self, name: str, digest: str, cancellation: Cancellation | None = None) -> bytes:
-        if self._file(name, digest).size > LIMITS.message_bytes:
-            raise NotFoundError(f"a record of {name!r} in the export is too large", layout.MEND)
-        record = b"".join(self.read(name, digest, 0, cancellation))
-        if digest_of(record) != digest:
-            raise CorruptError(f"a record of {name!r} in the export has changed", layout.MEND)
-        return record
+        return self._record(name, self._files(name, digest)[digest], cancellation)
 
     def route(
         self,
@@ -122,23 +120,17 @@ class Export:
         cancellation: Cancellation | None = None,
     ) -> pb.GetRecordResponse:
         """Each record is a file of its own, so this gives no others."""
-        route = pb.GetRecordResponse(record=self.record(name, record, cancellation))
+        files = self._files(name, record)
+        route = pb.GetRecordResponse(record=self._record(name, files[record], cancellation))
         release = digest_of(parse(Record, route.record).manifest)
-        with contextlib.suppress(NotFoundError, IncompleteError):
-            route.whole[release] = self._file(name, release).size
+        if release in files:
+            route.whole[release] = files[release].size
         return route
 
     def read(
         self, name: str, blob: str, offset: int, cancellation: Cancellation | None = None
     ) -> Generator[bytes, None, None]:
-        file = self._file(name, blob)
-        try:
-            yield from layout.read_file(
-                self._place, name, file, offset, cancellation or Cancellation()
-            )
-        except FileNotFoundError:
-            problem = f"a file of {name!r} at {self._place.label} is missing or cut short"
-            raise NotFoundError(problem, layout.MEND) from None
+        yield from self._read(name, self._files(name, blob)[blob], offset, cancellation)
 
     def hold(self, name: str, record: str) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -184,33 +176,59 @@ class Export:
             for exported in page.values()
             if exported.name in wanted
         ]
-        added = (
-            part
-            for exported in names
-            for file in exported.files
-            if file.serial > since
-            for part in layout.parts_of(exported.name, file)
-        )
-        expected = dict(itertools.islice(added, _MOST_PROBES))
-        if list(_askers.map(self._place.size, expected)) != list(expected.values()):
+        added = ((each, file) for each in names for file in each.files if file.serial > since)
+        probed = list(itertools.islice(added, _MOST_PROBES))
+        if not all(_askers.map(lambda pair: self._is_there(*pair), probed)):
             raise IncompleteError(self._place, "some of its weights are missing or cut short")
         self._offered = edition
         return names
 
-    def _file(self, name: str, digest: str) -> ExportedFile:
-        """As the edition that was last offered lists it, or else the newest."""
+    def _is_there(self, exported: ExportedName, file: ExportedFile) -> bool:
+        head = _claimed(exported)
+        if file.digest not in (head.stable.record, head.canary.record):
+            parts = layout.parts_of(exported.name, file)
+            return all(self._place.size(path) == size for path, size in parts)
+        # It is wanted next, so reading it now saves a round trip.
+        try:
+            self._records_at_hand.append((file.digest, self._record(exported.name, file, None)))
+        except (NotFoundError, CorruptError):
+            return False
+        return True
+
+    def _files(self, name: str, needed: str) -> dict[str, ExportedFile]:
+        """A name's files in the edition that was last offered, or else in the newest."""
         with contextlib.suppress(IncompleteError):  # Its page has been cleared away since.
-            if found := self._file_in(self._offered, name, digest):
-                return found
-        if found := self._file_in(self._index().newest, name, digest):
-            return found
+            if needed in (files := self._files_in(self._offered, name)):
+                return files
+        if needed in (files := self._files_in(self._index().newest, name)):
+            return files
         raise NotFoundError(f"that version of {name!r} is not in the export", "export it again")
 
-    def _file_in(self, edition: Edition, name: str, digest: str) -> ExportedFile | None:
+    def _files_in(self, edition: Edition, name: str) -> dict[str, ExportedFile]:
         if not edition.pages:
-            return None
+            return {}
         exported = self._page(_page_of(edition, name)).get(name, ExportedName())
-        return next((file for file in exported.files if file.digest == digest), None)
+        return {file.digest: file for file in exported.files}
+
+    def _record(self, name: str, file: ExportedFile, cancellation: Cancellation | None) -> bytes:
+        if file.size > LIMITS.message_bytes:
+            raise NotFoundError(f"a record of {name!r} in the export is too large", layout.MEND)
+        record = dict(self._records_at_hand.copy()).get(file.digest)
+        record = record or b"".join(self._read(name, file, 0, cancellation))
+        if digest_of(record) != file.digest:
+            raise CorruptError(f"a record of {name!r} in the export has changed", layout.MEND)
+        return record
+
+    def _read(
+        self, name: str, file: ExportedFile, offset: int, cancellation: Cancellation | None
+    ) -> Generator[bytes, None, None]:
+        try:
+            yield from layout.read_file(
+                self._place, name, file, offset, cancellation or Cancellation()
+            )
+        except FileNotFoundError:
+            problem = f"a file of {name!r} at {self._place.label} is missing or cut short"
+            raise NotFoundError(problem, layout.MEND) from None
 
     def _index(self) -> ExportIndex:
         with self._unless_closed():

@@ -80,7 +80,7 @@ def export(
     text = f"{done.place} has {count(done.names, 'name')}, and was up to date"
     if done.added_bytes:
         text = (
-            f"{done.place} has {count(done.names, 'name')}, {len(done.changed)} of them changed: "
+            f"{done.place} has {count(done.names, 'name')}, {len(done.changed):,} of them changed: "
             f"added {format_bytes(done.added_bytes)}, removed {format_bytes(done.removed_bytes)}"
         )
     report(done, text, as_json)
