@@ -32,6 +32,7 @@ class Space:
         """Up to `few` names may take the disk's margin too. `evict_one` makes room for a name."""
         self.sizes: dict[str, int] = {}
         """Of the names that have anything on disk, the least recently used first."""
+        self.reserved: Counter[str] = Counter()
         self.leaving: set[str] = set()
         self.is_full = False
         self.is_measured = asyncio.Event()
@@ -40,8 +41,8 @@ class Space:
         self._few = few
         self._evict_one = evict_one
         self._total = 0
-        self._reserved: Counter[str] = Counter()
         self._changed = asyncio.Event()
+        self._making_room = asyncio.Lock()
 
     async def measure_all(self) -> None:
         """Without a limit of its own, the disk's free space says enough."""
@@ -72,15 +73,16 @@ class Space:
     async def reserving(self, release: Release, need: Need) -> AsyncIterator[None]:
         size = _room_for(release)
         await self.is_measured.wait()
-        await self._make_room(release, size, need)
-        self._reserved[release.name] += size
+        async with self._making_room:
+            await self._make_room(release, size, need)
+        self.reserved[release.name] += size
         try:
             yield
         finally:
             try:
                 await self.measure(release.name)
             finally:
-                self._reserved -= Counter({release.name: size})
+                self.reserved -= Counter({release.name: size})
 
     async def _make_room(self, release: Release, size: int, need: Need) -> None:
         name, began = release.name, time.monotonic()
@@ -99,10 +101,10 @@ class Space:
             can_fit = self.can_fit(release)
             if can_fit and leaving < lack and self._evict_one(name, need):
                 continue
-            has_others = len(self.sizes) > (name in self.sizes) or self._reserved
+            has_others = len(self.sizes) > (name in self.sizes) or self.reserved
             if can_fit and has_others and not leaving and need is Need.START:
                 raise NoRoomError
-            may_clear = leaving or self._reserved or (has_others and self._limit)
+            may_clear = leaving or self.reserved or (has_others and self._limit)
             if not (can_fit and may_clear) or waited > _PATIENCE_SECONDS:
                 if self._limit is None or self._total + size <= self._limit:
                     return  # It may fit after all, and the disk will say if not.
@@ -125,7 +127,7 @@ class Space:
         return sum(self.sizes.get(name, 0) for name in self.leaving)
 
     def _lack(self, size: int, in_engine: int) -> float:
-        size += self._reserved.total()
+        size += self.reserved.total()
         usage = shutil.disk_usage(self._shared.store.root)
         margin = 0.0
         if self._limit is None and len(self.sizes) > self._few:

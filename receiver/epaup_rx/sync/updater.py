@@ -109,6 +109,8 @@ class Updater:
         """Start to take the name off the disk, unless it is in use."""
         if not self._slots.evict(self.name):
             return False
+        if self.standing.aim:
+            self._interrupt()
         self.serving.forget_runs()
         self.standing.evict()
         self.wake()

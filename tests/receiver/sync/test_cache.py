@@ -123,7 +123,7 @@ def test_the_least_recently_used_name_leaves_and_its_callback_hears(stage):
         if name not in stage.tx.heads:
             stage.offer(1, stage.release(1, width=WIDTH), name)
         lent(receiver, name, 30)
-        eventually(lambda: not receiver._follower.cache.space._reserved)
+        eventually(lambda: not receiver._follower.cache.space.reserved)
     eventually(lambda: stored(receiver) == {"t0", "t2", "t3"} and gone == ["t1"])
     eventually(lambda: not (receiver.store / "state/t1").exists())
 
@@ -143,6 +143,18 @@ def test_a_names_earlier_versions_make_room_for_its_next(stage, engine):
         stage.offer(version, stage.release(version, width=WIDTH))
         stage.says("live", version)
     assert len(on_disk(receiver)) == 2
+
+
+def test_names_that_fill_the_disk_and_all_have_new_versions_take_turns(stage, engine):
+    names = tenants(stage, 3, WIDTH)
+    receiver = stage.receiver(engine=engine, disk=ROOM_FOR_THREE)
+    for name in names:
+        receiver.wait(name)
+    stage.tx.heads |= {
+        name: stage.tx.head(2, stage.release(2, width=WIDTH), name=name) for name in names
+    }
+    stage.tx.offer()
+    eventually(lambda: all(f"probe {name}@2" in engine.calls for name in names), 20)
 
 
 def test_nothing_is_evicted_while_the_transmitter_is_away(stage):
