@@ -15,9 +15,10 @@ from epaup.codec import by_exponent, expand, grid, planes
 from epaup.codec.entropy import pack_streams
 from epaup.formats.dtypes import DTYPES
 from epaup.formats.safetensors import TensorEntry
+from epaup.formats.whole_copy import pack_files
 from epaup.names import digest_of
 from epaup.trust.dsse import HEAD_TYPE, KEYRING_TYPE, new_key, public_bytes, sign
-from epaup_proto.v1.release_pb2 import Pointer
+from epaup_proto.v1.release_pb2 import Manifest, Pointer, Record
 from epaup_proto.v1.trust_pb2 import Action, Head, Keyring, PublisherKey, VersionRange
 from epaup_tx import Publisher
 from epaup_tx.fleet.home import Home
@@ -102,8 +103,15 @@ def make_releases(home, model, out):
         ),
         ("experts that share a factor: repeats", lambda: experts.save(folder), Budget()),
         ("their next step: a delta with repeats", lambda: experts.step().save(folder), Budget()),
+        ("a whole copy of bfloat16", lambda: Training(square(1, 512), 4).save(folder), Budget()),
+        (
+            "a whole copy of float32",
+            lambda: Training(square(1, 512), 4, "F32").save(folder),
+            Budget(),
+        ),
     ]
     repository = home.open_repository()
+    (out / "blobs").mkdir()
     with Publisher(home.path) as publisher:
         for number, (about, source, budget) in enumerate(steps):
             publisher.publish(source(), NAME, budget=budget, labels={"step": number})
@@ -113,7 +121,12 @@ def make_releases(home, model, out):
             paths = sorted(publisher.fetch(NAME).iterdir())
             files = {p.name: digest_of(p.read_bytes()) for p in paths if p.name != "model.sig"}
             told.append({"about": about, "head": text(envelope), "files": files})
-    shutil.copytree(home.data / "blobs" / NAME, out / "blobs")
+            if "whole copy" in about:
+                manifest = Record.FromString(repository.record(NAME, digest)).manifest
+                parts = pack_files(Manifest.FromString(manifest), paths[0].parent)
+                (out / "blobs" / digest_of(manifest)).write_bytes(b"".join(parts))
+                told[-1]["has_copy"] = True
+    shutil.copytree(home.data / "blobs" / NAME, out / "blobs", dirs_exist_ok=True)
     return told
 
 

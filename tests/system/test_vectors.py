@@ -14,6 +14,7 @@ from epaup.errors import CorruptError, TrustError
 from epaup.fetch.assemble import Materials
 from epaup.formats.release import FORMAT, blob_id, open_release
 from epaup.formats.safetensors import read_tensors
+from epaup.formats.whole_copy import Unpacker
 from epaup.names import digest_of
 from epaup.trust.rules import Anchor, accept_head, accept_keyring
 from epaup_proto.v1.release_pb2 import Coding, Frame
@@ -125,6 +126,15 @@ def test_every_recipe_gives_its_files_and_every_coding_has_a_vector(vectors, tmp
     assert {coding for coding, _ in kinds} == {case["coding"] for case in vectors.frames} == codings
     assert {("CODING_GRID", True), ("CODING_GRID", False), ("CODING_PLANES_16", True)} <= kinds
     assert vectors.repeats == ({False, True} if vectors.format >= 3 else set())
+
+
+@each(lambda vectors: [case for case in vectors.releases if case.get("has_copy")])
+def test_whole_copies(vectors, case):
+    pointer = vectors.open_head(case["head"]).stable
+    record = (vectors.folder / "records" / pointer.record).read_bytes()
+    unpacker = Unpacker(open_release(vectors.trust["name"], pointer, record).manifest)
+    blocks = unpacker.blocks((vectors.folder / "blobs" / pointer.release).read_bytes())
+    assert {file.name: digest_of(bytes(block)) for file, _, block in blocks} == case["files"]
 
 
 @each_set

@@ -6,7 +6,7 @@ import { test } from "node:test";
 import { decodeFrame } from "./frames.js";
 import { digest, parse } from "./messages.js";
 import { checkMethod } from "./method.js";
-import { fetchRelease, follow, openRecord, type Origin } from "./release.js";
+import { fetchRelease, follow, openRecord, unpackCopy, type Origin } from "./release.js";
 import { assigned, drawn, erases, verifyHead, verifyKeyrings, withdraws } from "./trust.js";
 
 const read = (...path: string[]) => readFileSync(join(process.argv[2], ...path));
@@ -46,11 +46,13 @@ for (const { about, coding, payload, size, reference, sha256 } of frames) {
   });
 }
 
-for (const { about, head, files } of releases) {
+for (const { about, head, files, has_copy } of releases) {
   test(`release: ${about}`, async () => {
-    const record = await openRecord(origin, openHead(head).stable!);
-    for (const recipe of record.recipes) {
-      const built = await follow(origin, record, recipe, method.E);
+    const pointer = openHead(head).stable!;
+    const record = await openRecord(origin, pointer);
+    const ways = await Promise.all(record.recipes.map((recipe) => follow(origin, record, recipe, method.E)));
+    if (has_copy) ways.push(unpackCopy(record, await origin.blob(pointer.release)));
+    for (const built of ways) {
       for (const name in files) assert.equal(digest(built.get(name)!), files[name]);
     }
   });
