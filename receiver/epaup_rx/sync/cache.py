@@ -9,7 +9,7 @@ import asyncio
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from epaup.errors import TrustError
 from epaup.formats.messages import parse
@@ -160,14 +160,12 @@ class Cache:
         shared = self._shared
         self.space.trim()
         if len(self.awake) > self._most_awake:
-            for name in self._least_used_first():
+            for updater in self._least_used_first():
                 if len(self.awake) <= self._most_awake - _AWAKE // 10:
                     break
-                self._put_to_rest(self.awake[name])
-        room = max(2 * self._most_awake - len(self.awake), 0) if shared.link is Link.UP else 0
-        for name in list(itertools.islice(self._due, room)):
-            if name not in self.space.leaving:
-                self.wake(name, self._due.pop(name), is_news=True)
+                self._put_to_rest(updater)
+        while self._due and shared.link is Link.UP and len(self.awake) < 2 * self._most_awake:
+            self.wake(*self._due.popitem(), is_news=True)
         while self._unswept and len(self._sweeping) < _SWEPT_AT_ONCE and not self.starting:
             name = self._unswept[0]
             if name not in self.space.sizes and (shared.link is not Link.UP or shared.engine_fault):
@@ -179,10 +177,8 @@ class Cache:
                 if name in self.awake and self.awake[name].is_busy:
                     self._sweeping.add(name)
 
-    def _least_used_first(self) -> Iterator[str]:
-        """Of those that are awake. One with a version on its way comes last."""
-        names = sorted(self.awake, key=self._shared.slots.used_at)
-        yield from sorted(names, key=lambda name: self.awake[name].standing.aim is not None)
+    def _least_used_first(self) -> list[Updater]:
+        return sorted(self.awake.values(), key=lambda each: self._shared.slots.used_at(each.name))
 
     def _put_to_rest(self, updater: Updater) -> None:
         name, shared = updater.name, self._shared
@@ -201,21 +197,19 @@ class Cache:
         """Those at rest go first. None goes unless the transmitter has a head to bring it back."""
         if self._shared.link is not Link.UP:
             return False
-        space, store = self.space, self._shared.store
-        names: Iterable[str] = (name for name in space.sizes if name not in self.awake)
-        if need is Need.NOW:
-            names = itertools.chain(names, self._least_used_first())
-        for name in names:
-            is_busy = name == spared or name in space.reserved or name in space.leaving
-            if is_busy or name in self._held_at or name not in self.heads or not store.held(name):
-                continue
-            updater = self._updater(name)
-            was_due = updater.standing.need if updater.standing.aim else None
-            if updater.evict():
-                space.leaving.add(name)
-                if was_due:
-                    self._due[name] = was_due
-                return True
+        resting = (name for name in self.space.sizes if name not in self.awake)
+        awake = (each.name for each in self._least_used_first())
+        for names in (resting, awake if need is Need.NOW else ()):
+            for name in names:
+                is_held = name in self._held_at or name in self.space.leaving
+                if name == spared or is_held or name not in self.heads:
+                    continue
+                if not self._shared.store.held(name):
+                    continue
+                updater = self._updater(name)
+                if updater.standing.aim is None and updater.evict():
+                    self.space.leaving.add(name)
+                    return True
         return False
 
 

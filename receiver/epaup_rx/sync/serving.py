@@ -194,19 +194,15 @@ class Serving:
             self.has_leftovers = not await run_on(self._shared.disk, work, self._name, keep)
         self._kept = kept
 
-    async def keep_only_live(self) -> None:
-        """For when the next version would not fit beside the earlier ones."""
-        usable = self._slots.usable(self._name)
-        self._slots.withdraw(set(usable) - {self.current, self._slots.canary(self._name)})
+    def forget_runs(self, *, but_the_live: bool = False) -> None:
+        """Take versions out of service and off the ledger, so that their files can go."""
+        live = {self.current, self._slots.canary(self._name)} if but_the_live else set()
+        self._slots.withdraw(set(self._slots.usable(self._name)) - live)
         self._slots.tidy(self._name)
-        self.ledger = Ledger(floors=self.ledger.floors, live=self.ledger.live)
+        run = self.ledger.live if but_the_live and self.has_run else None
+        self.ledger = Ledger(floors=self.ledger.floors, live=run)
         self.has_leftovers = True
-        await self.collect([], is_fetching=True)
-
-    def forget_runs(self) -> None:
-        """So that its files can go."""
-        self.ledger = Ledger(floors=self.ledger.floors)
-        self.has_leftovers = True
+        self.link()
 
     async def leave_no_trace(self) -> None:
         """For an evicted name. Its ledger stays only if an older head could do harm."""

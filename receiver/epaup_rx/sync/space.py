@@ -6,7 +6,7 @@ import math
 import shutil
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from epaup.errors import UnavailableError
 from epaup.formats.release import Release
@@ -18,7 +18,11 @@ _MOST_MARGIN_BYTES = 10 << 30
 _NOTES_BYTES = 64 << 10  # Its folders, record, ledger and report.
 _ENGINE_TIDY_SECONDS = 5
 _PATIENCE_SECONDS = 30
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.005
+
+
+Shed = Callable[[bool], Awaitable[None]]
+"""Deletes a name's earlier versions, and if told to, its live one too."""
 
 
 class NoRoomError(Exception):
@@ -41,8 +45,7 @@ class Space:
         self._few = few
         self._evict_one = evict_one
         self._total = 0
-        self._changed = asyncio.Event()
-        self._making_room = asyncio.Lock()
+        self._waiting = 0
 
     async def measure_all(self) -> None:
         """Without a limit of its own, the disk's free space says enough."""
@@ -57,11 +60,6 @@ class Space:
         self.sizes[name] = size
         if not size:
             del self.sizes[name]
-        self._changed.set()
-
-    def can_fit(self, release: Release) -> bool:
-        """Whether it would, if no other name were on disk."""
-        return _room_for(release) + self.sizes.get(release.name, 0) <= (self._limit or math.inf)
 
     def trim(self) -> None:
         """For when the limit has been lowered, or an engine has converted what it loaded."""
@@ -70,22 +68,23 @@ class Space:
                 return
 
     @contextlib.asynccontextmanager
-    async def reserving(self, release: Release, need: Need) -> AsyncIterator[None]:
-        size = _room_for(release)
+    async def reserving(self, release: Release, need: Need, shed: Shed) -> AsyncIterator[None]:
+        """Room for its files, and as much again for its download or an engine's converted copy."""
+        size = 2 * sum(file.size for file in release.manifest.files) + _NOTES_BYTES
         await self.is_measured.wait()
-        async with self._making_room:
-            await self._make_room(release, size, need)
+        self._waiting += 1
+        try:
+            await self._make_room(release, size, need, shed)
+        finally:
+            self._waiting -= 1
         self.reserved[release.name] += size
         try:
             yield
         finally:
-            try:
-                await self.measure(release.name)
-            finally:
-                self.reserved -= Counter({release.name: size})
+            self.reserved -= Counter({release.name: size})
 
-    async def _make_room(self, release: Release, size: int, need: Need) -> None:
-        name, began = release.name, time.monotonic()
+    async def _make_room(self, release: Release, size: int, need: Need, shed: Shed) -> None:
+        name, began, limit = release.name, time.monotonic(), self._limit or math.inf
         while True:
             in_engine = await self._in_engines_folders()
             lack = self._lack(size, in_engine.total())
@@ -98,24 +97,26 @@ class Space:
             leaving = self._leaving()
             if waited < _ENGINE_TIDY_SECONDS:
                 leaving += sum(size for each, size in in_engine.items() if each not in self.sizes)
-            can_fit = self.can_fit(release)
+            can_fit = size + self.sizes.get(name, 0) <= limit
             if can_fit and leaving < lack and self._evict_one(name, need):
                 continue
+            is_stuck = not (leaving or self.reserved)
             has_others = len(self.sizes) > (name in self.sizes) or self.reserved
             if can_fit and has_others and not leaving and need is Need.START:
                 raise NoRoomError
-            may_clear = leaving or self.reserved or (has_others and self._limit)
-            if not (can_fit and may_clear) or waited > _PATIENCE_SECONDS:
-                if self._limit is None or self._total + size <= self._limit:
-                    return  # It may fit after all, and the disk will say if not.
+            if is_stuck and self._limit is None and self._waiting == 1:
+                return  # It may fit after all, and the disk will say if not.
+            if size > limit or waited > (_PATIENCE_SECONDS if can_fit else _ENGINE_TIDY_SECONDS):
                 raise UnavailableError(
                     f"{name}@{release.version} needs {format_bytes(size)} while it is fetched, "
-                    f"and what is in use leaves too little of {format_bytes(self._limit)}",
-                    "raise --disk",
+                    "and what is in use leaves too little",
+                    "raise --disk" if self._limit else "free some space on that disk",
                 )
-            self._changed.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS)
+            if is_stuck or not can_fit:
+                # Names that each wait for the others' room must give up their own.
+                await shed(can_fit and self._waiting > 1)
+                await self.measure(name)
+            await asyncio.sleep(_POLL_SECONDS + waited / 10)
 
     async def _in_engines_folders(self) -> Counter[str]:
         """A server's links to a release keep its bytes on disk until the server has done with it."""
@@ -134,8 +135,3 @@ class Space:
             margin = min(usage.total * _MARGIN, _MOST_MARGIN_BYTES)
         over_limit = self._total + in_engine + size - (self._limit or math.inf)
         return max(size + margin - usage.free, over_limit)
-
-
-def _room_for(release: Release) -> int:
-    """Its files, and as much again for its download or an engine's converted copy."""
-    return 2 * sum(file.size for file in release.manifest.files) + _NOTES_BYTES

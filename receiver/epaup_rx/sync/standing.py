@@ -56,8 +56,7 @@ class Standing:
             self.is_evicted = False
 
     def evict(self) -> None:
-        self.is_quiet |= self.aim is not None  # It has yet to be tested, and will be back.
-        self.need, self.aim = Need.NONE, None
+        self.need = Need.NONE
         self.is_evicted = True
         self.has_caught_up = False
         self.recover()

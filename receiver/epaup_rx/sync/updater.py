@@ -109,8 +109,6 @@ class Updater:
         """Start to take the name off the disk, unless it is in use."""
         if not self._slots.evict(self.name):
             return False
-        if self.standing.aim:
-            self._interrupt()
         self.serving.forget_runs()
         self.standing.evict()
         self.wake()
@@ -293,12 +291,14 @@ class Updater:
                 await stack.enter_async_context(lanes)
                 self._is_in_line = False
             release = await run_on(shared.network, read_record, stop=fetcher.cancel)
-            if not self._space.can_fit(release):
-                await self.serving.keep_only_live()
-                await self._space.measure(self.name)
-            await room.enter_async_context(self._space.reserving(release, need))
+            await room.enter_async_context(self._space.reserving(release, need, self._shed))
             standing.has_asked_for_weights = self.serving.has_leftovers = True
             return await run_on(shared.network, fetcher.run, choice.pointer, stop=fetcher.cancel)
+
+    async def _shed(self, even_the_live: bool) -> None:
+        self.serving.forget_runs(but_the_live=not even_the_live)
+        self._tell()
+        await self.serving.collect([], is_fetching=True)
 
     async def _look_further(self) -> None:
         """For a version that the head does not name: one that it is held at, or else one that ran."""
