@@ -35,6 +35,9 @@ class Limits:
     text_bytes: int = 1024
     sequence: int = 1 << 53
     route_records: int = 256
+    drafts: int = 4
+    draft_seconds: float = 60
+    draft_opening_bytes: int = 256 << 10
     stall_seconds: float = 120
     stall_bytes: int = 64 << 10
 

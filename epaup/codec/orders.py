@@ -1,6 +1,8 @@
 """The part of coding a delta that depends only on its source, done between steps."""
 
+import threading
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from epaup.codec import by_exponent
@@ -10,10 +12,14 @@ from epaup.codec.frames import WORD_BYTES, kept_spans, read_spans
 from epaup.errors import CorruptError
 from epaup.formats.release import PlacedFrame, Release, place_frames
 from epaup.limits import MIB
+from epaup.system.threads import join_threads, start_thread
 from epaup_proto.v1.release_pb2 import Frame
 
 MOST_BYTES = 512 * MIB
 """Of memory, at two bytes a value. The frames past that are sorted when they are coded."""
+_NAMES = 2
+_PAUSE_SECONDS = 0.1  # The rest of the step comes first.
+_KEPT_SECONDS = 1800
 
 
 class Orders:
@@ -69,6 +75,59 @@ class Orders:
         if self._for_decoding:
             return by_exponent.sort(words, buffers).inverted()
         return by_exponent.sort(words)
+
+
+class PreparedOrders:
+    """Those of the last few names to have taken a step, each sorted on a thread. Thread-safe."""
+
+    def __init__(self, *, for_decoding: bool) -> None:
+        self._for_decoding = for_decoding
+        self._by_name: dict[str, _Preparing] = {}
+        self._lock = threading.Lock()
+
+    def prepare(self, release: Release, files: Mapping[str, Path | bytes | memoryview]) -> None:
+        preparing = _Preparing(Orders(release, files, for_decoding=self._for_decoding))
+        with self._lock:
+            self._stop(release.name)
+            if len(self._by_name) == _NAMES:
+                self._stop(next(iter(self._by_name)))
+            self._by_name[release.name] = preparing
+            preparing.thread = start_thread(lambda: self._run(preparing), "epaup-orders")
+
+    def take(self, name: str, release: str) -> Orders | None:
+        """As far as they have got, if they are of the release with this digest."""
+        with self._lock:
+            preparing = self._stop(name)
+        return (
+            preparing.orders if preparing and preparing.orders.release.digest == release else None
+        )
+
+    def close(self) -> None:
+        with self._lock:
+            stopped = [self._stop(name) for name in list(self._by_name)]
+        join_threads([each.thread for each in stopped if each and each.thread])
+
+    def _stop(self, name: str) -> "_Preparing | None":
+        preparing = self._by_name.pop(name, None)
+        if preparing:
+            preparing.stop.set()
+        return preparing
+
+    def _run(self, preparing: "_Preparing") -> None:
+        name = preparing.orders.release.name
+        if not preparing.stop.wait(_PAUSE_SECONDS):
+            preparing.orders.prepare(preparing.stop.is_set)
+        preparing.stop.wait(_KEPT_SECONDS)
+        with self._lock:
+            if self._by_name.get(name) is preparing:
+                self._stop(name)
+
+
+@dataclass
+class _Preparing:
+    orders: Orders
+    stop: threading.Event = field(default_factory=threading.Event)
+    thread: threading.Thread | None = None
 
 
 def _key(file: str, offset: int, frame: Frame) -> Hashable:

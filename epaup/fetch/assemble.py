@@ -68,9 +68,13 @@ class Assembly:
             jobs = enumerate(zip(places, *frames[:-1], strict=True))
             in_order(self._write_frame, jobs, self._hash_frame, size, most_threads=MOST_CODERS)
 
+    def digests(self) -> dict[str, str]:
+        return {name: hashed.hexdigest() for name, hashed in self._hashes.items()}
+
     def check(self, manifest: Manifest) -> None:
+        digests = self.digests()
         for file in manifest.files:
-            if self._hashes[file.name].hexdigest() != signed_digest(file):
+            if digests[file.name] != signed_digest(file):
                 raise CorruptError(f"{file.name} did not come out as it was signed")
 
     def _write_frame(self, job: tuple[int, tuple[Any, ...]]) -> tuple[PlacedFrame, Bytes]:

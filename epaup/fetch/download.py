@@ -60,19 +60,16 @@ class Download:
 
     def save(self, read: ReadBlob, cancellation: Cancellation) -> None:
         """Fetch the rest of the blob. A failure is raised to those who wait for what is missing."""
-        try:
-            if self.bytes_left:
-                cancellation.check()
-                self._save_chunks(read(self.blob, self._saved, cancellation))
-        except NotFoundError as error:
-            self.fail(BadBlobError(error.message, self, self._saved))
-        except BaseException as error:
-            self.fail(error)
+        if not self._is_saved:
+            self.save_from(read(self.blob, self._saved, cancellation))
 
-    def fail(self, error: BaseException) -> None:
-        with self._changed:
-            self._failure = self._failure or error
-            self._changed.notify_all()
+    def save_from(self, chunks: Generator[bytes, None, None]) -> None:
+        try:
+            self._save_chunks(chunks)
+        except NotFoundError as error:
+            self._fail(BadBlobError(error.message, self, self._saved))
+        except BaseException as error:
+            self._fail(error)
 
     def payload(self, number: int, buffers: Buffers) -> Payload:
         """A frame, once it is saved and checked. It lasts until this thread reads another."""
@@ -100,6 +97,15 @@ class Download:
         with contextlib.suppress(FileNotFoundError):
             os.truncate(self.path, offset)
 
+    @property
+    def _is_saved(self) -> bool:
+        return not self.bytes_left
+
+    def _fail(self, error: BaseException) -> None:
+        with self._changed:
+            self._failure = error
+            self._changed.notify_all()
+
     def _read(self, start: int, space: memoryview) -> memoryview:
         if not space:
             return space
@@ -119,7 +125,7 @@ class Download:
         with contextlib.closing(chunks), self.path.open("ab", buffering=0) as file:
             for chunk in chunks:
                 self._append(file.fileno(), chunk)
-                if not self.bytes_left:
+                if self._is_saved:
                     return
         raise BadBlobError("a blob is shorter than its signed recipe says", self, self._saved)
 
@@ -130,6 +136,46 @@ class Download:
         with self._changed:
             self._saved += len(chunk)
             self._changed.notify_all()
+
+
+class GrowingDownload(Download):
+    """A draft's blob. The thread that saves it adds its frames too, ahead of their bytes."""
+
+    def __init__(self, folder: Path, draft: str) -> None:
+        super().__init__(folder, draft, 0)
+        self._has_all_frames = False
+
+    @property
+    def frames(self) -> list[Frame]:
+        return self._frames
+
+    @property
+    def saved_bytes(self) -> int:
+        return self._saved
+
+    def add(self, frames: Sequence[Frame], *, is_last: bool) -> None:
+        with self._changed:
+            for frame in frames:
+                self._size += frame.coded_size
+                self._starts.append(self._size)
+                self._frames.append(frame)
+            self._has_all_frames = is_last
+            self._changed.notify_all()
+
+    def arriving_frames(self) -> Iterator[Frame]:
+        for number in itertools.count():
+            with self._changed:
+                while number == len(self._frames):
+                    if self._has_all_frames:
+                        return
+                    if self._failure:
+                        raise self._failure
+                    self._changed.wait()
+            yield self._frames[number]
+
+    @property
+    def _is_saved(self) -> bool:
+        return self._has_all_frames and not self.bytes_left
 
 
 @contextlib.contextmanager

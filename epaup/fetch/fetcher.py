@@ -5,6 +5,8 @@ the store holds. The route's blobs download together into the store's staging fo
 are checked and decoded as they arrive, into new files, which are installed if they have the signed
 digests. A bad blob leads to another route, and a wrong result to a route from nothing.
 
+A receiver may have built the files already, from a draft.
+
 The account's other stores on this machine come before the origin. A release that one of them holds
 is taken from there, as the target or as a delta's source, and one that it is fetching is waited for.
 
@@ -47,6 +49,7 @@ from epaup_proto.v1.release_pb2 import Pointer, Recipe
 
 if TYPE_CHECKING:
     from epaup.codec.expand import Embedding
+    from epaup.fetch.drafts import Drafts
 
 log = logging.getLogger("epaup.fetch")
 
@@ -63,6 +66,7 @@ class Fetcher:
         record: bytes = b"",
         embedding: Callable[[], Embedding | None] = lambda: None,
         progress: Progress = silent,
+        drafts: Drafts | None = None,
     ) -> None:
         """`record` is one that is already at hand. It is used only if a pointer names it."""
         self.fetched_bytes = 0
@@ -77,6 +81,7 @@ class Fetcher:
         self._neighbours = Neighbours(store, name)
         self._embedding = embedding
         self._progress = progress
+        self._drafts = drafts
         self._cancellation = Cancellation()
         self._given_record = record
         self._records: dict[str, bytes] = {}
@@ -108,6 +113,10 @@ class Fetcher:
     def run(self, pointer: Pointer) -> Release:
         """Put the release in the store, unless it is there and intact."""
         target = self.read_record(pointer)
+        if self._drafts:
+            drafted_bytes = self._drafts.take(target, self._cancellation)
+            self.fetched_bytes += drafted_bytes
+            self.blob_bytes += drafted_bytes
         while not self._store.is_intact(target) and not self._neighbours.take(target):
             with self._neighbours.turn(target.digest, self._cancellation) as is_ours:
                 if is_ours and not self._neighbours.take(target):
@@ -241,11 +250,13 @@ class Fetcher:
         embedding = self._embedding() if hop.recipe.embedding else None
         if hop.source is None:
             return Materials(embedding=embedding)
-        return Materials(self._store.folder(self._name, hop.source.release), None, embedding)
+        orders = self._drafts.orders(self._name, hop.source.release) if self._drafts else None
+        return Materials(self._store.folder(self._name, hop.source.release), orders, embedding)
 
     def _read_blob(
         self, blob: str, offset: int, cancellation: Cancellation
     ) -> Generator[bytes, None, None]:
+        cancellation.check()
         chunks = self._origin.read(self._name, blob, offset, cancellation)
         with contextlib.closing(chunks):
             for chunk in chunks:

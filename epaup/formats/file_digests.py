@@ -31,7 +31,7 @@ def new_blake3(size: int) -> Hash:
 
 def new_hash(file: File) -> Hash:
     """The kind of hash whose digest a manifest's entry holds."""
-    return new_blake3(file.size) if file.blake3 else hashlib.sha256()
+    return hashlib.sha256() if file.sha256 else new_blake3(file.size)
 
 
 def signed_digest(file: File) -> str:

@@ -90,6 +90,15 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> None:
         offset += written
 
 
+def start_flushing(descriptor: int, offset: int, size: int) -> None:
+    """Have bytes that were just written go to the disk now, so that a later `sync` is short.
+
+    Linux drops only clean pages for this advice, so they stay in memory too.
+    """
+    if size and hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
 def read_file(path: Path) -> bytes | None:
     try:
         return path.read_bytes()

@@ -47,6 +47,13 @@ class _OpenChannel:
     """As each call's metadata."""
 
 
+@dataclass(frozen=True)
+class DraftCall:
+    result: Callable[[], pb.UploadDraftResponse]
+    is_done: Callable[[], bool]
+    cancel: Callable[[], object]
+
+
 class Connection:
     """A channel that is opened when needed, and opened afresh after it fails. Thread-safe."""
 
@@ -136,12 +143,37 @@ class Connection:
         with self._calling() as opened:
             return opened.stub.Uploaded(request, _CALL_SECONDS, metadata=opened.token).size
 
-    def upload(self, name: str, recipe: Recipe, blob: Path, offset: int = 0) -> None:
-        first = pb.UploadRequest(name=name, recipe=recipe, offset=offset)
+    def upload(
+        self, name: str, recipe: Recipe, blob: Path, offset: int = 0, draft: str = ""
+    ) -> None:
+        first = pb.UploadRequest(name=name, recipe=recipe, offset=offset, draft=draft)
         chunks = chunks_of(blob, offset, _FIRST_UPLOAD_BYTES)
         rest = (pb.UploadRequest(data=chunk) for chunk in chunks)
         with self._calling() as opened:
             opened.stub.Upload(itertools.chain([first], rest), metadata=opened.token)
+
+    def send_draft(self, parts: Iterator[pb.DraftPart]) -> "DraftCall":
+        """It returns at once, and another thread takes the parts."""
+        with self._calling() as opened:
+            call = opened.stub.UploadDraft.future(parts, metadata=opened.token)
+
+        def result() -> pb.UploadDraftResponse:
+            with self._translating(opened):
+                response: pb.UploadDraftResponse = call.result()
+                return response
+
+        return DraftCall(result, call.done, call.cancel)
+
+    def read_draft(
+        self, name: str, draft: str, cancellation: Cancellation
+    ) -> Generator[pb.DraftPart, None, None]:
+        request = pb.FetchDraftRequest(name=name, draft=draft)
+        with self._calling() as opened:
+            call = opened.stub.FetchDraft(request, metadata=opened.token)
+            with _StallGuard(call) as guard, cancellation.interrupting(call.cancel):
+                for part in call:
+                    guard.moved_bytes += part.ByteSize()
+                    yield part
 
     def watch(self, request: pb.WatchRequest) -> Generator[pb.State, None, None]:
         """The state, then each change. It ends only by raising."""
@@ -228,8 +260,13 @@ class Connection:
                 self._open = _connect(self._find_invite())
                 self._pid = os.getpid()
             opened = self._open
-        try:
+        with self._translating(opened):
             yield opened
+
+    @contextlib.contextmanager
+    def _translating(self, opened: _OpenChannel) -> Iterator[None]:
+        try:
+            yield
         except grpc.RpcError as failure:
             error = _transmitters_error(failure)
             if error:

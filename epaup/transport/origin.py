@@ -1,5 +1,6 @@
 """Where heads, records and blobs come from. Nothing that an origin says is trusted."""
 
+from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
@@ -69,13 +70,23 @@ class FrameCutter:
     """Cuts a blob's chunks, of any sizes, into its coded frames."""
 
     def __init__(self, frames: Iterable[Frame]) -> None:
-        self._sizes = (frame.coded_size for frame in frames)
-        self._missing = next(self._sizes, None)
+        self._sizes: deque[int] = deque()
+        self._missing: int | None = None
         self._parts: list[memoryview] = []
+        self.expect(frames)
 
     @property
     def done(self) -> bool:
         return self._missing is None
+
+    def expect(self, frames: Iterable[Frame]) -> None:
+        """The blob goes on with these."""
+        self._sizes.extend(frame.coded_size for frame in frames)
+        if self._missing is None:
+            self._missing = self._next_size()
+
+    def _next_size(self) -> int | None:
+        return self._sizes.popleft() if self._sizes else None
 
     def feed(self, chunk: bytes) -> Iterator[bytes | memoryview]:
         """The frames that this chunk completes."""
@@ -89,7 +100,7 @@ class FrameCutter:
                 return
             parts = self._parts
             self._parts = []
-            self._missing = next(self._sizes, None)
+            self._missing = self._next_size()
             if len(parts) == 1:
                 yield parts[0]  # With no copy.
             else:

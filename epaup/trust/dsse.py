@@ -13,6 +13,8 @@ from epaup_proto.v1.trust_pb2 import Envelope, Signature
 
 KEYRING_TYPE = "application/vnd.epaup.keyring.v1+protobuf"
 HEAD_TYPE = "application/vnd.epaup.head.v1+protobuf"
+DRAFT_TYPE = "application/vnd.epaup.draft.v1+protobuf"
+DRAFT_FRAMES_TYPE = "application/vnd.epaup.draft-frames.v1+protobuf"
 _SIGNATURE_BYTES = 72  # The longest in DER. Anything longer is wrong, and must not fill the cache.
 
 PrivateKey = ec.EllipticCurvePrivateKey

@@ -13,6 +13,8 @@ from epaup_tx.admin import Admin
 from tests.cluster.servers import Postgres, Seaweed, balancer, free_ports, running
 from tests.fleet import Fleet, eventually
 from tests.synthetic import Training, weights_of
+from tests.system.test_drafts import Steps
+from tests.transmitter.steps import open_repository
 
 
 class Replicas:
@@ -42,6 +44,20 @@ def cluster(backends, tmp_path):
         fleet.env |= backends
         admin.invite()  # Founds the fleet, with its keys in this home.
         yield fleet, admin
+
+
+def test_a_draft_reaches_another_replicas_receiver_before_its_head(cluster, tmp_path):
+    fleet, admin = cluster
+    near, far = (admin.invite("publish", address=at).invite for at in Replicas(fleet, 2).addresses)
+    with (
+        Receiver(store=tmp_path / "store", invite=far) as receiver,
+        Publisher(invite=near) as publisher,
+    ):
+        steps = Steps(publisher, receiver, tmp_path)
+        for _ in range(2):
+            steps.publish(before_head=steps.wait_until_decoded)
+    with open_repository() as repository:
+        eventually(lambda: len(repository.blobs.listing("a")) <= 3)  # The segments go.
 
 
 def test_a_publish_through_one_replica_reaches_the_receivers_of_all(cluster, tmp_path):

@@ -20,7 +20,16 @@ from tests.fleet import Fleet
 from tests.synthetic import Training
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Transmitter"]
-PUBLISHERS_ONLY = {"Prepare", "Upload", "Uploaded", "Commit", "Pin", "Status", "WatchStatus"}
+PUBLISHERS_ONLY = {
+    "Prepare",
+    "Upload",
+    "UploadDraft",
+    "Uploaded",
+    "Commit",
+    "Pin",
+    "Status",
+    "WatchStatus",
+}
 IDENTITY = pb.ReceiverIdentity(secret=b"s" * 32, label="light")
 Code = grpc.StatusCode
 

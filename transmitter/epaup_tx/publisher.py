@@ -24,12 +24,11 @@ from epaup.client import Client
 from epaup.errors import NotFoundError
 from epaup.names import check_patterns
 from epaup.status import NameStatus, ReceiverInfo
-from epaup.system import disk
 from epaup.system.progress import Progress, silent
 from epaup.trust.invite import InviteSource, anchor_of, given_invite
 from epaup_tx.fleet.locator import HomeLocator
 from epaup_tx.heads import moves
-from epaup_tx.heads.commit import Committed, commit_release
+from epaup_tx.heads.commit import Committed
 from epaup_tx.heads.next_head import Target
 from epaup_tx.heads.session import Session, Signer
 from epaup_tx.heads.versions import VersionInfo, is_version
@@ -42,8 +41,11 @@ from epaup_tx.reduce.budget import EXACT
 from epaup_tx.reduce.reducer import reduce_adapter
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from epaup_tx.fleet.export import Exported
-    from epaup_tx.pack.packer import Earlier
+    from epaup_tx.pack.blob_writer import Outlet
+    from epaup_tx.pack.packer import Earlier, Packed
     from epaup_tx.publishing.last_releases import LastReleases
     from epaup_tx.read.adapter import Adapter
     from epaup_tx.read.live.snapshot import Snapshot
@@ -80,7 +82,8 @@ class Publisher(Client):
             self._submissions.close()
         finally:
             vars(self).pop("_reader", None)
-            vars(self).pop("_last_releases", None)
+            if last_releases := vars(self).pop("_last_releases", None):
+                last_releases.close()
             super().close()
 
     def publish(
@@ -247,15 +250,21 @@ class Publisher(Client):
         self, session: Session, adapter: Adapter, earlier: list[Earlier], request: Request
     ) -> Committed:
         from epaup_tx.pack.packer import pack
+        from epaup_tx.publishing.shipping import ship
 
-        name, key, progress = session.name, session.key, request.progress
-        with disk.scratch_folder(session.store.state(name)) as scratch:
-            quick = request.quick_signature
-            packed = pack(adapter, name, earlier, key, scratch, progress, quick_signature=quick)
-            known = [held.release for held in earlier]
-            done = commit_release(session, packed, known, request.rollout, progress)
-            self._last_releases.keep(session, packed, done)
-        return done
+        def code(scratch: Path, outlet: Outlet) -> Packed:
+            given = adapter, session.name, earlier, session.key, scratch, request.progress
+            return pack(*given, outlet=outlet, quick_signature=request.quick_signature)
+
+        return ship(
+            session,
+            self._last_releases,
+            code,
+            earlier,
+            request.rollout,
+            request.progress,
+            has_expansions=bool(adapter.expansions),
+        )
 
     def _wait(self, done: Committed, request: Request) -> Published:
         receivers: tuple[ReceiverInfo, ...] = ()

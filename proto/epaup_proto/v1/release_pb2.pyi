@@ -262,6 +262,7 @@ class Record(google.protobuf.message.Message):
     CHAIN_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     LOCATION_FIELD_NUMBER: builtins.int
+    DRAFT_FIELD_NUMBER: builtins.int
     format: builtins.int
     """From 1 to 3. A reader refuses a higher one."""
     manifest: builtins.bytes
@@ -272,6 +273,8 @@ class Record(google.protobuf.message.Message):
     """Relative Frobenius error of the update, against what was given to publish."""
     location: builtins.str
     """The digest of where the publisher found the adapter. From format 2 on."""
+    draft: builtins.str
+    """The id of the draft that carried the first recipe, if one did."""
     @property
     def recipes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Recipe]: ...
     @property
@@ -296,9 +299,10 @@ class Record(google.protobuf.message.Message):
         chain: global___Chain | None = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         location: builtins.str = ...,
+        draft: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chain", b"chain"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chain", b"chain", "changes", b"changes", "error", b"error", "format", b"format", "labels", b"labels", "location", b"location", "manifest", b"manifest", "model_signature", b"model_signature", "recipes", b"recipes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chain", b"chain", "changes", b"changes", "draft", b"draft", "error", b"error", "format", b"format", "labels", b"labels", "location", b"location", "manifest", b"manifest", "model_signature", b"model_signature", "recipes", b"recipes"]) -> None: ...
 
 global___Record = Record
 

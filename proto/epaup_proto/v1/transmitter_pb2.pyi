@@ -114,8 +114,11 @@ class WatchRequest(google.protobuf.message.Message):
     PATTERNS_FIELD_NUMBER: builtins.int
     RECEIVER_FIELD_NUMBER: builtins.int
     IN_PAGES_FIELD_NUMBER: builtins.int
+    WITH_DRAFTS_FIELD_NUMBER: builtins.int
     in_pages: builtins.bool
     """See State.has_more. A receiver that serves on request always gets pages."""
+    with_drafts: builtins.bool
+    """See State.drafts."""
     @property
     def patterns(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -128,9 +131,10 @@ class WatchRequest(google.protobuf.message.Message):
         patterns: collections.abc.Iterable[builtins.str] | None = ...,
         receiver: global___ReceiverIdentity | None = ...,
         in_pages: builtins.bool = ...,
+        with_drafts: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["receiver", b"receiver"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["in_pages", b"in_pages", "patterns", b"patterns", "receiver", b"receiver"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["in_pages", b"in_pages", "patterns", b"patterns", "receiver", b"receiver", "with_drafts", b"with_drafts"]) -> None: ...
 
 global___WatchRequest = WatchRequest
 
@@ -172,6 +176,7 @@ class State(google.protobuf.message.Message):
     KEYRINGS_FIELD_NUMBER: builtins.int
     HEADS_FIELD_NUMBER: builtins.int
     HAS_MORE_FIELD_NUMBER: builtins.int
+    DRAFTS_FIELD_NUMBER: builtins.int
     has_more: builtins.bool
     """Set on all but the last page of the whole state. A Watch has the newest heads first. A caller
     that did not ask for pages gets one message, and is refused if that would be too large.
@@ -182,16 +187,41 @@ class State(google.protobuf.message.Message):
 
     @property
     def heads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedHead]: ...
+    @property
+    def drafts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamedDraft]:
+        """In a Watch that asked: those that have just begun."""
+
     def __init__(
         self,
         *,
         keyrings: collections.abc.Iterable[epaup_proto.v1.trust_pb2.Envelope] | None = ...,
         heads: collections.abc.Iterable[global___NamedHead] | None = ...,
         has_more: builtins.bool = ...,
+        drafts: collections.abc.Iterable[global___NamedDraft] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["has_more", b"has_more", "heads", b"heads", "keyrings", b"keyrings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drafts", b"drafts", "has_more", b"has_more", "heads", b"heads", "keyrings", b"keyrings"]) -> None: ...
 
 global___State = State
+
+@typing.final
+class NamedDraft(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    OPENING_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def opening(self) -> epaup_proto.v1.trust_pb2.Envelope: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        opening: epaup_proto.v1.trust_pb2.Envelope | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["opening", b"opening"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "opening", b"opening"]) -> None: ...
+
+global___NamedDraft = NamedDraft
 
 @typing.final
 class NamedHead(google.protobuf.message.Message):
@@ -690,10 +720,13 @@ class UploadRequest(google.protobuf.message.Message):
     RECIPE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
+    DRAFT_FIELD_NUMBER: builtins.int
     name: builtins.str
     data: builtins.bytes
     offset: builtins.int
     """In the first message: where the bytes start. At most what Uploaded said."""
+    draft: builtins.str
+    """In the first message: the bytes before `offset` may be this draft's."""
     @property
     def recipe(self) -> epaup_proto.v1.release_pb2.Recipe: ...
     def __init__(
@@ -703,9 +736,10 @@ class UploadRequest(google.protobuf.message.Message):
         recipe: epaup_proto.v1.release_pb2.Recipe | None = ...,
         data: builtins.bytes = ...,
         offset: builtins.int = ...,
+        draft: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "name", b"name", "offset", b"offset", "recipe", b"recipe"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "draft", b"draft", "name", b"name", "offset", b"offset", "recipe", b"recipe"]) -> None: ...
 
 global___UploadRequest = UploadRequest
 
@@ -720,6 +754,92 @@ class UploadResponse(google.protobuf.message.Message):
 global___UploadResponse = UploadResponse
 
 @typing.final
+class DraftPart(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    OPENING_FIELD_NUMBER: builtins.int
+    IS_FOR_ALL_FIELD_NUMBER: builtins.int
+    IS_IN_HOME_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    IS_END_FIELD_NUMBER: builtins.int
+    COMMIT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """In the first part of an upload."""
+    is_for_all: builtins.bool
+    """Every follower is to get this blob, so they are told of it."""
+    is_in_home: builtins.bool
+    """No data follows, since the publisher writes the transmitter's file itself."""
+    data: builtins.bytes
+    """The blob's next bytes, which need not end where a frame does."""
+    is_end: builtins.bool
+    """In the last part of an upload. Only then is the blob stored."""
+    @property
+    def opening(self) -> epaup_proto.v1.trust_pb2.Envelope: ...
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[epaup_proto.v1.trust_pb2.Envelope]:
+        """Each a DraftFrames. They come no later than their bytes."""
+
+    @property
+    def commit(self) -> global___CommitRequest:
+        """To be tried next, which saves a round trip."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        opening: epaup_proto.v1.trust_pb2.Envelope | None = ...,
+        is_for_all: builtins.bool = ...,
+        is_in_home: builtins.bool = ...,
+        frames: collections.abc.Iterable[epaup_proto.v1.trust_pb2.Envelope] | None = ...,
+        data: builtins.bytes = ...,
+        is_end: builtins.bool = ...,
+        commit: global___CommitRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["commit", b"commit", "opening", b"opening"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["commit", b"commit", "data", b"data", "frames", b"frames", "is_end", b"is_end", "is_for_all", b"is_for_all", "is_in_home", b"is_in_home", "name", b"name", "opening", b"opening"]) -> None: ...
+
+global___DraftPart = DraftPart
+
+@typing.final
+class UploadDraftResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    COMMITTED_FIELD_NUMBER: builtins.int
+    @property
+    def committed(self) -> global___CommitResponse:
+        """Absent if the commit failed. Commit then says why."""
+
+    def __init__(
+        self,
+        *,
+        committed: global___CommitResponse | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["committed", b"committed"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["committed", b"committed"]) -> None: ...
+
+global___UploadDraftResponse = UploadDraftResponse
+
+@typing.final
+class FetchDraftRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DRAFT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    draft: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        draft: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draft", b"draft", "name", b"name"]) -> None: ...
+
+global___FetchDraftRequest = FetchDraftRequest
+
+@typing.final
 class UploadedRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -727,6 +847,7 @@ class UploadedRequest(google.protobuf.message.Message):
     BLOB_FIELD_NUMBER: builtins.int
     name: builtins.str
     blob: builtins.str
+    """Or a draft's id."""
     def __init__(
         self,
         *,

@@ -70,6 +70,11 @@ class TransmitterStub(object):
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.FetchRequest.SerializeToString,
                 response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.Chunk.FromString,
                 _registered_method=True)
+        self.FetchDraft = channel.unary_stream(
+                '/epaup.v1.Transmitter/FetchDraft',
+                request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.FetchDraftRequest.SerializeToString,
+                response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.DraftPart.FromString,
+                _registered_method=True)
         self.Hold = channel.unary_stream(
                 '/epaup.v1.Transmitter/Hold',
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.HoldRequest.SerializeToString,
@@ -89,6 +94,11 @@ class TransmitterStub(object):
                 '/epaup.v1.Transmitter/Upload',
                 request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadRequest.SerializeToString,
                 response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadResponse.FromString,
+                _registered_method=True)
+        self.UploadDraft = channel.stream_unary(
+                '/epaup.v1.Transmitter/UploadDraft',
+                request_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.DraftPart.SerializeToString,
+                response_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadDraftResponse.FromString,
                 _registered_method=True)
         self.Uploaded = channel.unary_unary(
                 '/epaup.v1.Transmitter/Uploaded',
@@ -170,6 +180,14 @@ class TransmitterServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FetchDraft(self, request, context):
+        """A draft that a Watch has told of, from its start and as it grows. Each part has `frames` or
+        `data`. NOT_FOUND, at any point: it has gone, or has enough readers. Fetch the blob instead.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Hold(self, request, context):
         """Keeps a record and its blobs from collection until the call ends, for a reader that does not
         report. Its one answer comes once the hold is in force.
@@ -195,6 +213,14 @@ class TransmitterServicer(object):
     def Upload(self, request_iterator, context):
         """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames.
         ABORTED: the bytes before `offset` are not here.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UploadDraft(self, request_iterator, context):
+        """The same for a blob that is still being coded, which is passed on to receivers as it comes.
+        FAILED_PRECONDITION: a signature does not verify. UNAVAILABLE: it stalled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -270,6 +296,11 @@ def add_TransmitterServicer_to_server(servicer, server):
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.FetchRequest.FromString,
                     response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.Chunk.SerializeToString,
             ),
+            'FetchDraft': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchDraft,
+                    request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.FetchDraftRequest.FromString,
+                    response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.DraftPart.SerializeToString,
+            ),
             'Hold': grpc.unary_stream_rpc_method_handler(
                     servicer.Hold,
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.HoldRequest.FromString,
@@ -289,6 +320,11 @@ def add_TransmitterServicer_to_server(servicer, server):
                     servicer.Upload,
                     request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadRequest.FromString,
                     response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadResponse.SerializeToString,
+            ),
+            'UploadDraft': grpc.stream_unary_rpc_method_handler(
+                    servicer.UploadDraft,
+                    request_deserializer=epaup__proto_dot_v1_dot_transmitter__pb2.DraftPart.FromString,
+                    response_serializer=epaup__proto_dot_v1_dot_transmitter__pb2.UploadDraftResponse.SerializeToString,
             ),
             'Uploaded': grpc.unary_unary_rpc_method_handler(
                     servicer.Uploaded,
@@ -495,6 +531,33 @@ class Transmitter(object):
             _registered_method=True)
 
     @staticmethod
+    def FetchDraft(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/epaup.v1.Transmitter/FetchDraft',
+            epaup__proto_dot_v1_dot_transmitter__pb2.FetchDraftRequest.SerializeToString,
+            epaup__proto_dot_v1_dot_transmitter__pb2.DraftPart.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Hold(request,
             target,
             options=(),
@@ -592,6 +655,33 @@ class Transmitter(object):
             '/epaup.v1.Transmitter/Upload',
             epaup__proto_dot_v1_dot_transmitter__pb2.UploadRequest.SerializeToString,
             epaup__proto_dot_v1_dot_transmitter__pb2.UploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UploadDraft(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/epaup.v1.Transmitter/UploadDraft',
+            epaup__proto_dot_v1_dot_transmitter__pb2.DraftPart.SerializeToString,
+            epaup__proto_dot_v1_dot_transmitter__pb2.UploadDraftResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -66,6 +66,14 @@ class TransmitterStub:
     NOT_FOUND: the name has no such blob.
     """
 
+    FetchDraft: grpc.UnaryStreamMultiCallable[
+        epaup_proto.v1.transmitter_pb2.FetchDraftRequest,
+        epaup_proto.v1.transmitter_pb2.DraftPart,
+    ]
+    """A draft that a Watch has told of, from its start and as it grows. Each part has `frames` or
+    `data`. NOT_FOUND, at any point: it has gone, or has enough readers. Fetch the blob instead.
+    """
+
     Hold: grpc.UnaryStreamMultiCallable[
         epaup_proto.v1.transmitter_pb2.HoldRequest,
         epaup_proto.v1.transmitter_pb2.HoldResponse,
@@ -92,6 +100,14 @@ class TransmitterStub:
     ]
     """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames.
     ABORTED: the bytes before `offset` are not here.
+    """
+
+    UploadDraft: grpc.StreamUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.DraftPart,
+        epaup_proto.v1.transmitter_pb2.UploadDraftResponse,
+    ]
+    """The same for a blob that is still being coded, which is passed on to receivers as it comes.
+    FAILED_PRECONDITION: a signature does not verify. UNAVAILABLE: it stalled.
     """
 
     Uploaded: grpc.UnaryUnaryMultiCallable[
@@ -175,6 +191,14 @@ class TransmitterAsyncStub:
     NOT_FOUND: the name has no such blob.
     """
 
+    FetchDraft: grpc.aio.UnaryStreamMultiCallable[
+        epaup_proto.v1.transmitter_pb2.FetchDraftRequest,
+        epaup_proto.v1.transmitter_pb2.DraftPart,
+    ]
+    """A draft that a Watch has told of, from its start and as it grows. Each part has `frames` or
+    `data`. NOT_FOUND, at any point: it has gone, or has enough readers. Fetch the blob instead.
+    """
+
     Hold: grpc.aio.UnaryStreamMultiCallable[
         epaup_proto.v1.transmitter_pb2.HoldRequest,
         epaup_proto.v1.transmitter_pb2.HoldResponse,
@@ -201,6 +225,14 @@ class TransmitterAsyncStub:
     ]
     """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames.
     ABORTED: the bytes before `offset` are not here.
+    """
+
+    UploadDraft: grpc.aio.StreamUnaryMultiCallable[
+        epaup_proto.v1.transmitter_pb2.DraftPart,
+        epaup_proto.v1.transmitter_pb2.UploadDraftResponse,
+    ]
+    """The same for a blob that is still being coded, which is passed on to receivers as it comes.
+    FAILED_PRECONDITION: a signature does not verify. UNAVAILABLE: it stalled.
     """
 
     Uploaded: grpc.aio.UnaryUnaryMultiCallable[
@@ -297,6 +329,16 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def FetchDraft(
+        self,
+        request: epaup_proto.v1.transmitter_pb2.FetchDraftRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[epaup_proto.v1.transmitter_pb2.DraftPart], collections.abc.AsyncIterator[epaup_proto.v1.transmitter_pb2.DraftPart]]:
+        """A draft that a Watch has told of, from its start and as it grows. Each part has `frames` or
+        `data`. NOT_FOUND, at any point: it has gone, or has enough readers. Fetch the blob instead.
+        """
+
+    @abc.abstractmethod
     def Hold(
         self,
         request: epaup_proto.v1.transmitter_pb2.HoldRequest,
@@ -330,6 +372,16 @@ class TransmitterServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[epaup_proto.v1.transmitter_pb2.UploadResponse, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.UploadResponse]]:
         """Stores a blob durably. DATA_LOSS: the bytes differ from the recipe's frames.
         ABORTED: the bytes before `offset` are not here.
+        """
+
+    @abc.abstractmethod
+    def UploadDraft(
+        self,
+        request_iterator: _MaybeAsyncIterator[epaup_proto.v1.transmitter_pb2.DraftPart],
+        context: _ServicerContext,
+    ) -> typing.Union[epaup_proto.v1.transmitter_pb2.UploadDraftResponse, collections.abc.Awaitable[epaup_proto.v1.transmitter_pb2.UploadDraftResponse]]:
+        """The same for a blob that is still being coded, which is passed on to receivers as it comes.
+        FAILED_PRECONDITION: a signature does not verify. UNAVAILABLE: it stalled.
         """
 
     @abc.abstractmethod

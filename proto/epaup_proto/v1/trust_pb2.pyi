@@ -317,6 +317,74 @@ class Head(google.protobuf.message.Message):
 global___Head = Head
 
 @typing.final
+class Draft(google.protobuf.message.Message):
+    """Opens a draft: one recipe's frames, signed as they are coded, before their record exists.
+    Payload type "application/vnd.epaup.draft.v1+protobuf". Signed by one publisher key.
+    The draft's id is the digest of this payload. From format 3 on.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FLEET_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    MANIFEST_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    NONCE_FIELD_NUMBER: builtins.int
+    fleet: builtins.str
+    name: builtins.str
+    sequence: builtins.int
+    """Of the head that is meant to follow."""
+    nonce: builtins.bytes
+    @property
+    def manifest(self) -> epaup_proto.v1.release_pb2.Manifest:
+        """Without the files' digests."""
+
+    @property
+    def source(self) -> epaup_proto.v1.release_pb2.Pointer:
+        """As in Recipe."""
+
+    def __init__(
+        self,
+        *,
+        fleet: builtins.str = ...,
+        name: builtins.str = ...,
+        sequence: builtins.int = ...,
+        manifest: epaup_proto.v1.release_pb2.Manifest | None = ...,
+        source: epaup_proto.v1.release_pb2.Pointer | None = ...,
+        nonce: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["manifest", b"manifest", "source", b"source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fleet", b"fleet", "manifest", b"manifest", "name", b"name", "nonce", b"nonce", "sequence", b"sequence", "source", b"source"]) -> None: ...
+
+global___Draft = Draft
+
+@typing.final
+class DraftFrames(google.protobuf.message.Message):
+    """Payload type "application/vnd.epaup.draft-frames.v1+protobuf". Signed by the draft's key."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DRAFT_FIELD_NUMBER: builtins.int
+    FIRST_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    draft: builtins.str
+    first: builtins.int
+    """How many frames came before these."""
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[epaup_proto.v1.release_pb2.Frame]: ...
+    def __init__(
+        self,
+        *,
+        draft: builtins.str = ...,
+        first: builtins.int = ...,
+        frames: collections.abc.Iterable[epaup_proto.v1.release_pb2.Frame] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draft", b"draft", "first", b"first", "frames", b"frames"]) -> None: ...
+
+global___DraftFrames = DraftFrames
+
+@typing.final
 class VersionRange(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

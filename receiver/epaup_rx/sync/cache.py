@@ -6,16 +6,20 @@ and are woken again as after a restart.
 """
 
 import asyncio
+import contextlib
 import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping
 
-from epaup.errors import TrustError
+from epaup.errors import EpaupError, TrustError
 from epaup.formats.messages import parse
+from epaup.names import is_name
+from epaup.trust.drafts import TrustedDraft
 from epaup.trust.rules import claimed_sequence
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Envelope, Head
+from epaup_rx.engines.protocol import BaseChecker
 from epaup_rx.sync.shared import Link, Need, Shared
 from epaup_rx.sync.space import Space
 from epaup_rx.sync.updater import Updater
@@ -98,6 +102,22 @@ class Cache:
                 return
         self._updater(name).record_at_hand = named.record
         self.wake(name, need, is_news=True)
+
+    def hear_draft(self, named: pb.NamedDraft) -> None:
+        """Start on a version whose head is still to come, if that takes room from nothing."""
+        shared, name = self._shared, named.name
+        if shared.keyring is None or not is_name(name) or name in self._held_at:
+            return
+        with contextlib.suppress(EpaupError, OSError):
+            draft = TrustedDraft(shared.keyring, name, named.opening)
+            is_ahead = draft.sequence > claimed_sequence(
+                Envelope.FromString(self.heads.get(name, b""))
+            )
+            check_base = None
+            if isinstance(shared.engine, BaseChecker) and not shared.slots.current(name):
+                check_base = shared.engine.check_base
+            if is_ahead and self.space.has_room(name, draft.size):
+                shared.drafts.begin(draft, check_base)
 
     def lose(self, names: Iterable[str]) -> None:
         """The transmitter offers no head of these, and should hear of any that was accepted here."""

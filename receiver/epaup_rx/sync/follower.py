@@ -16,6 +16,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 from epaup.errors import EpaupError, TrustError, explain
+from epaup.fetch.drafts import Drafts
 from epaup.limits import LIMITS
 from epaup.names import NameFilter, is_name
 from epaup.store import Store, receiver_id
@@ -79,15 +80,18 @@ class Follower:
         )
         # Separate connections, so that on a slow link a rollback does not queue behind weights.
         self._for_heads = export or Connection(find_invite)
+        for_weights = export or Connection(find_invite, mirror)
+        self._takes_drafts = not (export or mirror)  # Only the transmitter itself has them.
         self.shared = Shared(
             receiver_id(self._identity.secret),
             store,
-            export or Connection(find_invite, mirror),
+            for_weights,
             engine,
             slots,
             Reporter(store, self._for_heads, self._identity),
             callbacks,
             store.keyring(),
+            Drafts(for_weights, store),
         )
         self.cache = Cache(self.shared, following.held_at, following.max_loaded, following.disk)
         self._loader = None
@@ -138,6 +142,7 @@ class Follower:
         shared.origin.close()
         join_threads(self._threads)
         self._call(self._wind_up())
+        shared.drafts.close()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._loop_thread.join()
         for workers in (shared.network, shared.disk, shared.announcers):
@@ -160,7 +165,11 @@ class Follower:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def _watch(self) -> None:
-        request = pb.WatchRequest(patterns=self._following.patterns, receiver=self._identity)
+        request = pb.WatchRequest(
+            patterns=self._following.patterns,
+            receiver=self._identity,
+            with_drafts=self._takes_drafts,
+        )
         failures = 0
         while not self._stop.is_set():
             try:
@@ -231,6 +240,9 @@ class Follower:
         for named in filter(self._is_our_business, state.heads):
             heads.append(named)
             cache.hear(named, is_new=named.is_new or self._has_listed)
+        for draft in state.drafts:
+            if draft.name in self._followed:
+                cache.hear_draft(draft)
         if is_starting:
             cache.start_with(cache.newest_live(heads))
         shared.has_connected = True

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from epaup.fetch.drafts import Drafts
 from epaup.store import Store
 from epaup.system.threads import Workers
 from epaup.transport.connection import Connection
@@ -53,6 +54,7 @@ class Shared:
     reporter: Reporter
     callbacks: Sequence[OnChange]
     keyring: TrustedKeyring | None
+    drafts: Drafts
     link: Link = Link.UNTRIED
     has_connected: bool = False
     is_stopping: bool = False

@@ -44,7 +44,7 @@ class Space:
         self._limit = limit
         self._few = few
         self._evict_one = evict_one
-        self._total = 0
+        self._total = self._in_engine = 0
         self._waiting = 0
 
     async def measure_all(self) -> None:
@@ -67,6 +67,10 @@ class Space:
             if not self._evict_one("", Need.NOW):
                 return
 
+    def has_room(self, name: str, size: int) -> bool:
+        """For a draft of files of this size, with nothing evicted."""
+        return self.is_measured.is_set() and self._lack(name, 2 * size + _NOTES_BYTES) <= 0
+
     @contextlib.asynccontextmanager
     async def reserving(self, release: Release, need: Need, shed: Shed) -> AsyncIterator[None]:
         """Room for its files, and as much again for its download or an engine's converted copy."""
@@ -87,7 +91,8 @@ class Space:
         name, began, limit = release.name, time.monotonic(), self._limit or math.inf
         while True:
             in_engine = await self._in_engines_folders()
-            lack = self._lack(size, in_engine.total())
+            self._in_engine = in_engine.total()
+            lack = self._lack(name, size)
             if lack <= 0:
                 return
             if need is Need.SPARE:
@@ -127,11 +132,11 @@ class Space:
     def _leaving(self) -> int:
         return sum(self.sizes.get(name, 0) for name in self.leaving)
 
-    def _lack(self, size: int, in_engine: int) -> float:
-        size += self.reserved.total()
+    def _lack(self, name: str, size: int) -> float:
+        size += self.reserved.total() + 2 * self._shared.drafts.size_besides(name)
         usage = shutil.disk_usage(self._shared.store.root)
         margin = 0.0
         if self._limit is None and len(self.sizes) > self._few:
             margin = min(usage.total * _MARGIN, _MOST_MARGIN_BYTES)
-        over_limit = self._total + in_engine + size - (self._limit or math.inf)
+        over_limit = self._total + self._in_engine + size - (self._limit or math.inf)
         return max(size + margin - usage.free, over_limit)

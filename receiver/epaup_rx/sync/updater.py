@@ -204,6 +204,8 @@ class Updater:
             await self._look_further()
         choice = standing.aim = standing.aim or standing.next_choice()
         if choice is None:
+            if standing.choices.head:
+                self._shared.drafts.drop(self.name, up_to=standing.choices.head.body.sequence)
             standing.recover()
             return
         self._is_due = True
@@ -252,6 +254,7 @@ class Updater:
                 raise
             slots.switch(slot, as_canary=_same(self.standing.choices.canary, choice))
             self._tell()
+            self._shared.drafts.expect_step(release)
             fetched, seconds = format_bytes(self.standing.fetched_bytes), time.monotonic() - began
             level = logging.DEBUG if self.standing.is_quiet else logging.INFO
             log.log(level, "%s is live: %s in %.2f s", slot.release.label, fetched, seconds)
@@ -272,6 +275,7 @@ class Updater:
             self.name,
             record=self.record_at_hand,
             embedding=engine.embedding if engine else lambda: None,
+            drafts=shared.drafts,
         )
         self.record_at_hand = b""
         doubts_base = not self.serving.has_run or standing.choices.refusals()

@@ -71,6 +71,7 @@ def test_an_upload_outlasts_drops_that_gain_nothing_until_its_time_is_up(
             raise LinkError("the link dropped")
         send(*arguments)
 
+    monkeypatch.setattr(Connection, "send_draft", drop_at_first)
     monkeypatch.setattr(Connection, "upload", drop_at_first)
     monkeypatch.setattr(session, "RETRY_SECONDS", 0)
     monkeypatch.setattr(session, "_RECONNECT_SECONDS", 600 if has_time else 0)

@@ -19,6 +19,7 @@ from epaup_tx.heads.next_head import CurrentHead, Target
 from epaup_tx.heads.session import Session
 
 if TYPE_CHECKING:
+    from epaup_tx.heads.drafting import DraftSender
     from epaup_tx.pack.packer import Packed
 
 _RACE_SECONDS = 30
@@ -68,7 +69,12 @@ class Committed:
 
 
 def commit_release(
-    session: Session, packed: Packed, known: Sequence[Release], rollout: Rollout, progress: Progress
+    session: Session,
+    packed: Packed,
+    known: Sequence[Release],
+    rollout: Rollout,
+    draft: DraftSender,
+    progress: Progress,
 ) -> Committed:
     """Upload the blobs, then commit a head. `known` are the releases that the current one names.
 
@@ -77,11 +83,15 @@ def commit_release(
     """
     # Refuse a canary with no stable version before uploading.
     rollout.target(session.current, Pointer(), {})
-    commit = functools.partial(_commit_once, session, packed, list(known), rollout)
+    commit = functools.partial(_commit_once, session, packed, list(known), rollout, draft)
     if _same_content(known, packed, rollout) is None:
         for place, blob in enumerate(packed.blobs):
-            progress("uploading", place, len(packed.blobs))
-            session.upload(packed.record.recipes[place], blob)
+            if not draft.carries(blob):
+                progress("uploading", place, len(packed.blobs))
+                session.upload(packed.record.recipes[place], blob)
+        draft.drain()
+        if rollout.lifetime:  # On a slow link, a head could expire behind the last frames.
+            draft.finish(None)
     # Losing a race to another publisher costs only a new signature, since the deltas still hold.
     return retry(
         commit,
@@ -93,7 +103,7 @@ def commit_release(
 
 
 def _commit_once(
-    session: Session, packed: Packed, known: Sequence[Release], rollout: Rollout
+    session: Session, packed: Packed, known: Sequence[Release], rollout: Rollout, draft: DraftSender
 ) -> Committed:
     current = session.current
     same = _same_content(known, packed, rollout)
@@ -115,7 +125,10 @@ def _commit_once(
     head = session.sign(target)
     stable = current.target.stable
     is_held = stable is not None and stable.release == release.digest
-    return Committed(head, release, session.commit(head, record), unchanged=False, is_held=is_held)
+    if same or not packed.record.draft:
+        draft.close()
+    followers = session.commit(head, record, first_try=draft.finish)
+    return Committed(head, release, followers, unchanged=False, is_held=is_held)
 
 
 def _same_content(known: Sequence[Release], packed: Packed, rollout: Rollout) -> Release | None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from epaup.errors import ConflictError
@@ -124,14 +124,23 @@ class Session:
     def sign(self, target: Target) -> TrustedHead:
         return self.current.sign(target, self.key)
 
-    def upload(self, recipe: Recipe, blob: Path) -> None:
+    def upload(self, recipe: Recipe, blob: Path, draft: str = "") -> None:
+        """`draft` is one of this blob that was cut short."""
         if self.locator.given:
-            send = functools.partial(_upload_blob, self.locator.connection, self.name, recipe, blob)
+            connection = self.locator.connection
+            send = functools.partial(_upload_blob, connection, self.name, recipe, blob, draft)
         else:
             send = functools.partial(self.locator.blobs().put, self.name, blob_id(recipe), blob)
         retry(send, RETRY_SECONDS)
 
-    def commit(self, head: TrustedHead, record: bytes = b"", *, verify: bool = False) -> list[str]:
+    def commit(
+        self,
+        head: TrustedHead,
+        record: bytes = b"",
+        *,
+        verify: bool = False,
+        first_try: Callable[[CommitRequest], list[str] | None] = lambda _: None,
+    ) -> list[str]:
         """Make a head current, and return the ids of the receivers that follow the name."""
         request = CommitRequest(
             name=self.name,
@@ -140,7 +149,9 @@ class Session:
             record=record,
             verify=verify,
         )
-        followers = retry(lambda: self.locator.origin().commit(request), RETRY_SECONDS)
+        followers = first_try(request)
+        if followers is None:
+            followers = retry(lambda: self.locator.origin().commit(request), RETRY_SECONDS)
         with unless_full():
             self.store.save_head(head)
         return followers
@@ -182,12 +193,15 @@ def _lock(stack: contextlib.ExitStack, folder: Path) -> None:
         ) from None
 
 
-def _upload_blob(connection: Connection, name: str, recipe: Recipe, blob: Path) -> None:
+def _upload_blob(connection: Connection, name: str, recipe: Recipe, blob: Path, draft: str) -> None:
     """Resume after each drop, for as long as the attempts get further."""
-    ask_offset = functools.partial(connection.uploaded, name, blob_id(recipe))
+
+    def ask_offset() -> int:
+        return max(connection.uploaded(name, id) for id in (blob_id(recipe), draft) if id)
+
     offset = 0
     # An earlier run may have left a part. Only a large one is worth the round trip to ask.
-    if blob.stat().st_size > _LARGE_BLOB:
+    if draft or blob.stat().st_size > _LARGE_BLOB:
         offset = ask_offset()
     furthest = offset
     # A busy server loses what it has yet to read, so quick stalls prove nothing.
@@ -195,7 +209,7 @@ def _upload_blob(connection: Connection, name: str, recipe: Recipe, blob: Path) 
     reconnection.note_progress()
     while True:
         try:
-            connection.upload(name, recipe, blob, offset)
+            connection.upload(name, recipe, blob, offset, draft)
             return
         except (LinkError, ConflictError) as error:  # A conflict: another replica has the start.
             offset = retry(ask_offset, _RECONNECT_SECONDS, on=LinkError)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from epaup.base.fingerprint import FINGERPRINT_FILE, BaseIdentity, identify_saved
 from epaup.codec.buffers import MOST_CODERS, Buffers
+from epaup.codec.orders import Orders
 from epaup.errors import CorruptError
 from epaup.formats.file_digests import file_matches, signed_digest
 from epaup.formats.release import FORMAT, Release, blob_size, source_of
@@ -21,14 +22,14 @@ from epaup.names import digest_of
 from epaup.system.parallel import map_in_order
 from epaup.system.progress import Progress, silent
 from epaup.trust.dsse import PrivateKey
-from epaup_proto.v1.release_pb2 import Base, Chain, File, Manifest, Recipe, Record
-from epaup_tx.pack.blob_writer import Blob, BlobWriter
+from epaup_proto.v1.release_pb2 import Base, Chain, Recipe, Record
+from epaup_tx.pack.blob_writer import Blob, BlobWriter, Outlet
 from epaup_tx.pack.coding import encode_piece, is_worth_a_delta, read_piece, total_size
 from epaup_tx.pack.model_signature import sign_model
 from epaup_tx.pack.pieces import Piece, cut, read_structures
 from epaup_tx.pack.repeats import find_repeats
 from epaup_tx.read.adapter import Adapter, FileData, size_of
-from epaup_tx.read.files import location_digest
+from epaup_tx.read.files import location_digest, write_folder
 from epaup_tx.read.stock import find_grids
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Earlier(NamedTuple):
     release: Release
     files: Mapping[str, FileData]
     grids: "Mapping[str, Grid] | None" = None
+    orders: Orders | None = None
 
     @classmethod
     def in_folder(cls, release: Release, folder: Path) -> "Earlier":
@@ -56,6 +58,8 @@ class Packed:
     """One for each recipe."""
     files: Mapping[str, FileData]
     """Exactly as they were hashed: in memory, or copied into the folder of `write_files`."""
+    is_written: bool
+    """Whether that folder has them all already."""
     _folder: Path
     _grids: "Mapping[str, Grid]"
 
@@ -64,12 +68,9 @@ class Packed:
         return digest_of(self.record.manifest)
 
     def write_files(self) -> Path:
-        """Give a folder of all the files. No receiver needs it, so it can wait for the commit."""
-        self._folder.mkdir(exist_ok=True)
-        for name, data in self.files.items():
-            if not isinstance(data, Path):
-                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (self._folder / name).write_bytes(data)
+        """Give a folder of all the files."""
+        if not self.is_written:
+            write_folder(self._folder, self.files)
         return self._folder
 
     def as_earlier(self, release: Release) -> Earlier | None:
@@ -87,6 +88,7 @@ def pack(
     scratch: Path,
     progress: Progress = silent,
     *,
+    outlet: Outlet | None = None,
     labels: Mapping[str, str] | None = None,
     quick_signature: bool = False,
 ) -> Packed:
@@ -99,10 +101,14 @@ def pack(
     adapter = (
         replace(adapter, files={**same.files, **adapter.files}) if same else as_shipped(adapter)
     )
-    writer = BlobWriter(adapter, scratch, progress, with_sha256=not quick_signature)
+    writer = BlobWriter(
+        adapter, scratch, progress, with_sha256=not quick_signature, base=base, outlet=outlet
+    )
     chain = _write_blobs(adapter, earlier, writer)
     record = Record(
-        manifest=same.release.record.manifest if same else _manifest(writer, base),
+        manifest=same.release.record.manifest
+        if same
+        else writer.manifest().SerializeToString(deterministic=True),
         error=adapter.error,
         changes=adapter.changes,
         labels=labels,
@@ -120,12 +126,15 @@ def repack(
     scratch: Path,
     progress: Progress = silent,
     *,
+    outlet: Outlet | None = None,
     labels: Mapping[str, str] | None = None,
 ) -> Packed:
     """Code a release for another name, from its verified folder. It keeps its digest."""
     files = Earlier.in_folder(release, folder).files
     adapter = Adapter(files, grids=find_grids(files))
-    writer = BlobWriter(adapter, scratch, progress, with_sha256=True)
+    writer = BlobWriter(
+        adapter, scratch, progress, with_sha256=True, base=release.manifest.base, outlet=outlet
+    )
     chain = _write_blobs(adapter, earlier, writer)
     for file in release.manifest.files:
         hashes = writer.blake3 if file.blake3 else writer.sha256
@@ -167,10 +176,10 @@ def coded_size(adapter: Adapter, pieces: Sequence[Piece]) -> int:
 def _write_blobs(adapter: Adapter, earlier: Sequence[Earlier], writer: BlobWriter) -> Chain:
     """Write the blobs, and return the size of the chain since the last `full`."""
     chain = None
-    for release, files, _ in earlier:
+    for release, files, _, orders in earlier:
         pieces = cut(adapter, writer.structures, read_structures(files), writer.repeats)
         if is_worth_a_delta(pieces, writer.files, files):
-            delta = writer.write(Recipe(source=release.pointer), pieces, files)
+            delta = writer.write(Recipe(source=release.pointer), pieces, files, orders)
             chain = chain or _extended(release.record.chain, delta.recipe)
     if chain is None or _needs_a_new_full(chain, adapter):
         full = writer.write(Recipe(), cut(adapter, writer.structures, {}, writer.repeats), {})
@@ -204,10 +213,17 @@ def _complete(
     blobs = [blob for blob in writer.blobs if _is_useful(blob, chain)]
     record.format = FORMAT
     record.recipes.extend(blob.recipe for blob in blobs)
+    if writer.outlet and blobs[0] is writer.blobs[0]:
+        record.draft = writer.outlet.id
     record.chain.CopyFrom(chain)
     record.model_signature = _model_signature(name, writer, key)
     return Packed(
-        record, [blob.path for blob in blobs], writer.files, writer.folder, writer.adapter.grids
+        record,
+        [blob.path for blob in blobs],
+        writer.files,
+        writer.is_copied,
+        writer.folder,
+        writer.adapter.grids,
     )
 
 
@@ -216,14 +232,6 @@ def _is_useful(blob: Blob, chain: Chain) -> bool:
     if chain.deltas or source_of(blob.recipe) is None:
         return True
     return blob_size(blob.recipe) < chain.full_bytes
-
-
-def _manifest(writer: BlobWriter, base: Base) -> bytes:
-    files = [
-        File(name=name, size=structure.size, blake3=writer.blake3[name].hexdigest())
-        for name, structure in writer.structures.items()
-    ]
-    return Manifest(format=FORMAT, files=files, base=base).SerializeToString(deterministic=True)
 
 
 def _model_signature(name: str, writer: BlobWriter, key: PrivateKey) -> bytes:

@@ -14,12 +14,14 @@ from epaup.store import Store
 from epaup.system import disk
 from epaup.system.progress import Progress
 from epaup.trust.labels import check_labels
-from epaup_tx.heads.commit import Committed, commit_release
+from epaup_tx.heads.commit import Committed
 from epaup_tx.heads.session import Session, Signer
 from epaup_tx.heads.versions import find_version
-from epaup_tx.pack.packer import Earlier, repack
+from epaup_tx.pack.blob_writer import Outlet
+from epaup_tx.pack.packer import Earlier, Packed, repack
 from epaup_tx.publishing.last_releases import LastReleases
 from epaup_tx.publishing.request import Request
+from epaup_tx.publishing.shipping import ship
 from epaup_tx.reduce.budget import EXACT
 
 
@@ -73,10 +75,9 @@ def _copy(
         labels=check_labels({**release.record.labels, **request.rollout.labels}),
         reason=request.reason or f"copied from {release.name}@{release.version}",
     )
-    with disk.scratch_folder(session.store.state(session.name)) as scratch:
-        name = session.name
-        packed = repack(release, folder, name, earlier, session.key, scratch, request.progress)
-        known = [held.release for held in earlier]
-        done = commit_release(session, packed, known, rollout, request.progress)
-        last_releases.keep(session, packed, done)
-    return done
+
+    def code(scratch: Path, outlet: Outlet) -> Packed:
+        name, key = session.name, session.key
+        return repack(release, folder, name, earlier, key, scratch, request.progress, outlet=outlet)
+
+    return ship(session, last_releases, code, earlier, rollout, request.progress)

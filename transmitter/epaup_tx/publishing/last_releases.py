@@ -5,13 +5,14 @@ import logging
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
+from epaup.codec.orders import PreparedOrders
 from epaup.errors import CorruptError, EpaupError, NotFoundError, explain
 from epaup.fetch.fetcher import Fetcher
+from epaup.formats.release import Release
 from epaup.system import disk
 from epaup.system.progress import Progress
-from epaup_proto.v1.release_pb2 import Pointer
+from epaup_proto.v1.release_pb2 import Manifest, Pointer
 from epaup_tx.heads.commit import Committed
 from epaup_tx.heads.session import Session, Signer
 from epaup_tx.pack.packer import Earlier, Packed
@@ -31,14 +32,19 @@ class _Unwritten:
 class LastReleases:
     """On disk for every name. What was published from memory also stays there, for a few names.
 
-    No receiver needs the copy on disk, so none waits for it. If it is lost, it is fetched.
+    Receivers on this machine take the copy on disk, so for them it is there before its head. No
+    others wait for it. If it is lost, it is fetched.
     """
 
     def __init__(self, signer: Signer) -> None:
         self._signer = signer
         self._in_memory: dict[str, Earlier] = {}
         self._unwritten: dict[str, _Unwritten] = {}
+        self._orders = PreparedOrders(for_decoding=False)
         self._lock = threading.Lock()
+
+    def close(self) -> None:
+        self._orders.close()
 
     def load(self, session: Session, progress: Progress) -> list[Earlier]:
         """Those that the current head names, fetched if they were published from elsewhere."""
@@ -49,6 +55,24 @@ class LastReleases:
                     earlier.append(self._load(session, pointer, progress))
         return earlier
 
+    @contextlib.contextmanager
+    def placing(self, session: Session, packed: Packed) -> Iterator[None]:
+        """Put files that are on disk in the store. They go again if the block fails to commit them."""
+        name, store, record = session.name, session.store, packed.record
+        is_new = packed.digest not in store.held(name)
+        if packed.is_written:
+            manifest = Manifest.FromString(record.manifest)
+            unnumbered = Release(name, Pointer(release=packed.digest), record, manifest, b"")
+            with _logging_failure(name):
+                store.install(unnumbered, packed.write_files())
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError):
+                if packed.is_written and is_new:
+                    store.delete(name, packed.digest)
+            raise
+
     def keep(self, session: Session, packed: Packed, done: Committed) -> None:
         """Keep what has just been committed. If it is in memory, `write` puts it on disk."""
         name = session.name
@@ -58,12 +82,15 @@ class LastReleases:
             self._unwritten.pop(name, None)
             if earlier:
                 self._in_memory[name] = earlier
-                self._unwritten[name] = _Unwritten(earlier, done)
+                if not packed.is_written:
+                    self._unwritten[name] = _Unwritten(earlier, done)
             if len(self._in_memory) > _NAMES_IN_MEMORY:
                 del self._in_memory[next(iter(self._in_memory))]
-        if not earlier:
+        if earlier and done.release.record.chain.deltas:
+            self._orders.prepare(done.release, earlier.files)
+        if packed.is_written and packed.digest in session.store.held(name):
             with _logging_failure(name):
-                _install(session, packed.write_files(), done)
+                _settle(session, done)
 
     def write(self, name: str) -> None:
         """Put the name's last release on disk, unless it is there."""
@@ -76,19 +103,19 @@ class LastReleases:
             disk.scratch_folder(session.store.state(name)) as scratch,
         ):
             write_folder(scratch / "files", unwritten.earlier.files)
-            _install(session, scratch / "files", unwritten.done)
+            session.store.install(unwritten.done.release, scratch / "files")
+            _settle(session, unwritten.done)
 
     def _load(self, session: Session, pointer: Pointer, progress: Progress) -> Earlier:
         kept = self._in_memory.get(session.name)
         if kept and kept.release.pointer == pointer:
-            return kept
+            return kept._replace(orders=self._orders.take(session.name, pointer.release))
         fetcher = Fetcher(session.locator.origin(), session.store, session.name, progress=progress)
         release = fetcher.run(pointer)
         return Earlier.in_folder(release, session.store.folder(session.name, release.digest))
 
 
-def _install(session: Session, folder: Path, done: Committed) -> None:
-    session.store.install(done.release, folder)
+def _settle(session: Session, done: Committed) -> None:
     session.store.remember(done.release)
     session.store.collect(session.name, done.head.pointers)
 
@@ -98,4 +125,4 @@ def _logging_failure(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, EpaupError) as error:
-        log.warning("%s is published, but no copy was kept here: %s", name, explain(error).line)
+        log.warning("no copy of %s is kept here: %s", name, explain(error).line)

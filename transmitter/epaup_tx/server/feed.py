@@ -11,6 +11,7 @@ from epaup.errors import RefusedError, TokenError, UnavailableError
 from epaup.limits import LIMITS
 from epaup.names import NameFilter
 from epaup.status import format_time
+from epaup.trust.rules import claimed_sequence
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Envelope, Head
 from epaup_tx.storage.access import Grant, Tls
@@ -45,7 +46,15 @@ class Watcher:
     """Heads of a higher order are new to it."""
     # Names, not messages: a watcher that reads slowly skips to the newest, in bounded memory.
     changed: set[str] = field(default_factory=set)
+    takes_drafts: bool = False
+    drafts: dict[str, Envelope] = field(default_factory=dict)
     wake: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def offer(self, name: str, opening: Envelope) -> None:
+        """One that has stopped reading hears only of the first few."""
+        if self.takes_drafts and len(self.drafts) < LIMITS.drafts:
+            self.drafts[name] = opening
+            self.wake.set()
 
 
 @dataclass(frozen=True)
@@ -146,12 +155,22 @@ class Feed:
             if keyrings != self.access.keyrings:
                 keyrings = self.access.keyrings
                 state.keyrings.extend(keyrings)
-            if is_of_whole or state.heads or state.keyrings:
+            while watcher.drafts:
+                name, opening = watcher.drafts.popitem()
+                state.drafts.add(name=name, opening=opening)
+            if is_of_whole or state.heads or state.keyrings or state.drafts:
                 yield state
             if not unsent and not watcher.changed:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(grant.seconds_left):
                         await watcher.wake.wait()
+
+    def watchers_of(self, name: str) -> list[Watcher]:
+        return [watcher for watcher in self.watchers if name in watcher.patterns]
+
+    def sequence(self, name: str) -> int:
+        entry = self.heads.get(name)
+        return claimed_sequence(pb.State.FromString(entry.state).heads[0].head) if entry else 0
 
     def _candidates(self, wanted: NameFilter) -> list[str]:
         """Oldest first. They are matched later, a page at a time."""

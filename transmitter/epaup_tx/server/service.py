@@ -11,6 +11,7 @@ from grpc_reflection.v1alpha import reflection
 from epaup.errors import UnavailableError
 from epaup.transport.channel import SERVER_OPTIONS, grpc
 from epaup_proto.v1 import transmitter_pb2, transmitter_pb2_grpc
+from epaup_tx.server.drafts import TOPIC, Drafts
 from epaup_tx.server.feed import Feed
 from epaup_tx.server.health import Health, Probe
 from epaup_tx.server.links import Links
@@ -37,6 +38,9 @@ class Service:
         self._repository = repository
         self._presence = PresenceWriter(repository.database, self.metrics.presence_writes.inc)
         self._upkeep = Upkeep(repository, self.feed)
+        self._drafts = Drafts(
+            repository, self.feed, has_links=self.links.offered(transmitter_pb2.WAY_DIRECT)
+        )
         self._catalog_probe = Probe(self._poll)
         self._blob_probe = Probe(functools.partial(on_blob_thread, repository.blobs.owner))
         self.health = Health(SERVICE, [self._catalog_probe, self._blob_probe])
@@ -73,6 +77,7 @@ class Service:
         await self.health.stop()
         self._presence.keep_sessions()
         self.feed.close()
+        self._drafts.stop()
         await self._grpc.stop(grace=2)
         for task in self._tasks:
             task.cancel()
@@ -80,7 +85,13 @@ class Service:
 
     def _bind(self, listen: str) -> int:
         servicer = Servicer(
-            self._repository, self.feed, self._presence, self.metrics, self.links, self._upkeep
+            self._repository,
+            self.feed,
+            self._presence,
+            self.metrics,
+            self.links,
+            self._upkeep,
+            self._drafts,
         )
         transmitter_pb2_grpc.add_TransmitterServicer_to_server(servicer, self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self.health.servicer, self._grpc)
@@ -114,5 +125,7 @@ class Service:
     def _hear(self, loop: asyncio.AbstractEventLoop, topic: str) -> None:
         """On the listening thread: another replica has written."""
         wake = self._presence.note_written if topic == presence.REPORTED else self._announced.set
+        if topic.startswith(f"{TOPIC} "):
+            wake = functools.partial(self._drafts.hear, topic)
         with contextlib.suppress(RuntimeError):  # The loop has ended.
             loop.call_soon_threadsafe(wake)

@@ -13,6 +13,7 @@ from epaup.names import check_digest, check_name, digest_of, matches
 from epaup.transport.channel import HINT_KEY, grpc
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.transmitter_pb2_grpc import TransmitterServicer
+from epaup_tx.server.drafts import Drafts
 from epaup_tx.server.feed import Feed, too_many_names
 from epaup_tx.server.links import Links
 from epaup_tx.server.metrics import Metrics
@@ -39,6 +40,7 @@ class Servicer(TransmitterServicer):
         metrics: Metrics,
         links: Links,
         upkeep: Upkeep,
+        drafts: Drafts,
     ) -> None:
         self._repository = repository
         self._feed = feed
@@ -46,6 +48,7 @@ class Servicer(TransmitterServicer):
         self._metrics = metrics
         self._links = links
         self._upkeep = upkeep
+        self._drafts = drafts
         self._lookups: dict[bytes, asyncio.Task[pb.GetRecordResponse]] = {}
 
     async def List(self, request: pb.ListRequest, context: Context) -> pb.State:
@@ -61,6 +64,7 @@ class Servicer(TransmitterServicer):
             await self._feed.refresh()
             # Before it counts as a follower, so that any head for which it is awaited is new to it.
             watcher = stack.enter_context(self._feed.watching(patterns))
+            watcher.takes_drafts = request.with_drafts
             if request.HasField("receiver"):
                 await stack.enter_async_context(self._presence.session(request.receiver, patterns))
             in_pages = request.in_pages or request.receiver.serves_on_request
@@ -88,6 +92,15 @@ class Servicer(TransmitterServicer):
                 self._feed.grant(grant.hash)
                 self._metrics.sent_bytes.inc(len(chunk))
                 yield pb.Chunk(data=chunk)
+
+    async def FetchDraft(
+        self, request: pb.FetchDraftRequest, context: Context
+    ) -> AsyncIterator[pb.DraftPart]:
+        async with self._call(context, "FetchDraft") as grant:
+            parts = self._drafts.read(grant.check(request.name), check_digest(request.draft))
+            async for part in self._while_granted(grant, parts):
+                self._metrics.sent_bytes.inc(len(part.data))
+                yield part
 
     async def Hold(
         self, request: pb.HoldRequest, context: Context
@@ -122,12 +135,28 @@ class Servicer(TransmitterServicer):
                 raise InputError("an upload has no first message")
             name = grant.check(first.name)
             blobs = self._repository.blobs
-            upload = await on_blob_thread(Upload, blobs, name, first.recipe, first.offset)
+            upload = await on_blob_thread(
+                Upload, blobs, name, first.recipe, first.offset, first.draft
+            )
             async for request in requests:
                 self._feed.grant(grant.hash)
                 await on_blob_thread(upload.write, request.data)
             await on_blob_thread(upload.finish)
             return pb.UploadResponse()
+
+    async def UploadDraft(
+        self, requests: AsyncIterator[pb.DraftPart], context: Context
+    ) -> pb.UploadDraftResponse:
+        async with self._call(context, "UploadDraft", "publish") as grant:
+            first = await anext(requests, None)
+            if first is None:
+                raise InputError("a draft has no first message")
+            parts = self._while_granted(grant, requests)
+            last = await self._drafts.receive(grant.check(first.name), first, parts)
+            if last.HasField("commit"):
+                with contextlib.suppress(EpaupError, OSError):
+                    return pb.UploadDraftResponse(committed=await self._commit(grant, last.commit))
+            return pb.UploadDraftResponse()
 
     async def Uploaded(self, request: pb.UploadedRequest, context: Context) -> pb.UploadedResponse:
         async with self._call(context, "Uploaded", "publish") as grant:
@@ -138,19 +167,7 @@ class Servicer(TransmitterServicer):
 
     async def Commit(self, request: pb.CommitRequest, context: Context) -> pb.CommitResponse:
         async with self._call(context, "Commit", "publish") as grant:
-            name = grant.check(request.name)
-            # A commit that asks the blob store must not take a thread from one that does not.
-            run = on_blob_thread if request.record or request.verify else asyncio.to_thread
-            head = await run(self._repository.write_head, request)
-            await self._feed.refresh()
-            if head:
-                self._upkeep.note_head(name)
-                text = "committed head %d of %s, signed by %s, sent with invite %s"
-                log.info(text, head.sequence, name, head.signed_by, grant.id)
-            if head and head.action == "delete":
-                await on_blob_thread(self._repository.erase, name)
-            followers = await asyncio.to_thread(presence.followers, self._repository.database, name)
-            return pb.CommitResponse(followers=followers)
+            return await self._commit(grant, request)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.FleetStatus:
         async with self._call(context, "Status", "publish") as grant:
@@ -191,6 +208,28 @@ class Servicer(TransmitterServicer):
             grant.check(request.name)
             await asyncio.to_thread(self._repository.pin, request)
             return pb.PinResponse()
+
+    async def _commit(self, grant: Grant, request: pb.CommitRequest) -> pb.CommitResponse:
+        name = grant.check(request.name)
+        # A commit that asks the blob store must not take a thread from one that does not.
+        run = on_blob_thread if request.record or request.verify else asyncio.to_thread
+        head = await run(self._repository.write_head, request)
+        await self._feed.refresh()
+        if head:
+            self._upkeep.note_head(name)
+            text = "committed head %d of %s, signed by %s, sent with invite %s"
+            log.info(text, head.sequence, name, head.signed_by, grant.id)
+        if head and head.action == "delete":
+            await on_blob_thread(self._repository.erase, name)
+        followers = await asyncio.to_thread(presence.followers, self._repository.database, name)
+        return pb.CommitResponse(followers=followers)
+
+    async def _while_granted(
+        self, grant: Grant, parts: AsyncIterator[pb.DraftPart]
+    ) -> AsyncIterator[pb.DraftPart]:
+        async for part in parts:
+            self._feed.grant(grant.hash)
+            yield part
 
     def _shared_lookup(self, request: pb.GetRecordRequest) -> asyncio.Task[pb.GetRecordResponse]:
         """A fleet asks for a new record all at once, and shares the answer."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from epaup.errors import ConflictError, CorruptError
 from epaup.formats.release import blob_id, check_frames
+from epaup.names import check_digest
 from epaup.transport.channel import CHUNK_BYTES, chunks_of
 from epaup_proto.v1.release_pb2 import Recipe
 from epaup_tx.storage.blobs import Blobs
@@ -49,13 +50,15 @@ class Upload:
     That one copies what it needs, since the cut attempt's stream may still be open here.
     """
 
-    def __init__(self, blobs: Blobs, name: str, recipe: Recipe, offset: int) -> None:
+    def __init__(self, blobs: Blobs, name: str, recipe: Recipe, offset: int, draft: str) -> None:
         check_frames(recipe)
         self._blobs = blobs
         self._name = name
         self._blob = blob_id(recipe)
         self._check = BlobCheck(recipe)
         earlier = _attempts(blobs, name, self._blob) if offset else {}
+        if offset and draft:
+            earlier |= _attempts(blobs, name, check_digest(draft))
         self._path = blobs.uploads() / f"{name}.{self._blob}.{secrets.token_hex(4)}"
         self._path.touch()
         if offset:

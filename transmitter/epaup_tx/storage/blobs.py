@@ -131,6 +131,11 @@ class FolderBlobs:
         return disk.make_folder(self._root, 0o700)
 
 
+def draft_file(blobs: Blobs, name: str, draft: str) -> Path:
+    """It is named as an attempt at an upload is, so that one can carry on from it."""
+    return blobs.uploads() / f"{name}.{draft}.draft"
+
+
 def sweep_abandoned(uploads: Path) -> None:
     """By age, not by lock: on NFS, a lock on a folder holds only on the machine that took it."""
     for path in uploads.glob("*"):

@@ -4,14 +4,15 @@ import functools
 import hashlib
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from epaup.errors import CorruptError, NotFoundError
 from epaup.formats.release import blob_id, blob_size
 from epaup.names import digest_of
 from epaup.transport.origin import FrameCutter
-from epaup_proto.v1.release_pb2 import Manifest, Recipe, Record
+from epaup_proto.v1.release_pb2 import Frame, Manifest, Recipe, Record
 from epaup_tx.storage.blobs import Blobs, Stored
 from epaup_tx.storage.catalog import RouteEntry, writing
 from epaup_tx.storage.database.base import Database
@@ -26,13 +27,19 @@ class BlobCheck:
     """Checks a blob against its recipe's frames as its chunks pass."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._cutter = FrameCutter(recipe.frames)
-        self._digests = iter([frame.sha256 for frame in recipe.frames])
+        self._cutter = FrameCutter([])
+        self._digests: deque[bytes] = deque()
+        self.expect(recipe.frames)
+
+    def expect(self, frames: Sequence[Frame]) -> None:
+        """The blob goes on with these."""
+        self._cutter.expect(frames)
+        self._digests.extend(frame.sha256 for frame in frames)
         self.feed(b"")
 
     def feed(self, chunk: bytes) -> None:
         for payload in self._cutter.feed(chunk):
-            if hashlib.sha256(payload).digest() != next(self._digests):
+            if hashlib.sha256(payload).digest() != self._digests.popleft():
                 raise CorruptError("a frame differs from its digest in the recipe", "publish again")
 
     def finish(self) -> None:

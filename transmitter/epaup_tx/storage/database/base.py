@@ -22,6 +22,8 @@ class Database(abc.ABC):
 
     hint: str
     schema: str | None = None
+    has_replicas = False
+    """Whether other servers may use it too."""
 
     def __init__(self, engine: sql.Engine, label: str) -> None:
         self.label = label

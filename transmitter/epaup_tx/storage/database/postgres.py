@@ -42,6 +42,7 @@ _BEGIN = sql.text(
 
 
 class Postgres(Database):
+    has_replicas = True
     hint = "check that PostgreSQL is up, and the URL; PGPASSWORD or ~/.pgpass may hold the password"
     schema = _SCHEMA
 
