@@ -67,7 +67,7 @@ def test_a_good_canary_is_promoted_and_pinned(fleet, base, tmp_path, real):
     assert "canary: 5 requests, 0 failed" in shown and "another tenant's key gets 403" in shown
     names = {name["name"]: name for name in fleet.json("epaup-tx", "status")}
     assert list(names) == [f"tenant-{number:02}" for number in range(tenants - 1)]
-    assert names["tenant-00"]["receivers"][0]["version"] == 2
+    assert (names["tenant-00"]["version"], names["tenant-00"]["receivers"]) == (2, [])
     assert re.search(r"pinned.*step=120", fleet.tx("versions", "tenant-00").stdout)
 
 

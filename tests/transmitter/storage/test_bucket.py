@@ -5,7 +5,7 @@ import time
 import pytest
 
 from epaup.errors import UnavailableError
-from epaup_tx import s3
+from epaup.transport import s3
 from epaup_tx.storage import bucket
 from tests.cluster.servers import CREDENTIALS
 
