@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from epaup.errors import EpaupError, TrustError
 from epaup.formats.messages import parse
@@ -180,10 +180,10 @@ class Cache:
         shared = self._shared
         self.space.trim()
         if len(self.awake) > self._most_awake:
-            for updater in self._least_used_first():
+            for name in self._least_used_first():
                 if len(self.awake) <= self._most_awake - _AWAKE // 10:
                     break
-                self._put_to_rest(updater)
+                self._put_to_rest(self.awake[name])
         while self._due and shared.link is Link.UP and len(self.awake) < 2 * self._most_awake:
             self.wake(*self._due.popitem(), is_news=True)
         while self._unswept and len(self._sweeping) < _SWEPT_AT_ONCE and not self.starting:
@@ -197,8 +197,8 @@ class Cache:
                 if name in self.awake and self.awake[name].is_busy:
                     self._sweeping.add(name)
 
-    def _least_used_first(self) -> list[Updater]:
-        return sorted(self.awake.values(), key=lambda each: self._shared.slots.used_at(each.name))
+    def _least_used_first(self) -> Iterator[str]:
+        yield from sorted(self.awake, key=self._shared.slots.used_at)
 
     def _put_to_rest(self, updater: Updater) -> None:
         name, shared = updater.name, self._shared
@@ -217,20 +217,23 @@ class Cache:
         """Those at rest go first. None goes unless the transmitter has a head to bring it back."""
         if self._shared.link is not Link.UP:
             return False
-        resting = (name for name in self.space.sizes if name not in self.awake)
-        awake = (each.name for each in self._least_used_first())
-        for names in (resting, awake if need is Need.NOW else ()):
-            for name in names:
-                is_held = name in self._held_at or name in self.space.leaving
-                if name == spared or is_held or name not in self.heads:
-                    continue
-                if not self._shared.store.held(name):
-                    continue
-                updater = self._updater(name)
-                if updater.standing.aim is None and updater.evict():
-                    self.space.leaving.add(name)
-                    return True
-        return False
+        sizes = self.space.sizes
+        names: Iterable[str] = (name for name in sizes if name not in self.awake)
+        if need is Need.NOW:
+            names = itertools.chain(names, self._least_used_first())
+        empty, victim = [], None
+        for name in names:
+            if name == spared or name in self._held_at or name in self.space.leaving:
+                continue
+            if name not in self.heads or not self._shared.store.held(name):
+                empty.append(name)
+            elif self._updater(name).evict():
+                victim = name
+                self.space.leaving.add(name)
+                break
+        for name in sizes.keys() & empty:  # Or every search would begin with them.
+            sizes[name] = sizes.pop(name)
+        return victim is not None
 
 
 def _claimed(envelope: Envelope) -> Head:

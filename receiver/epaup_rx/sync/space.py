@@ -129,8 +129,9 @@ class Space:
             return Counter()
         return await run_on(self._shared.disk, self._shared.store.sizes_in_engine)
 
-    def _leaving(self) -> int:
-        return sum(self.sizes.get(name, 0) for name in self.leaving)
+    def _leaving(self) -> float:
+        """One that has not been measured may free any amount."""
+        return sum(self.sizes[name] or math.inf for name in self.leaving if name in self.sizes)
 
     def _lack(self, name: str, size: int) -> float:
         size += self.reserved.total() + 2 * self._shared.drafts.size_besides(name)

@@ -48,6 +48,11 @@ class Standing:
         self._held_at = held_at
         self._wanted_since = self._failing_since = time.monotonic()
 
+    @property
+    def is_delivering(self) -> bool:
+        has_work = self.is_behind or not self._is_at_rest()
+        return bool(self.aim) or (has_work and self.need > Need.NONE and not self.failure)
+
     def raise_need(self, need: Need) -> None:
         if need > self.need:
             if self.need is Need.NONE:

@@ -106,7 +106,10 @@ class Updater:
         self.wake()
 
     def evict(self) -> bool:
-        """Start to take the name off the disk, unless it is in use."""
+        """Start to take the name off the disk, unless it is in use or has a version on its way."""
+        return not self.standing.is_delivering and self._leave()
+
+    def _leave(self) -> bool:
         if not self._slots.evict(self.name):
             return False
         self.serving.forget_runs()
@@ -215,7 +218,7 @@ class Updater:
             standing.choices.refuse(choice.pointer, error)
         except NoRoomError:
             standing.aim = None
-            if not self.evict():
+            if not self._leave():
                 standing.raise_need(Need.NOW)
         except Exception as error:
             if isinstance(error, LinkError) and standing.has_asked_for_weights:

@@ -157,6 +157,19 @@ def test_names_that_fill_the_disk_and_all_have_new_versions_take_turns(stage, en
     eventually(lambda: all(f"probe {name}@2" in engine.calls for name in names), 20)
 
 
+def test_with_no_limit_a_small_disk_is_a_cache_too(stage, tmp_path):
+    filler = stage.enter_context(small_disk(tmp_path / "store"))
+    filler.write_bytes(bytes(14 << 20))
+    pointers = tenants(stage, 24, WIDTH)
+    for _ in ("from nothing", "from its store"):
+        with stage.receiver(max_loaded=2) as receiver:
+            eventually(lambda: receiver.ready)
+            for name, pointer in pointers.items():
+                assert lent(receiver, name).digest == pointer.release
+                assert len(stored(receiver)) >= 2
+            assert 6 < len(stored(receiver)) < 20
+
+
 def test_nothing_is_evicted_while_the_transmitter_is_away(stage):
     pointers = tenants(stage, 3, WIDTH)
     with stage.receiver() as receiver:
