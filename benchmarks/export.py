@@ -10,6 +10,7 @@ import ipaddress
 import statistics
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 from cryptography import x509
@@ -95,17 +96,20 @@ def measure(adapter, link, round_trip, steps):
         pairs[0][1].call("receive", "a", 1)
         pairs.append(stack.enter_context(export_pair(folder / "exported", wire, saved)))
         pairs[1][1].call("receive", "a", 1)
-        seconds, sizes = ([], []), []
+        seconds, sizes, writing = ([], []), [], []
         for version in range(2, steps + 2):
             training.step(REAL_RATE).save(saved)
             for (trainer, server), taken in zip(pairs, seconds, strict=True):
                 settle(saved)
                 began, size = trainer.call("publish", saved, "a")
+                written = time.monotonic() - began
                 taken.append(server.call("receive", "a", version)[0] - began)
             sizes.append(size)
+            writing.append(written)
     served, exported = map(statistics.median, seconds)
     added = format_bytes(statistics.median(sizes))
-    return adapter, added, f"{served:.3f} s", f"{exported:.3f} s", f"{exported / served:.2f}x"
+    times = (f"{each:.3f} s" for each in (served, exported, statistics.median(writing)))
+    return adapter, added, *times, f"{exported / served:.2f}x"
 
 
 def main():
@@ -116,7 +120,7 @@ def main():
     parser.add_argument("--steps", type=int, default=7)
     args = parser.parse_args()
     rows = [measure(each, args.link, args.round_trip, args.steps) for each in args.adapters]
-    print_table(["ADAPTER", "ADDED", "TRANSMITTER", "EXPORT", "RATIO"], rows)
+    print_table(["ADAPTER", "ADDED", "TRANSMITTER", "EXPORT", "OF WHICH WRITING", "RATIO"], rows)
 
 
 if __name__ == "__main__":
