@@ -386,8 +386,8 @@ class Updater:
         return next(iter(judgement.signed(pinned, by_number=True)), None)
 
     async def _kept_versions(self) -> Sequence[Version]:
-        shared = self._shared
-        return (await run_on(shared.network, shared.origin.versions, self.name)).versions
+        asking = self._shared.network.submit(self._shared.origin.versions, self.name)
+        return (await asyncio.wrap_future(asking)).versions
 
     async def _save_head(self) -> None:
         with contextlib.suppress(OSError):  # `_settle` tries again, and says so.
