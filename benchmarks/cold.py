@@ -18,7 +18,8 @@ from epaup.system.progress import format_bytes
 from tests.fleet import Fleet
 from tests.synthetic import WEIGHTS, Training
 
-JOINS = 12  # More than one whole chain of deltas, so that every place in it is tried.
+JOINS = 8
+STEP_SECONDS = 3  # A join comes between steps, which are far longer than this in a real run.
 
 
 class QuickTraining(Training):
@@ -97,6 +98,7 @@ def rows(adapter, steps):
         runs = []
         for number in range(JOINS):
             stepper.call("publish", 1)
+            time.sleep(STEP_SECONDS)
             settle(folder / "adapter")
             ours = joiner.call("join", folder / "store")
             runs.append(

@@ -88,7 +88,10 @@ def moving_rows(adapter, runs):
             settle(shell.adapter)
 
         times = medians([by_epaup, by_practice], runs, lambda: (shell.step(), prepare()))
-        yield Row(f"`publish`, then `pull`, {adapter}", *times)
+        yield Row(f"`publish`, then `pull` from the transmitter, {adapter}", *times)
+        (home / "neighbours").unlink()  # From here on its stores share, as they do by default.
+        times = medians([by_epaup, by_practice], runs, lambda: (shell.step(), prepare()))
+        yield Row(f"`publish`, then `pull` in the same home, {adapter}", *times)
 
         live = next(home.glob("*/adapters/served/current")).resolve()
         key = "--public_key", home / "keys/publisher.pub"

@@ -176,7 +176,7 @@ class _Arriving:
         with self._neighbours.turn(self.draft.id, self._stop) as is_ours:
             if not is_ours:
                 return
-            with disk.scratch_folder(disk.make_folder(self._store.state(name))) as self._folder:
+            with disk.scratch_folder(self._store.root) as self._folder:
                 try:
                     self._build(self._folder, orders(name, source.release) if source else None)
                 except (EpaupError, OSError, CancelledError) as error:

@@ -40,7 +40,7 @@ class Steps:
         return published
 
     def drafts(self):
-        return list(self.folder.glob(f"store/state/a/.partial-*/files/{WEIGHTS}"))
+        return list(self.folder.glob(f"store/.partial-*/files/{WEIGHTS}"))
 
     def wait_until_decoded(self):
         expected = weights_of(self.folder / "adapter")

@@ -30,6 +30,7 @@ from epaup_tx.storage.blobs import draft_file
 log = logging.getLogger("epaup.publisher")
 
 _POLL_SECONDS = 0.05
+_FIRST_PART_BYTES = 32 << 10
 
 
 class DraftSender:
@@ -152,7 +153,8 @@ class DraftSender:
             size = end - self._sent_bytes
             data = b""
             if not self._is_home:
-                size = min(size, CHUNK_BYTES)
+                # A part is passed on only once it is whole, and a link starts slowly.
+                size = min(size, CHUNK_BYTES, max(_FIRST_PART_BYTES, self._sent_bytes // 4))
                 data = os.pread(file, size, self._sent_bytes)
             yield DraftPart(frames=signed, data=data)
             signed = []

@@ -204,6 +204,8 @@ class Drafts:
             return Relay(draft, scratch / draft.id, is_in_home=False)
 
     def _store(self, relay: Relay) -> None:
+        if relay.path.stat().st_size != relay.saved_bytes:
+            raise InputError("a draft's file in the home is not as long as its frames")
         self._blobs.put(relay.draft.name, blob_id(relay.recipe), relay.path)
         relay.path.unlink(missing_ok=True)
 
