@@ -49,10 +49,13 @@ class Engine(VllmStandIn):
         super().__init__(*arguments, **options)
         self.may_load = threading.Event()
         self.may_load.set()
+        self.fails_with = None
 
     def route(self, path, body):
         if path == "/v1/load_lora_adapter":
             self.may_load.wait()
+        if self.fails_with and path == "/v1/completions":
+            return self.error(self.fails_with, "EngineDeadError")
         if body and body.get("prompt") == "fail":
             return self.error(500, "the engine failed")
         return super().route(path, body)

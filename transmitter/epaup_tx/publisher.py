@@ -213,6 +213,10 @@ class Publisher(Client):
     def unpin(self, version: str) -> None:
         moves.set_pin(self._signer, version, pinned=False)
 
+    def mark_loaded(self, version: str, is_loaded: bool) -> None:
+        """A gateway's own pin on `name@version`, which is apart from the user's."""
+        moves.set_pin(self._signer, version, is_loaded, by_gateway=True)
+
     def _send_now(self, snapshot: Snapshot, request: Request) -> Published:
         name = request.name_for(snapshot)
         self._submissions.finish(name)

@@ -109,11 +109,14 @@ class InferenceClient:
         with ExitStack() as ending, self._reaching():
             ending.callback(finished)
             content_type, data = request.encode()
+            headers = {**request.headers, "Content-Type": content_type}
+            if request.digest:
+                headers[DIGEST_HEADER] = request.digest
             session = await self._session()
             response = await session.post(
                 self._url + request.path,
                 data=io.BytesIO(data) if len(data) > MIB else data,  # A large one goes in pieces.
-                headers={**request.headers, "Content-Type": content_type},
+                headers=headers,
                 allow_redirects=False,
             )
             ending.callback(response.release)

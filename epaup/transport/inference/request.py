@@ -90,9 +90,12 @@ class ModelRequest:
         return encode_form([Part("model", self.model.encode()), *self.form])
 
 
-async def read_model_request(request: web.Request) -> ModelRequest:
-    """The body is encoded anew when it is passed on, so an engine sees the `model` that we saw."""
-    path = request.path
+async def read_model_request(request: web.Request, path: str | None = None) -> ModelRequest:
+    """The body is encoded anew when it is passed on, so an engine sees the `model` that we saw.
+
+    `path` is the route to pass it on to, if that is not the one that it came by.
+    """
+    path = path or request.path
     data = await _read_body(request)
     headers = {name: value for name in _PASSED_HEADERS if (value := plain_header(request, name))}
     digest = request.headers.get(DIGEST_HEADER, "")

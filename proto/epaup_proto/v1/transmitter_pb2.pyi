@@ -304,6 +304,7 @@ class Version(google.protobuf.message.Message):
     REFUSED_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
     RETIRED_FIELD_NUMBER: builtins.int
+    LOADED_FIELD_NUMBER: builtins.int
     version: builtins.int
     standing: builtins.bool
     """It has been the stable version, and no rollback has undone that."""
@@ -316,6 +317,8 @@ class Version(google.protobuf.message.Message):
     pinned: builtins.bool
     retired: builtins.bool
     """The name was retired after it, and it has not been stable since."""
+    loaded: builtins.bool
+    """A trainer has it loaded at a gateway. It is kept and served as if pinned."""
     @property
     def head(self) -> epaup_proto.v1.trust_pb2.Envelope:
         """The one that introduced it, or signed it anew when its key was revoked."""
@@ -330,9 +333,10 @@ class Version(google.protobuf.message.Message):
         refused: builtins.bool = ...,
         pinned: builtins.bool = ...,
         retired: builtins.bool = ...,
+        loaded: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["head", b"head"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["head", b"head", "pinned", b"pinned", "ran", b"ran", "refused", b"refused", "retired", b"retired", "standing", b"standing", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["head", b"head", "loaded", b"loaded", "pinned", b"pinned", "ran", b"ran", "refused", b"refused", "retired", b"retired", "standing", b"standing", "version", b"version"]) -> None: ...
 
 global___Version = Version
 
@@ -421,17 +425,21 @@ class PinRequest(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
+    BY_GATEWAY_FIELD_NUMBER: builtins.int
     name: builtins.str
     version: builtins.int
     pinned: builtins.bool
+    by_gateway: builtins.bool
+    """Set the version's `loaded`, and leave the user's own pin as it is."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         version: builtins.int = ...,
         pinned: builtins.bool = ...,
+        by_gateway: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "pinned", b"pinned", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["by_gateway", b"by_gateway", "name", b"name", "pinned", b"pinned", "version", b"version"]) -> None: ...
 
 global___PinRequest = PinRequest
 

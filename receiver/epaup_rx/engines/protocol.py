@@ -124,6 +124,14 @@ class ServesBase(Protocol):
 
 
 @runtime_checkable
+class ReportsLoad(Protocol):
+    """An engine whose own metrics say how busy it is. RL trainers size their batches by those."""
+
+    async def load_metrics(self) -> bytes:
+        """In Prometheus's text format. They name no adapter."""
+
+
+@runtime_checkable
 class Relaying(Protocol):
     """An engine with an HTTP API of its own, to which the front passes requests as they came."""
 

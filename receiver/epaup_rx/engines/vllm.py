@@ -31,7 +31,7 @@ from epaup_rx.engines.forms import Form, peft_form
 from epaup_rx.engines.protocol import EngineFacts
 from epaup_rx.engines.remote import ASK_SECONDS, LOAD_SECONDS, RemoteEngine
 from epaup_rx.engines.vllm_setup import Setup, read_parallelism, read_setup
-from epaup_rx.engines.vllm_traffic import SETTLE_SECONDS, Traffic
+from epaup_rx.engines.vllm_traffic import SETTLE_SECONDS, Traffic, read_load
 from epaup_rx.vllm_plugin import protocol as plugin
 
 _MIXED_FLAG = "--enable-mixed-moe-lora-format"
@@ -146,6 +146,9 @@ class Vllm(RemoteEngine):
         names = {name: age >= SETTLE_SECONDS for name, age in dropped.items()}
         response = self.server.call(plugin.FREE_ROUTE, {"names": names}, timeout=ASK_SECONDS)
         return dropped.keys() & response.json()["names"] if response.is_success else ()
+
+    async def load_metrics(self) -> bytes:
+        return await read_load(self.server)
 
     def _plugins_form(self, base: BaseView, adapter: Vetted) -> Form:
         projections = None

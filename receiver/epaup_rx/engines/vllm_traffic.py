@@ -29,6 +29,19 @@ _COUNTS = (
     "&name[]=process_start_time_seconds"
 )
 _ADAPTERS = "/metrics/?name[]=vllm:lora_requests_info"
+# What trainers steer by, and the fleet's throughput.
+_LOAD = (
+    "vllm:cache_config_info",
+    "vllm:kv_cache_usage_perc",
+    "vllm:num_requests_running",
+    "vllm:num_requests_waiting",
+    "vllm:num_requests_waiting_by_reason",
+    "vllm:num_preemptions_total",
+    "vllm:prompt_tokens_total",
+    "vllm:generation_tokens_total",
+    "vllm:prefix_cache_queries_total",
+    "vllm:prefix_cache_hits_total",
+)
 
 
 class Traffic:
@@ -82,6 +95,14 @@ class Traffic:
             return None
         labels, _ = max(series, key=lambda found: float(found[1]))
         return set(re.split(r'[",]', labels))
+
+
+async def read_load(server: Upstream) -> bytes:
+    """With several API servers, vLLM answers with every metric, so they are chosen here too."""
+    path = "/metrics/?" + "&".join(f"name[]={name}" for name in _LOAD)
+    response = await server.ask(path, timeout=ASK_SECONDS)
+    lines = re.finditer(r"^(?:# (?:HELP|TYPE) )?(vllm:\w+).*$", response.text, re.M)
+    return "".join(f"{line[0]}\n" for line in lines if line[1] in _LOAD).encode()
 
 
 def _values(metrics: str, name: str) -> list[float]:

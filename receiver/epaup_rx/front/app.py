@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from epaup.transport.http import metrics_page
+from epaup.transport.http import METRICS_TYPE, metrics_page
 from epaup.transport.inference.access import Access, Caller
 from epaup.transport.inference.api import Api, Outcome, Route
 from epaup.transport.inference.request import read_model_request
 from epaup.transport.inference.routes import INFERENCE_ROUTES
 from epaup_rx.defaults import STOP_GRACE_SECONDS, VERSION_WAIT_SECONDS
+from epaup_rx.engines.protocol import ReportsLoad
 from epaup_rx.front.dispatch import Dispatcher
 from epaup_rx.front.models import Models
 from epaup_rx.front.traffic import Traffic, visible_to
@@ -35,6 +36,7 @@ class Front:
             "GET /v1/models": self._list_models,
             "GET /v1/models/{model:.*}": self._find_model,
             "GET /metrics": self._metrics_page,
+            "GET /metrics/engine": self._engines_page,
         }
         self.api = Api(routes, access, is_ready=lambda: receiver.ready)
         self._receiver = receiver
@@ -64,6 +66,15 @@ class Front:
 
     async def _metrics_page(self, request: web.Request, caller: Caller) -> Outcome:
         return await metrics_page(lambda: visible_to(caller, self.metrics()))
+
+    async def _engines_page(self, request: web.Request, caller: Caller) -> Outcome:
+        """How busy the engine is, for those who may use its base. Empty if it does not say."""
+        engine, facts = self._receiver.engine, self._dispatcher.facts()
+        page = b""
+        if facts and isinstance(engine, ReportsLoad):
+            caller.check(facts.base_name)
+            page = await engine.load_metrics()
+        return web.Response(body=page, headers={"Content-Type": METRICS_TYPE})
 
 
 @contextmanager

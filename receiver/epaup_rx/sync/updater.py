@@ -382,7 +382,8 @@ class Updater:
             return None
         if judgement.forbids(version, by_number=True):
             return None
-        pinned = [v for v in await self._kept_versions() if v.pinned and v.version == version]
+        kept = await self._kept_versions()
+        pinned = [v for v in kept if v.version == version and (v.pinned or v.loaded)]
         return next(iter(judgement.signed(pinned, by_number=True)), None)
 
     async def _kept_versions(self) -> Sequence[Version]:

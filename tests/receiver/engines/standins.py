@@ -67,6 +67,10 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
 class StandIn:
     def __init__(self, base, key="", mount=None):
         """With `mount`, it sees only that folder, at /mnt."""
@@ -79,7 +83,7 @@ class StandIn:
         self.port = 0
 
     def __enter__(self):
-        self._server = ThreadingHTTPServer(("127.0.0.1", self.port), Handler)
+        self._server = Server(("127.0.0.1", self.port), Handler)
         self._server.engine, self._server.handle_error = self, lambda *client: None
         self.port = self._server.server_port
         self.url = f"http://127.0.0.1:{self.port}"

@@ -13,7 +13,13 @@ _LOGPROBS_MODES = ["raw_logprobs", "processed_logprobs", "raw_logits", "processe
 
 
 @command(short_help="Stand in for vLLM beside an RL trainer, before many samplers.")
-@option("--name", required=True, metavar="NAME", help="What the trainer's adapter is published as.")
+@option(
+    "--name",
+    required=True,
+    metavar="NAME",
+    help="What the trainer's adapter is published as. "
+    "With a pattern such as 'run-*', each trainer's URL ends in /runs/NAME.",
+)
 @setting(
     "--sampler",
     multiple=True,

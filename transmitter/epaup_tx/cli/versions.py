@@ -56,5 +56,10 @@ def unpin(version: str, invite: Path | None, as_json: bool) -> None:
 
 
 def _notes(version: VersionInfo) -> str:
-    facts = {"pinned": version.pinned, "ran": version.ran, "refused": version.refused}
+    facts = {
+        "pinned": version.pinned,
+        "loaded": version.loaded,
+        "ran": version.ran,
+        "refused": version.refused,
+    }
     return ", ".join(fact for fact, holds in facts.items() if holds) or "-"

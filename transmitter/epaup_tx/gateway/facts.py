@@ -8,6 +8,7 @@ from epaup.errors import UnavailableError
 from epaup_tx.gateway.sampler import Sampler
 
 _VLLMS_HIGHEST_RANK = 512
+_PLENTY_OF_SLOTS = 64
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,8 @@ class ServerFacts:
         """The part of vLLM's /server_info that trainers read."""
         # If nobody says, the first load finds out whether the rank fits.
         rank = self._least("max_lora_rank", self._flags.max_lora_rank) or _VLLMS_HIGHEST_RANK
-        # A trainer takes this for how many versions it may have in use.
-        slots = [
-            self._least("max_loras", self._flags.max_loras),
-            self._least("keep_versions", None),
-        ]
+        # Nor need a trainer hold back: with too few slots its versions only take turns.
+        slots = self._least("max_loras", self._flags.max_loras) or _PLENTY_OF_SLOTS
         return {
             "model_config": {
                 "model": self._cards[0].get("root") or self.base_name,
@@ -68,7 +66,7 @@ class ServerFacts:
                 "quantization": None,
                 "return_sampling_mask": False,
             },
-            "lora_config": {"max_lora_rank": rank, "max_loras": min(filter(None, slots))},
+            "lora_config": {"max_lora_rank": rank, "max_loras": slots},
             # One load reaches every sampler, which is what trainers ask this to learn.
             "parallel_config": {"data_parallel_size": 1},
             "weight_transfer_config": None,

@@ -1,91 +1,132 @@
-"""The trainer's adapter: what it calls each version, and what a load does.
+"""One run's adapter: what its trainer calls each version, and what a load does.
 
 A load publishes the posted folder, waits until the samplers run it, and only then gives the
 trainer's name to the new version. So after a failure, every name means what it did before.
+
+The gateway stores nothing. A version's signed label says what the trainer calls it, and the
+transmitter marks it as loaded until the trainer is done with it. That mark keeps it servable, and
+tells a restarted gateway the trainer's names.
 """
 
 import asyncio
+import contextlib
 import logging
 import re
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import TypeVar
 
 from epaup.errors import EpaupError, InputError, NotFoundError, RefusedError
 from epaup.names import split_version
+from epaup.system.retry import retry
 from epaup.transport.inference.request import ModelRequest
-from epaup_tx.gateway.facts import EngineFlags, ServerFacts
+from epaup_tx.gateway.facts import ServerFacts
 from epaup_tx.gateway.pool import Pool
+from epaup_tx.gateway.sampler import Weights
 from epaup_tx.gateway.sampling import Aimed
+from epaup_tx.heads.versions import VersionInfo
 from epaup_tx.publisher import Published, Publisher
 from epaup_tx.reduce.budget import Budget
 
 log = logging.getLogger("epaup.gateway")
 
-_NUMBER_IN_NAME = re.compile(r"(?:-v|step[-_]?)([0-9]{1,12})$")  # As in trl-policy-v12.
-_NUMBER_IN_PATH = re.compile(r"(?:step|checkpoint)[-_]([0-9]{1,12})")
+T = TypeVar("T")
+
+_TRAINERS_NAME = "lora_name"
+_STEP_IN_NAME = re.compile(r"(?:trl-policy-v|(?:.*[-_])?step[-_]?)([0-9]{1,12})")
+_STEP_IN_FOLDER = re.compile(r"(?:(?:global_)?step|checkpoint|iter)[-_]([0-9]{1,12})")
 
 
 class Policy:
-    def __init__(self, name: str, publisher: Publisher, pool: Pool, flags: EngineFlags) -> None:
+    def __init__(self, name: str, publisher: Publisher, pool: Pool) -> None:
         self.name = name
-        self.versions: dict[str, int] = {}
-        """By the trainer's name for each."""
         self._publisher = publisher
         self._pool = pool
-        self._flags = flags
-        self._latest: int | None = None
-        self._loads = 0
-        self._one_load_at_a_time = asyncio.Lock()
+        self._loaded: dict[str, Weights] | None = None
+        self._marked: set[Weights] = set()
+        self._recalling: asyncio.Future[None] | None = None
+        self._one_change_at_a_time = asyncio.Lock()
 
-    async def facts(self) -> ServerFacts:
-        await self._pool.wait_until_up()
-        return ServerFacts(self._pool.samplers, self._flags)
+    async def loaded(self) -> dict[str, Weights]:
+        """By the trainer's name for each. Calls that come while it is being recalled share that."""
+        while self._loaded is None:
+            if self._recalling is None or self._recalling.done():
+                self._recalling = asyncio.ensure_future(self._recall())
+            await asyncio.shield(self._recalling)
+        return self._loaded
 
     async def aim(self, request: ModelRequest) -> Aimed:
-        """Pin a request to the version that its model means now."""
+        """Pin a request to the weights that its model means now."""
         label = request.model
-        version = self._version_of(label)
-        if version is not None:
-            return Aimed(request.with_fields(model=f"{self.name}@{version}"), label, version)
-        if label == (await self.facts()).base_name:
-            return Aimed(request, label, None)
-        raise NotFoundError(f"no adapter is loaded as {label!r:.80}", "GET /v1/models")
+        weights = await self._weights_of(label)
+        if weights is None:
+            raise NotFoundError(f"no adapter is loaded as {label!r:.80}", "GET /v1/models")
+        # A digest of the client's own is checked by the sampler just the same.
+        request = replace(request, digest=request.digest or weights.digest)
+        return Aimed(request.with_fields(model=weights.label), label, weights)
 
-    async def load(self, lora_name: object, lora_path: object) -> Published:
-        if not (lora_name and isinstance(lora_name, str) and isinstance(lora_path, str)):
-            raise InputError("a load needs lora_name and lora_path")
-        async with self._one_load_at_a_time:
-            facts = await self.facts()
-            if lora_name == facts.base_name:
-                raise InputError(
-                    f"{lora_name!r} is the base model", "give the adapter another name"
-                )
-            labels = {"step": _step(lora_name, lora_path, default=self._loads)}
-            try:
-                published = await asyncio.to_thread(self._publish, lora_path, facts.dtype, labels)
-                await self._roll_out(published)
-            except (NotFoundError, RefusedError) as error:
-                # A trainer takes a 404 to mean that the server cannot load adapters at all.
-                raise InputError(error.message, error.hint) from None
-            self.versions[lora_name] = published.version
-            self._latest = published.version
-            self._loads += 1
-            self._pool.forget_versions(keep=set(self.versions.values()))
-        self._log_load(lora_name, published, facts.dtype)
-        return published
+    async def load(self, lora_name: str, lora_path: str, facts: ServerFacts) -> Weights:
+        if lora_name == facts.base_name:
+            raise InputError(f"{lora_name!r} is the base model", "give the adapter another name")
+        labels = {_TRAINERS_NAME: lora_name, **_step_label(lora_name, lora_path)}
+        async with self._one_change_at_a_time:
+            loaded = await self.loaded()
+            published = await self._call(lambda: self._publish(lora_path, facts.dtype, labels))
+            weights = Weights(self.name, published.version, published.digest)
+            await self._roll_out(weights)
+            self._marked.add(weights)
+            await self._call(lambda: self._publisher.mark_loaded(weights.label, True))
+            is_first = self.name not in self._pool.newest
+            loaded[lora_name] = self._pool.newest[self.name] = weights
+            await self._let_go(loaded)
+        log.info("%s is %s: %d bytes", lora_name, weights.label, published.wire_bytes)
+        if is_first and facts.dtype is None:
+            log.info("adapters go as they were saved; give the samplers' --dtype to send less")
+        return weights
 
-    def unload(self, lora_name: object) -> None:
+    async def unload(self, lora_name: object) -> None:
         """The samplers drop a version by themselves, once it leaves their --keep-versions."""
-        if not isinstance(lora_name, str) or self.versions.pop(lora_name, None) is None:
-            raise NotFoundError(f"no adapter is loaded as {lora_name!r:.80}")
+        async with self._one_change_at_a_time:
+            loaded = await self.loaded()
+            if not isinstance(lora_name, str) or loaded.pop(lora_name, None) is None:
+                raise NotFoundError(f"no adapter is loaded as {lora_name!r:.80}")
+            await self._let_go(loaded)
 
-    def _version_of(self, model: str) -> int | None:
-        if model in self.versions:
-            return self.versions[model]
+    async def _recall(self) -> None:
+        """Of two under one name, the newer was loaded over the older."""
+        loaded = {}
+        for version in reversed(await self._call(self._kept_versions)):
+            if version.loaded and _TRAINERS_NAME in version.labels:
+                weights = Weights(self.name, version.version, version.digest)
+                loaded[version.labels[_TRAINERS_NAME]] = self._pool.newest[self.name] = weights
+                self._marked.add(weights)
+        self._loaded = loaded
+
+    async def _weights_of(self, model: str) -> Weights | None:
+        loaded = await self.loaded()
+        if model in loaded:
+            return loaded[model]
         if model == self.name:
-            return self._latest
-        if model.startswith(f"{self.name}@"):
-            return split_version(model)[1]
-        return None
+            return self._pool.newest.get(self.name)
+        if not model.startswith(f"{self.name}@"):
+            return None
+        number = split_version(model)[1]
+        known = list(loaded.values())
+        if all(weights.version != number for weights in known):
+            kept = await self._call(self._kept_versions)
+            known = [Weights(self.name, each.version, each.digest) for each in kept]
+        return next((weights for weights in known if weights.version == number), None)
+
+    async def _call(self, call: Callable[[], T]) -> T:
+        """Wait for a transmitter that is away, since most trainers give up at the first error."""
+        return await asyncio.to_thread(retry, call, self._pool.timeout)
+
+    def _kept_versions(self) -> list[VersionInfo]:
+        try:
+            return self._publisher.versions(self.name)
+        except NotFoundError:
+            return []
 
     def _publish(self, lora_path: str, dtype: str | None, labels: dict[str, str]) -> Published:
         folder = Path(lora_path)
@@ -99,30 +140,36 @@ class Policy:
         budget = Budget(dtype=dtype if dtype in ("bfloat16", "float16") else None)
         return self._publisher.publish(folder.resolve(), self.name, budget=budget, labels=labels)
 
-    async def _roll_out(self, published: Published) -> None:
+    async def _roll_out(self, weights: Weights) -> None:
         try:
-            await self._pool.wait_until_running(published.version, published.digest, self._latest)
+            await self._pool.wait_until_running(weights)
         except RefusedError:
-            if self._latest not in (None, published.version):
-                await asyncio.to_thread(self._roll_back)
+            previous = self._pool.newest.get(self.name)
+            if previous and previous != weights:
+                await asyncio.to_thread(self._roll_back, previous)
             raise
 
-    def _roll_back(self) -> None:
+    def _roll_back(self, previous: Weights) -> None:
         """So that no sampler stays on a version that another refused."""
         try:
-            self._publisher.rollback(self.name, to=self._latest)
+            self._publisher.rollback(self.name, to=previous.version)
         except EpaupError as error:
-            log.warning("could not go back to %s@%s: %s", self.name, self._latest, error.line)
+            log.warning("could not go back to %s: %s", previous.label, error.line)
 
-    def _log_load(self, lora_name: str, published: Published, dtype: str | None) -> None:
-        log.info(
-            "%s is %s@%d: %d bytes", lora_name, self.name, published.version, published.wire_bytes
-        )
-        if dtype is None and self._loads == 1:
-            log.info("adapters go as they were saved; give the samplers' --dtype to send less")
+    async def _let_go(self, loaded: dict[str, Weights]) -> None:
+        """Unmark what the trainer is done with. What fails is tried again at the next change."""
+        for weights in self._marked - set(loaded.values()):
+            try:
+                with contextlib.suppress(NotFoundError):  # The name has been deleted.
+                    await asyncio.to_thread(self._publisher.mark_loaded, weights.label, False)
+            except (EpaupError, OSError) as error:
+                log.warning("%s is kept for now: %s", weights.label, error)
+                return
+            self._marked.discard(weights)
 
 
-def _step(lora_name: str, lora_path: str, default: int) -> str:
+def _step_label(lora_name: str, lora_path: str) -> dict[str, str]:
     """The trainer's own number for a load, if it gives one."""
-    numbers = _NUMBER_IN_NAME.findall(lora_name) or _NUMBER_IN_PATH.findall(lora_path)
-    return numbers[-1] if numbers else str(default)
+    folders = reversed(PurePath(lora_path).parts)
+    found = [_STEP_IN_NAME.fullmatch(lora_name), *map(_STEP_IN_FOLDER.fullmatch, folders)]
+    return next(({"step": str(int(match[1]))} for match in found if match), {})

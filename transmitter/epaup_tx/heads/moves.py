@@ -91,11 +91,11 @@ def list_versions(signer: Signer, name: str) -> list[VersionInfo]:
     return [describe_version(keyring, version) for version in kept]
 
 
-def set_pin(signer: Signer, name_at_version: str, pinned: bool) -> None:
+def set_pin(signer: Signer, name_at_version: str, pinned: bool, by_gateway: bool = False) -> None:
     name, version = split_version(name_at_version)
     if version is None:
         raise InputError(f"{name!r} names no version", "write it as NAME@3")
-    request = PinRequest(name=name, version=version, pinned=pinned)
+    request = PinRequest(name=name, version=version, pinned=pinned, by_gateway=by_gateway)
     retry(lambda: signer.locator.origin().pin(request), RETRY_SECONDS)
 
 

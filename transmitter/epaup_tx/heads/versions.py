@@ -43,6 +43,8 @@ class VersionInfo:
     """Whether a receiver has said that it runs it."""
     refused: bool
     pinned: bool
+    loaded: bool = False
+    """Whether a trainer has it loaded at a gateway, which keeps it as a pin does."""
 
 
 def is_version(source: str) -> bool:
@@ -96,4 +98,5 @@ def describe_version(keyring: TrustedKeyring, version: KeptVersion) -> VersionIn
         ran=version.reported.ran,
         refused=version.reported.refused,
         pinned=version.reported.pinned,
+        loaded=version.reported.loaded,
     )

@@ -94,7 +94,8 @@ def _alter_tables(database: Database, connection: sql.Connection, found: int) ->
         for table, change in _FROM_FORMAT_1:
             run(f"ALTER TABLE {prefix}{table} {change}")
     else:
-        run(f"ALTER TABLE {prefix}versions ADD COLUMN verified BOOLEAN NOT NULL DEFAULT FALSE")
+        for flag in ("verified", "loaded"):
+            run(f"ALTER TABLE {prefix}versions ADD COLUMN {flag} BOOLEAN NOT NULL DEFAULT FALSE")
     for table, column in _FROM_FORMAT_2:
         run(f"ALTER TABLE {prefix}{table} ADD COLUMN {column.format(bytes=no_bytes)}")
     schema.metadata.create_all(connection)

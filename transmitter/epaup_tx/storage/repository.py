@@ -208,7 +208,7 @@ class Repository:
         name = request.name
         version = min(request.version, LIMITS.sequence)
         with writing(self.database) as catalog:
-            if not catalog.versions.pin(name, version, request.pinned):
+            if not catalog.versions.pin(name, version, request.pinned, request.by_gateway):
                 raise NotFoundError(
                     f"{name}@{request.version} was never published, or has been collected",
                     f"see `epaup-tx versions {name}`",

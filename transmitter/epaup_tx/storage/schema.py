@@ -75,6 +75,7 @@ versions = _table(
     refused=Boolean,
     pinned=Boolean,
     verified=Boolean,
+    loaded=Boolean,
 )
 damaged_blobs = _table("damaged_blobs", 2, name=Text, blob=Text)
 # Blobs that collection is deleting, or has lately deleted. deletions.py explains it.

@@ -12,7 +12,7 @@ from epaup_proto.v1.trust_pb2 import Envelope
 from epaup_tx.storage.database.base import upsert
 from epaup_tx.storage.schema import reports, versions
 
-_FLAGS = ("standing", "retired", "ran", "refused", "pinned", "verified")
+_FLAGS = ("standing", "retired", "ran", "refused", "pinned", "verified", "loaded")
 
 # An update's parameters may not have the names of its columns.
 _NUMBER = sql.bindparam("number", type_=sql.BigInteger)
@@ -57,7 +57,9 @@ class Versions:
         return [_message(row) for row in self._connection.execute(_FALLBACKS, values)]
 
     def pinned_records(self, name: str) -> list[str]:
-        rows = self._connection.execute(_ALL.where(versions.c.pinned), {"of": name})
+        """By a user, or by a gateway."""
+        is_pinned = versions.c.pinned | versions.c.loaded
+        rows = self._connection.execute(_ALL.where(is_pinned), {"of": name})
         return [row.record for row in rows]
 
     def rollback_records(self, name: str, signers: list[str]) -> dict[str, bool]:
@@ -99,8 +101,10 @@ class Versions:
             head.body.name, version, head=head.envelope.SerializeToString(), signer=head.keyid
         )
 
-    def pin(self, name: str, version: int, pinned: bool) -> bool:
+    def pin(self, name: str, version: int, pinned: bool, by_gateway: bool = False) -> bool:
         """False if there is no such version."""
+        if by_gateway:
+            return self._set(name, version, loaded=pinned)
         return self._set(name, version, pinned=pinned)
 
     def mark_ran(self, records: Collection[tuple[str, str]]) -> None:
@@ -136,4 +140,5 @@ def _message(row: sql.Row[Any]) -> Version:
         refused=row.refused,
         pinned=row.pinned,
         retired=row.retired,
+        loaded=row.loaded,
     )
