@@ -21,6 +21,7 @@ log = logging.getLogger("epaup.publisher")
 
 _PATIENCE_SECONDS = 3
 _POLL_SECONDS = 0.1
+_SETTLE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ class Submissions:
         self._waiting: dict[str, _Waiting] = {}
         self._threads: dict[str, threading.Thread] = {}
         self._given_up: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        self._hurried: set[str] = set()
+        """The names whose threads a caller may be waiting for."""
+        self._lock = threading.Condition()
 
     def add(self, name: str, job: Callable[[], Published]) -> Future[Published]:
         """The job takes the place of any that has not begun."""
@@ -51,6 +54,7 @@ class Submissions:
             futures = self._waiting[name].futures if name in self._waiting else []
             futures.append(future)
             self._waiting[name] = _Waiting(job, futures)
+            self._lock.notify_all()
             if name not in self._threads or not self._threads[name].is_alive():
                 thread = threading.Thread(None, self._run, "epaup-publish", (name,), daemon=True)
                 thread.start()
@@ -61,7 +65,7 @@ class Submissions:
 
     def finish(self, name: str, timeout: float | None = None) -> None:
         """Wait for what has been submitted to a name."""
-        thread = self._running().get(name)
+        thread = self._hurry().get(name)
         if thread is None:
             return
         thread.join(None if timeout is None else min(timeout, LONGEST_WAIT))
@@ -73,7 +77,7 @@ class Submissions:
 
     def close(self, *, is_interrupted: bool = False) -> None:
         """Wait for all that has been submitted. After Ctrl-C, give up what does not end soon."""
-        running = self._running()
+        running = self._hurry()
         patience_ends = time.monotonic() + _PATIENCE_SECONDS
         try:
             for name, thread in running.items():
@@ -87,9 +91,12 @@ class Submissions:
             for name, thread in running.items():
                 self._give_up(name, thread)
 
-    def _running(self) -> dict[str, threading.Thread]:
+    def _hurry(self) -> dict[str, threading.Thread]:
+        """Gives the threads that there are to wait for."""
         caller = threading.current_thread()  # A future's callback may publish.
         with self._lock:
+            self._hurried.update(self._threads)
+            self._lock.notify_all()
             return {name: thread for name, thread in self._threads.items() if thread is not caller}
 
     def _hold_up_exit(self, name: str, thread: threading.Thread) -> None:
@@ -117,6 +124,11 @@ class Submissions:
 
     def _run(self, name: str) -> None:
         while self._run_next(name):
+            with self._lock:
+                # The step is still on its way to receivers, which may share this machine's cores.
+                self._lock.wait_for(
+                    lambda: name in self._waiting or name in self._hurried, _SETTLE_SECONDS
+                )
             if name not in self._waiting:
                 self._when_idle(name)
 
@@ -125,6 +137,7 @@ class Submissions:
             waiting = self._waiting.pop(name, None)
             if waiting is None:
                 del self._threads[name]
+                self._hurried.discard(name)
                 return False
         # The newest future hears first, so a listener can tell whose result this is.
         try:
