@@ -1,13 +1,14 @@
 # `make test-engines` runs the engine tests and the full soak against real vLLM, SGLang and llama.cpp.
-# It needs Linux, micromamba and about 6.5 GB under .engines/, and no GPU.
+# It needs Linux, micromamba and about 9 GB under .engines/, and no GPU.
+# With EPAUP_TEST_PRIME_RL set to a checkout of prime-rl, its clients for weights and metrics run too.
 ENGINES := $(CURDIR)/.engines
 
 .PHONY: test-engines test-vllm
 
-test-engines: .venv/.test $(foreach each,vllm sglang llama.cpp trl deepspeed,$(ENGINES)/$(each)/.ready) $(ENGINES)/vllm/.epaup
+test-engines: .venv/.test $(foreach each,vllm sglang llama.cpp trl rl deepspeed,$(ENGINES)/$(each)/.ready) $(ENGINES)/vllm/.epaup
 	EPAUP_TEST_ENGINES="$(ENGINES)" $(BIN)/pytest -s tests/receiver/engines/test_real*.py tests/system/test_soak.py \
 		tests/transmitter/method/test_served.py tests/system/test_examples.py \
-		tests/system/test_trl.py tests/receiver/front/test_real_routes.py \
+		tests/system/test_trainers.py tests/receiver/front/test_real_routes.py \
 		tests/transmitter/publishing/test_distributed.py
 
 # The part of that which fits in CI.
@@ -36,6 +37,13 @@ $(ENGINES)/trl/.ready: $(ENGINES)/vllm/.ready
 	$(PYTHON) -m venv $(@D)
 	echo $(ENGINES)/vllm/lib/python*/site-packages > $$(echo $(@D)/lib/python*/site-packages)/vllm.pth
 	$(@D)/bin/pip install --quiet --only-binary :all: 'trl==1.21.*' peft
+	touch $@
+
+# SkyRL's client, prime-rl's for rollouts, and what prime-rl's others import. Both need Python 3.12.
+$(ENGINES)/rl/.ready:
+	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge python=3.12 pip pytorch-cpu
+	$(@D)/bin/pip install --quiet --no-compile skyrl==0.4.0 skyrl-gym==0.4.0 verifiers==0.4.0 renderers==0.1.12 \
+		jaxtyping omegaconf orjson prometheus-client pybase64 ray torchdata vllm-router wandb
 	touch $@
 
 # Only the ranks of one test import DeepSpeed, beside the main environment's torch.

@@ -4,7 +4,6 @@ After each report it waits for a line on stdin, so that the test can kill or sta
 """
 
 import json
-import os
 import runpy
 import sys
 from pathlib import Path
@@ -12,15 +11,14 @@ from pathlib import Path
 import torch
 from trl import GRPOTrainer
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "trl_grpo.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "trl_grpo.py"
 
 
 class Witness:
     """Compares each batch of samples with the trainer's model, as it is and as it was a step ago."""
 
-    def __init__(self, trainer, reports):
+    def __init__(self, trainer):
         self._trainer = trainer
-        self._reports = reports
         self._weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
         self._earlier = None
         self._failures = 0
@@ -42,7 +40,7 @@ class Witness:
             report["error_of_the_step_before"] = self._error(output, request["n"])
             self._set_weights(now)
         self._earlier = now
-        print(json.dumps(report), file=self._reports, flush=True)
+        print("\nreport:", json.dumps(report), flush=True)
         sys.stdin.readline()
         return output
 
@@ -69,19 +67,17 @@ class Witness:
 
 
 def main(model, url, steps, output):
-    reports = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # What TRL prints stays out of the reports.
     example = runpy.run_path(str(EXAMPLE))
     settings = {"learning_rate": 1e-3, "lr_scheduler_type": "constant", "bf16": False}
     settings |= {"per_device_train_batch_size": 64, "max_completion_length": 8}
     trainer = example["make_trainer"](model, url, int(steps), output, **settings)
-    Witness(trainer, reports)
+    Witness(trainer)
     trainer.train()
 
     try:
         GRPOTrainer(model, example["share_of_digits"], trainer.args, trainer.train_dataset)
     except RuntimeError as error:
-        print(json.dumps({"whole_weights": str(error)}), file=reports, flush=True)
+        print("\nreport:", json.dumps({"whole_weights": str(error)}), flush=True)
 
 
 if __name__ == "__main__":
