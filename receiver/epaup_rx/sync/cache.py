@@ -39,7 +39,7 @@ class Cache:
         self.awake: dict[str, Updater] = {}
         self.starting: set[str] = set()
         """The names without which the receiver is not ready."""
-        self.space = Space(shared, disk, max_loaded, self._evict_one)
+        self.space = Space(shared, disk, max_loaded, self.heads, self._evict_one)
         self._shared = shared
         self._held_at = held_at
         self._max_loaded = max_loaded

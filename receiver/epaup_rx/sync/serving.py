@@ -205,12 +205,9 @@ class Serving:
         self.link()
 
     async def leave_no_trace(self) -> None:
-        """For an evicted name. Its ledger stays only if an older head could do harm."""
-        heads = [parse(Head, floor.payload) for floor in self.ledger.floors]
-        if not any(head.withdrawn or head.deleted_at or head.retired_at for head in heads):
-            async with self._saving:
-                await run_on(self._shared.disk, self._store.forget, self._name)
-                self._saved = self.ledger
+        async with self._saving:
+            await run_on(self._shared.disk, self._store.forget, self._name)
+            self._saved = Ledger()
 
     def is_touched(self) -> bool:
         """From any thread: whether something on disk is not as it was left."""

@@ -6,7 +6,7 @@ import math
 import shutil
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sized
 
 from epaup.errors import UnavailableError
 from epaup.formats.release import Release
@@ -15,6 +15,7 @@ from epaup_rx.sync.shared import Need, Shared, run_on
 
 _MARGIN = 0.05
 _MOST_MARGIN_BYTES = 10 << 30
+_MOST_HEADROOM = 0.25
 _NOTES_BYTES = 64 << 10  # Its folders, record, ledger and report.
 _ENGINE_TIDY_SECONDS = 5
 _PATIENCE_SECONDS = 30
@@ -31,9 +32,16 @@ class NoRoomError(Exception):
 
 class Space:
     def __init__(
-        self, shared: Shared, limit: int | None, few: int, evict_one: Callable[[str, Need], bool]
+        self,
+        shared: Shared,
+        limit: int | None,
+        few: int,
+        known: Sized,
+        evict_one: Callable[[str, Need], bool],
     ) -> None:
-        """Up to `few` names may take the disk's margin too. `evict_one` makes room for a name."""
+        """With no limit, nothing is evicted while only `few` names are `known`, and that many may
+        take the disk's margin too. `evict_one` makes room for a name.
+        """
         self.sizes: dict[str, int] = {}
         """Of the names that have anything on disk, the least recently used first."""
         self.reserved: Counter[str] = Counter()
@@ -43,8 +51,9 @@ class Space:
         self._shared = shared
         self._limit = limit
         self._few = few
+        self._known = known
         self._evict_one = evict_one
-        self._total = self._in_engine = 0
+        self._total = self._in_engine = self._headroom = 0
         self._waiting = 0
 
     async def measure_all(self) -> None:
@@ -62,8 +71,12 @@ class Space:
             del self.sizes[name]
 
     def trim(self) -> None:
-        """For when the limit has been lowered, or an engine has converted what it loaded."""
-        while self._limit and self._total - self._leaving() > self._limit:
+        """Get within the limit, and make room for the next download before anyone waits for it."""
+        headroom = max(self._headroom - self.reserved.total(), 0)
+        leftovers = self._in_engine  # They go by themselves.
+        while (self._limit or self._headroom) and self._lack(
+            "", headroom
+        ) > leftovers + self._leaving():
             if not self._evict_one("", Need.NOW):
                 return
 
@@ -104,6 +117,7 @@ class Space:
                 leaving += sum(size for each, size in in_engine.items() if each not in self.sizes)
             can_fit = size + self.sizes.get(name, 0) <= limit
             if can_fit and leaving < lack and self._evict_one(name, need):
+                self._headroom = size if size < self._total * _MOST_HEADROOM else 0
                 continue
             is_stuck = not (leaving or self.reserved)
             has_others = len(self.sizes) > (name in self.sizes) or self.reserved
@@ -134,6 +148,8 @@ class Space:
         return sum(self.sizes[name] or math.inf for name in self.leaving if name in self.sizes)
 
     def _lack(self, name: str, size: int) -> float:
+        if self._limit is None and len(self._known) <= self._few:
+            return 0
         size += self.reserved.total() + 2 * self._shared.drafts.size_besides(name)
         usage = shutil.disk_usage(self._shared.store.root)
         margin = 0.0

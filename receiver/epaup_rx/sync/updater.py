@@ -75,6 +75,15 @@ class Updater:
     def is_busy(self) -> bool:
         return bool(self._task or self._side_tasks or self.serving.announcing)
 
+    @property
+    def _leaves_no_trace(self) -> bool:
+        """An evicted name's ledger stays only if an older head could do harm."""
+        head = self._judgement.binding if self._judgement else None
+        is_harmless = head is None or not (
+            head.body.withdrawn or head.body.deleted_at or head.body.retired_at
+        )
+        return self.standing.is_evicted and is_harmless
+
     def wake(self, need: Need = Need.NONE) -> None:
         if self._shared.is_stopping:
             return
@@ -150,8 +159,6 @@ class Updater:
     def _take_up(self, judgement: Judgement) -> None:
         standing, head = self.standing, judgement.accepted
         standing.is_behind = False
-        if head and head is not standing.choices.head and not standing.is_quiet:
-            self._on_the_side("save", self._save_head)  # While the download runs.
         if head is None or self._held_at:
             standing.choices = Choices(head, self.serving.held_version(judgement))
         else:
@@ -235,6 +242,7 @@ class Updater:
         async with contextlib.AsyncExitStack() as stack:
             release = await serving.find_on_disk(choice.pointer)
             if release is None:
+                self._on_the_side("save", self._save_head)  # While the download runs.
                 self._tell()
                 if serving.announcing:  # Or a slow callback would miss versions.
                     await asyncio.shield(serving.announcing)
@@ -337,7 +345,7 @@ class Updater:
         self._tell()
         self._slots.tidy(self.name)
         try:
-            if serving.has_run or serving.is_stored or not standing.is_quiet:
+            if (serving.is_stored or not standing.is_quiet) and not self._leaves_no_trace:
                 await serving.save()
         finally:
             await self._collect()
@@ -353,7 +361,7 @@ class Updater:
         if unserved and standing.serves(unserved[0]):
             unserved = []
         await serving.collect([choice.pointer for choice in unserved], is_fetching=bool(wanted))
-        if standing.is_evicted and not (serving.has_leftovers or self._slots.needed(self.name)):
+        if self._leaves_no_trace and not (serving.has_leftovers or self._slots.needed(self.name)):
             await serving.leave_no_trace()
         await self._space.measure(self.name)
 

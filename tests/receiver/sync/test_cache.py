@@ -170,6 +170,18 @@ def test_with_no_limit_a_small_disk_is_a_cache_too(stage, tmp_path):
             assert 6 < len(stored(receiver)) < 20
 
 
+def test_a_few_names_are_never_evicted_by_a_disk_that_something_else_fills(stage, tmp_path):
+    filler = stage.enter_context(small_disk(tmp_path / "store"))
+    pointers = tenants(stage, 3, WIDTH)
+    receiver = stage.receiver()
+    eventually(lambda: len(list(receiver.store.glob("adapters/*/current"))) == 3)
+    with pytest.raises(OSError, match="No space"):
+        filler.write_bytes(bytes(17 << 20))
+    stage.offer(2, stage.release(2, width=WIDTH), "t0")
+    stage.says("failing", 1, "t0")
+    assert versions(receiver) == dict.fromkeys(pointers, 1)
+
+
 def test_nothing_is_evicted_while_the_transmitter_is_away(stage):
     pointers = tenants(stage, 3, WIDTH)
     with stage.receiver() as receiver:

@@ -217,7 +217,7 @@ def test_rollback_and_retirement_wait_for_nothing_else(stage, engine, busy_with)
     eventually(lambda: all(stage.report(name).sequence == 3 for name in [*tenants, NAME]))
     stage.offer(4, first, action=ACTION_ROLLBACK)
     stage.offer(2, None, "gone")
-    eventually(lambda: versions(receiver)[NAME] == 1 and "gone" not in receiver.live())
+    eventually(lambda: versions(receiver).get(NAME) == 1 and "gone" not in receiver.live())
     eventually(
         lambda: (receiver.store / f"adapters/{NAME}/current").resolve().name == first.release
     )
