@@ -11,7 +11,7 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,6 +23,7 @@ from epaup.secrecy import hide_secrets
 from epaup.system.home import given_path
 
 F = TypeVar("F", bound=Callable[..., Any])
+Jobs = Mapping[str, Sequence[click.Command]]
 
 _USUAL_THRESHOLDS = gc.get_threshold()
 _INTERRUPTED = 130
@@ -82,10 +83,19 @@ from_option = click.option(
 log_json_option = setting("--log-json", is_flag=True, help="Log one JSON object a line.")
 
 
-class Verbs(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        """In the order given, so that the main ones come first."""
-        return list(self.commands)
+class _Verbs(click.Group):
+    """A command whose help lists its verbs by job, in the order given."""
+
+    def __init__(self, summary: str, jobs: Jobs) -> None:
+        super().__init__(commands=[verb for verbs in jobs.values() for verb in verbs], help=summary)
+        self._jobs = jobs
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for job, verbs in self._jobs.items():
+            rows = [(f"{verb.name:{width}}", verb.get_short_help_str(120)) for verb in verbs]
+            with formatter.section(job):
+                formatter.write_dl(rows)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -94,7 +104,7 @@ class Verbs(click.Group):
             ctx.exit(_INTERRUPTED)
 
 
-def run(summary: str, verbs: Sequence[click.Command]) -> None:
+def run(summary: str, jobs: Jobs) -> None:
     """Run a command line, turning our errors into a message and an exit code."""
     sys.stderr = _Discreet(
         sys.stderr.buffer, sys.stderr.encoding, "backslashreplace", line_buffering=True
@@ -107,7 +117,7 @@ def run(summary: str, verbs: Sequence[click.Command]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that `finally` blocks run.
     gc.set_threshold(200_000)  # Imports make many objects, and no garbage.
     _keep_freed_memory()
-    program = click.version_option(package_name="epaup")(Verbs(commands=verbs, help=summary))
+    program = click.version_option(package_name="epaup")(_Verbs(summary, jobs))
     exit_code = 1
 
     @atexit.register  # After any handlers that the verb registers, since they run in reverse.

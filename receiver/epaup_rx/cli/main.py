@@ -7,7 +7,5 @@ from epaup_rx.cli.serve import serve
 
 
 def main() -> None:
-    run(
-        "Receive signed adapters, and switch them into running models.",
-        [serve, pull, status, verify],
-    )
+    jobs = {"Get adapters": [serve, pull], "Check this machine": [status, verify]}
+    run("Receive signed adapters, and switch them into running models.", jobs)

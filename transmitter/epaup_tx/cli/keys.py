@@ -3,14 +3,20 @@
 import sys
 from pathlib import Path
 
-from click import argument, confirm, option
+from click import Context, Group, argument, confirm, option
 
-from epaup.cli.command import PATH, Verbs, json_option
+from epaup.cli.command import PATH, json_option
 from epaup.cli.terminal import print_json, print_table, report
 from epaup.errors import InputError
 from epaup_tx.cli.options import key_option, label_option, root_key_option
 
-keys = Verbs("keys", help="Make, enrol and revoke keys, and renew the TLS certificate.")
+
+class _InOrder(Group):
+    def list_commands(self, ctx: Context) -> list[str]:
+        return list(self.commands)
+
+
+keys = _InOrder("keys", help="Make, enrol and revoke keys, and renew the TLS certificate.")
 
 
 @keys.command(short_help="Make this machine's publisher key.")

@@ -13,9 +13,19 @@ from epaup_tx.cli.train import train
 
 
 def main() -> None:
-    verbs = [serve, gateway, publish, status, train, extract, inspect]
-    verbs += [heads.list_, heads.history, heads.rollback, heads.promote, heads.retire]
-    verbs += [heads.delete, versions.versions, versions.pin, versions.unpin]
-    verbs += [invites.invite, invites.invites, invites.uninvite, keys]
-    verbs += [upkeep.export, upkeep.gc, upkeep.backup, upkeep.recover, upkeep.move]
-    run("Train, sign and send adapters to a fleet of running models.", verbs)
+    jobs = {
+        "Start here": [serve, invites.invite, publish, status, heads.rollback],
+        "Make adapters": [train, extract, inspect],
+        "Send them in other ways": [gateway, upkeep.export],
+        "See what is published": [heads.list_, versions.versions, heads.history],
+        "Manage versions": [
+            heads.promote,
+            versions.pin,
+            versions.unpin,
+            heads.retire,
+            heads.delete,
+        ],
+        "Control access": [invites.invites, invites.uninvite, keys],
+        "Look after the transmitter": [upkeep.gc, upkeep.backup, upkeep.recover, upkeep.move],
+    }
+    run("Train, sign and send adapters to a fleet of running models.", jobs)

@@ -42,7 +42,7 @@ def gc(keep: int | None, dry_run: bool, grace: float, as_json: bool) -> None:
             print(f"  {version}")
 
 
-@command()
+@command(short_help="Copy the catalog, blobs and keys, while serving.")
 @argument("folder", type=PATH, metavar="DIR")
 @option("--allow-damage", is_flag=True, help="Copy the rest, even if a blob is missing or wrong.")
 @json_option
