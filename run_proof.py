@@ -27,7 +27,7 @@ def errors(options: argparse.Namespace, folder: Path) -> Iterator[tuple[str, flo
     from epaup.codec import expand
     from epaup.formats.safetensors import read_tensors, write_tensors
     from epaup.lora import CONFIG, PREFIX, WEIGHTS
-    from epaup_tx.linalg import basis, projection
+    from epaup_tx.linalg import basis
     from epaup_tx.read import from_e_paup
     from epaup_tx.read.e_paup import state
     from epaup_tx.read.e_paup.settings import SCALE, Settings
@@ -87,7 +87,7 @@ def errors(options: argparse.Namespace, folder: Path) -> Iterator[tuple[str, flo
         yield f"attention, k = {k}: U Vᵀ = Eᵀ P E", distance(u @ v.T, dense)
         yield from factor_errors(f"attention, k = {k}", u, v, dense)
         lora = (e.T @ side for side in (a, b))
-        u, v = projection.projector(stored_embedding(str(folder)), k)(LAYER, *lora)
+        u, v = basis.projector(stored_embedding(str(folder)), k)(LAYER, *lora)
         yield f"--project {k} of a LoRA gives the same", distance(u @ v.T, dense)
 
     a, b = normal((2, width, rank))

@@ -19,7 +19,7 @@ from epaup.formats.base_model import SavedModel, download_base
 from epaup.formats.dtypes import DTYPES
 from epaup.formats.safetensors import write_tensors
 from epaup_tx.extract import extract
-from epaup_tx.extract.pairing import FACTORED, pair_up
+from epaup_tx.extract.difference import FACTORED, pair_up
 from epaup_tx.reduce.budget import Budget
 
 # Prints a line once its imports are done, so that memory is counted from there.

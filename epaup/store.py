@@ -23,8 +23,7 @@ from typing import NamedTuple
 
 from epaup.errors import ConflictError, CorruptError, InputError, TrustError
 from epaup.formats.file_digests import file_matches
-from epaup.formats.messages import M, parse
-from epaup.formats.release import SIGNATURE_FILE, Release, check_format, open_release
+from epaup.formats.release import SIGNATURE_FILE, M, Release, check_format, open_release, parse
 from epaup.names import digest_of, is_digest, is_name
 from epaup.system import claims, disk, ownership
 from epaup.trust.rules import (

@@ -15,8 +15,7 @@ import numpy as np
 from epaup import lora, names
 from epaup.codec import expand, grid, planes
 from epaup.errors import EpaupError
-from epaup.formats.messages import parse
-from epaup.formats.release import blob_id, open_release, place_frames, route_recipe
+from epaup.formats.release import blob_id, open_release, parse, place_frames, route_recipe
 from epaup.formats.safetensors import read_layout, read_tensors, write_tensors
 from epaup.status import describe_head
 from epaup.transport.origin import FrameCutter

@@ -23,9 +23,9 @@ from epaup_tx.method.initial import initial_state
 from epaup_tx.method.losses import cross_entropy, labelled, logits_of
 from epaup_tx.method.sample import write_sample
 from epaup_tx.method.training.data import read_examples
-from epaup_tx.method.training.fit import fit, in_order, mean_loss, shuffled
 from epaup_tx.method.training.records import Example
 from epaup_tx.method.training.tokens import tokenize
+from epaup_tx.method.training.train import fit, in_order, mean_loss, shuffled
 from epaup_tx.read.e_paup.settings import Settings
 from epaup_tx.read.e_paup.state import Side
 

@@ -22,8 +22,8 @@ from epaup.base.config import Settings, effective_config
 from epaup.base.view import BaseView, describe_visible
 from epaup.errors import InputError
 from epaup.formats.base_model import Matrix, within_rounding
-from epaup.formats.messages import parse
 from epaup.formats.model_names import IN_A_LAYER, portable_name, split_revision
+from epaup.formats.release import parse
 from epaup.limits import LIMITS, check_limit
 from epaup_proto.v1.release_pb2 import Base, Fingerprint, WeightSample
 

@@ -26,8 +26,8 @@ from epaup.names import digest_of
 from epaup.store import Store
 from epaup.system import disk
 from epaup.system.cancellation import Cancellation
+from epaup.system.disk import is_networked
 from epaup.system.home import make_home
-from epaup.system.mounts import is_networked
 from epaup_proto.v1.release_pb2 import File
 
 log = logging.getLogger("epaup.fetch")

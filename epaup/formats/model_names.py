@@ -17,6 +17,12 @@ VOCABULARY = re.compile(f"{INPUT.pattern}|{OUTPUT.pattern}")
 """Layers with a row for each token. They may be tied, and so stored once, or grown."""
 IN_A_LAYER = re.compile(r"\.\d+\.")
 
+# Where the wrappers of torch.compile, FSDP and activation checkpointing hold their module.
+COMPILED_INNER = "_orig_mod"
+FSDP_INNER = "_fsdp_wrapped_module"
+CHECKPOINTED_INNER = "_checkpoint_wrapped_module"
+ANY_INNER = f"(?:{COMPILED_INNER}|{FSDP_INNER}|{CHECKPOINTED_INNER})"
+
 # What a copy of a model adds to its name: Llama-3-8B-AWQ, unsloth/llama-3-8b-bnb-4bit.
 _PACKAGING = re.compile(
     r"awq|gptq|bnb|hqq|eetq|gguf|mlx|hf|meta|unsloth|quanti[sz]ed|autoround|dynamic|static|block"
@@ -25,10 +31,7 @@ _PACKAGING = re.compile(
 # Folders that could hold any model: /opt/ml/model, /mnt/base_model.
 _ANY_MODEL = re.compile(r"(base|pretrained|llm|models?|weights|snapshot|main|\d)*")
 _NESTING = re.compile(r"(?<![^.])(language_)?model\.")
-_WRAPPERS = re.compile(
-    r"(?<![^.])(base_layer|original_module|token_adapter"
-    r"|_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\."
-)
+_WRAPPERS = re.compile(rf"(?<![^.])(base_layer|original_module|token_adapter|{ANY_INNER})\.")
 _WRAPPED_PARAMETER = re.compile(r"(\.token_adapter)?(\.base_layer)?\.\w+$")
 _AT_A_REVISION = re.compile(r"((?:\w[\w.-]*/)?\w[\w.-]*)@(\S+)")
 

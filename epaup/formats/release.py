@@ -5,12 +5,17 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
 
 from epaup.errors import CorruptError, InputError, RefusedError, TrustError
-from epaup.formats.messages import parse
 from epaup.limits import LIMITS, check_limit
 from epaup.names import digest_of, is_digest
 from epaup_proto.v1.release_pb2 import File, Frame, Manifest, Pointer, Recipe, Record
+
+M = TypeVar("M", bound=Message)
+INVESTIGATE = "check the invite, and who can write to the transmitter"
 
 FORMAT = 3
 """Of the records and manifests that are written. Every earlier one is read too."""
@@ -18,6 +23,13 @@ SIGNATURE_FILE = "model.sig"
 
 _MOST_RECIPES = 8
 _LONGEST_NAME_BYTES = 255
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise TrustError(f"a {kind.__name__.lower()} cannot be parsed", INVESTIGATE) from None
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
-"""Writes that survive a crash whole or not at all, and locks that die with their process."""
+"""Writes that survive a crash, locks that die with their process, and what kind of disk it is."""
 
 import contextlib
 import errno
 import fcntl
 import os
+import re
 import shutil
 import stat
 import sys
@@ -20,6 +21,9 @@ FULL = (errno.ENOSPC, errno.EDQUOT)
 Stamp = tuple[int, int, int]
 
 _PARTIAL = ".partial-"
+
+_MOUNTS = Path("/proc/self/mounts")
+_NETWORKED = re.compile(r"nfs4?|cifs|smb3|lustre|gpfs|ceph|beegfs|panfs|wekafs|afs|fuse\..+")
 
 
 def sync(path: Path) -> None:
@@ -199,3 +203,18 @@ def is_locked(path: Path) -> bool:
         return False
     except BlockingIOError:
         return True
+
+
+def is_networked(path: Path) -> bool:
+    """False where the system does not say, as on macOS."""
+    try:
+        table = _MOUNTS.read_text(errors="surrogateescape")
+    except OSError:
+        return False
+    path = path.resolve()
+    kinds = {}
+    for line in table.splitlines():  # Of two mounts at one place, the later hides the earlier.
+        _, place, kind, *_ = line.split(" ")
+        kinds[place.replace("\\040", " ")] = kind
+    nearest = next((str(folder) for folder in (path, *path.parents) if str(folder) in kinds), "")
+    return bool(_NETWORKED.fullmatch(kinds.get(nearest, "")))

@@ -8,8 +8,14 @@ import secrets
 from collections.abc import Sequence
 
 from epaup.errors import InputError, TrustError
-from epaup.formats.messages import INVESTIGATE, parse
-from epaup.formats.release import check_files, check_format, check_frames, source_of
+from epaup.formats.release import (
+    INVESTIGATE,
+    check_files,
+    check_format,
+    check_frames,
+    parse,
+    source_of,
+)
 from epaup.limits import LIMITS, check_limit
 from epaup.names import digest_of, is_digest
 from epaup.trust.dsse import DRAFT_FRAMES_TYPE, DRAFT_TYPE, PrivateKey, is_signed_by, sign

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from google.protobuf.message import DecodeError
 
 from epaup.errors import InputError, TrustError
-from epaup.formats.messages import INVESTIGATE, parse
+from epaup.formats.release import INVESTIGATE, parse
 from epaup.limits import LIMITS
 from epaup.names import digest_of, is_digest, is_name, matches
 from epaup.trust.dsse import HEAD_TYPE, KEYRING_TYPE, is_signed_by

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from epaup.errors import NotFoundError, TrustError
-from epaup.formats.messages import parse
+from epaup.formats.release import parse
 from epaup.names import check_name
 from epaup.status import phase_name
 from epaup.store import Store, receiver_id

@@ -11,7 +11,7 @@ from epaup.errors import InputError, TokenError
 from epaup.status import NameStatus, ReceiverInfo
 from epaup_rx import Receiver
 from epaup_tx import Admin, Publisher
-from epaup_tx.cli.summary import summarise
+from epaup_tx.cli.status import summarise
 from tests.fleet import Fleet, eventually
 from tests.synthetic import Training
 

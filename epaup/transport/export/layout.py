@@ -13,8 +13,7 @@ import re
 from collections.abc import Generator, Iterator
 
 from epaup.errors import UnavailableError
-from epaup.formats.messages import parse
-from epaup.formats.release import check_format
+from epaup.formats.release import check_format, parse
 from epaup.limits import LIMITS, MIB
 from epaup.names import digest_of, is_digest, is_name
 from epaup.system.cancellation import Cancellation

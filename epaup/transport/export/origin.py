@@ -19,7 +19,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from google.protobuf.message import DecodeError
 
 from epaup.errors import CorruptError, InputError, NotFoundError, UnavailableError
-from epaup.formats.messages import parse
+from epaup.formats.release import parse
 from epaup.limits import LIMITS
 from epaup.names import NameFilter, digest_of
 from epaup.system.cancellation import Cancellation, CancelledError

@@ -14,8 +14,7 @@ from epaup.errors import RefusedError
 from epaup.lora.compatibility import missing_partners
 from epaup.lora.experts import is_fused_experts
 from epaup_rx.engines.convert import experts
-from epaup_rx.engines.convert.low_rank import Updates
-from epaup_rx.engines.convert.orders import halves_from_pairs
+from epaup_rx.engines.convert.low_rank import Updates, halves_from_pairs
 
 
 class Misread(NamedTuple):

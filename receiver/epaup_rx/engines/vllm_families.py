@@ -14,8 +14,7 @@ from epaup.errors import RefusedError
 from epaup.lora.compatibility import is_in_tower
 from epaup.lora.experts import is_fused_experts
 from epaup_rx.engines.convert import experts
-from epaup_rx.engines.convert.low_rank import LowRank, Updates
-from epaup_rx.engines.convert.orders import halves_from_pairs
+from epaup_rx.engines.convert.low_rank import LowRank, Updates, halves_from_pairs
 from epaup_rx.vllm_plugin.protocol import NEWEST
 
 Config = Mapping[str, Any]

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 
 from epaup.errors import EpaupError, TrustError
-from epaup.formats.messages import parse
+from epaup.formats.release import parse
 from epaup.names import is_name
 from epaup.trust.drafts import TrustedDraft
 from epaup.trust.rules import claimed_sequence

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterable
 
 from epaup.errors import EpaupError
 from epaup.fetch.fetcher import Fetcher
-from epaup.formats.messages import parse
-from epaup.formats.release import Release
+from epaup.formats.release import Release, parse
 from epaup.store import with_head, with_live
 from epaup.trust.rules import TrustedHead, claimed_sequence, signer, verify_head
 from epaup_proto.v1.release_pb2 import Pointer

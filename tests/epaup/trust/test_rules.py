@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from epaup.errors import TrustError
-from epaup.formats.messages import parse
+from epaup.formats.release import parse
 from epaup.names import digest_of, intersect, matches
 from epaup.trust.dsse import HEAD_TYPE, new_key, public_bytes, sign
 from epaup.trust.rules import Anchor, accept_head, accept_keyring, raise_floor, verify_head

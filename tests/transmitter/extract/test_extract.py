@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from epaup.errors import InputError
 from epaup.lora import CONFIG, WEIGHTS
 from epaup_tx.extract import extract
-from epaup_tx.linalg.randomised import leading_factors, squared_residual
+from epaup_tx.linalg.svd import leading_factors, squared_residual
 from epaup_tx.pack.packer import full_size
 from epaup_tx.read.reader import read_adapter
 from epaup_tx.reduce.budget import Budget

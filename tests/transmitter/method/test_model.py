@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from epaup.errors import InputError
 from epaup_tx.method import attach, load
-from epaup_tx.read.e_paup.folder import is_epaup
+from epaup_tx.read.e_paup.settings import is_epaup
 from epaup_tx.read.reader import read_adapter
 from tests.forms import BASES
 from tests.transmitter.method import tiny

@@ -16,7 +16,7 @@ from epaup.system.home import find_home
 from epaup_tx import Budget, Publisher
 from epaup_tx.linalg import basis
 from epaup_tx.method import attach
-from epaup_tx.read.e_paup.folder import FACTORS
+from epaup_tx.read.e_paup.settings import FACTORS
 from epaup_tx.read.embedding import loaded_embedding, stored_embedding
 from epaup_tx.read.reader import read_adapter
 from tests.fleet import Fleet

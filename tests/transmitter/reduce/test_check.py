@@ -11,8 +11,7 @@ import transformers
 from epaup.errors import InputError
 from epaup_tx.read.reader import read_adapter
 from epaup_tx.reduce.budget import Budget
-from epaup_tx.reduce.check import REPLY_TOKENS, Check
-from epaup_tx.reduce.prompts import read_prompts
+from epaup_tx.reduce.check import REPLY_TOKENS, Check, read_prompts
 from epaup_tx.reduce.reducer import reduce_adapter
 from tests.forms import form, save_tokenizer
 from tests.loras import save

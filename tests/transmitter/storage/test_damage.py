@@ -7,7 +7,7 @@ import pytest
 
 from epaup.errors import CorruptError
 from epaup_tx import Admin, Publisher
-from epaup_tx.fleet import copying
+from epaup_tx.fleet import backup as backups
 from epaup_tx.storage import damage, repository
 from tests.synthetic import weights_of
 from tests.transmitter.steps import Trainer, blob_path
@@ -122,13 +122,13 @@ def test_what_is_collected_during_a_backup_is_not_damage(trainer, tmp_path, monk
     trainer.step(whole=True)
     trainer.step(whole=True)
     trainer.step(whole=True)
-    copy_blobs = copying.copy_blobs
+    copy_blobs = backups.copy_blobs
 
     def collect_first(*arguments):
         admin.gc(keep=2, grace=0)
         return copy_blobs(*arguments)
 
-    monkeypatch.setattr(copying, "copy_blobs", collect_first)
+    monkeypatch.setattr(backups, "copy_blobs", collect_first)
     with Admin() as admin:
         admin.backup(tmp_path / "backup")
     assert 1 not in trainer.kept()
@@ -144,17 +144,17 @@ def test_what_is_collected_and_published_again_during_a_backup_is_not_damage(
     first = shutil.copytree(trainer.folder, tmp_path / "first")
     for _ in range(2):
         trainer.step(whole=True)
-    copy_blobs = copying.copy_blobs
+    copy_blobs = backups.copy_blobs
 
     def collect_and_bring_back(*arguments):
-        monkeypatch.setattr(copying, "copy_blobs", copy_blobs)
+        monkeypatch.setattr(backups, "copy_blobs", copy_blobs)
         admin.gc(keep=2, grace=0)
         lost = copy_blobs(*arguments)
         assert len(lost) == 1
         trainer.publish(first, "a", labels={"best": "yes"})
         return lost
 
-    monkeypatch.setattr(copying, "copy_blobs", collect_and_bring_back)
+    monkeypatch.setattr(backups, "copy_blobs", collect_and_bring_back)
     with Admin() as admin:
         admin.backup(tmp_path / "backup")
     with Publisher(tmp_path / "backup") as restored:

@@ -7,7 +7,7 @@ import sqlite3
 
 import pytest
 
-from epaup.system import disk, mounts
+from epaup.system import disk
 from epaup_tx import Admin
 from tests.synthetic import weights_of
 from tests.transmitter.steps import Trainer
@@ -17,7 +17,7 @@ from tests.transmitter.steps import Trainer
 def mount(tmp_path, monkeypatch):
     table = tmp_path / "mounts"
     table.write_text("/dev/sda1 / ext4 rw 0 0\n")
-    monkeypatch.setattr(mounts, "_MOUNTS", table)
+    monkeypatch.setattr(disk, "_MOUNTS", table)
 
     def add(folder, kind):
         place = str(folder.resolve()).replace(" ", "\\040")
@@ -36,9 +36,9 @@ def test_the_nearest_and_latest_mount_counts(mount, tmp_path):
     mount(tmp_path / "my home", "nfs4")
     mount(tmp_path / "my home/scratch", "xfs")
     (tmp_path / "link").symlink_to("my home")
-    assert mounts.is_networked(tmp_path / "link/epaup")
-    assert not mounts.is_networked(tmp_path / "my home/scratch/epaup")
-    assert not mounts.is_networked(tmp_path / "my home 2")
+    assert disk.is_networked(tmp_path / "link/epaup")
+    assert not disk.is_networked(tmp_path / "my home/scratch/epaup")
+    assert not disk.is_networked(tmp_path / "my home 2")
 
 
 def test_its_catalog_needs_no_shared_memory_even_if_it_once_did(mount, tmp_path):

@@ -2,22 +2,153 @@
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from epaup.errors import InputError
 from epaup.formats.base_model import SavedModel, StoredTensor
 from epaup.formats.dtypes import CODES, DTYPES
+from epaup.formats.model_names import HEADS, is_vocabulary
 from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.lora import CONFIG, PREFIX, WEIGHTS, plain_config
 from epaup.system.progress import Progress
-from epaup_tx.extract.pairing import FACTORED, Parameter, pair_up
-from epaup_tx.linalg.randomised import energy, leading_factors, squared_residual
-from epaup_tx.linalg.svd import Array
+from epaup_tx.linalg.svd import Array, energy, leading_factors, squared_residual
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.files import config_bytes, snapshot
+
+Role = Literal["linear", "transposed", "embedding", "whole", "bias", "none"]
+"""How an adapter can hold a change: as LoRA factors, as a whole layer, as a bias, or not at all."""
+
+FACTORED = ("linear", "transposed", "embedding")
+_BLOCK_VALUES = 1 << 18
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    """One parameter of the loaded model, in the two models' files."""
+
+    layer: str
+    name: str
+    role: Role
+    tuned: StoredTensor
+    base: StoredTensor | None
+    """None for a new head or a grown vocabulary."""
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.layer}.{self.name}"
+
+    @property
+    def keys(self) -> tuple[str, str]:
+        """Those of its A and its B in an adapter."""
+        stem = f"{PREFIX}{self.layer}"
+        if self.role == "embedding":
+            return f"{stem}.lora_embedding_A", f"{stem}.lora_embedding_B"
+        return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it is stored as (inputs, outputs)."""
+        return self.role in ("transposed", "embedding")
+
+    def change(self) -> NDArray[np.float32]:
+        """Tuned minus base."""
+        change = np.empty(self.tuned.shape, np.float32)
+        step = max(1, _BLOCK_VALUES * len(change) // change.size)
+        for row in range(0, len(change), step):
+            before = self.base.rows(row, row + step) if self.base else 0
+            with np.errstate(all="ignore"):
+                np.subtract(self.tuned.rows(row, row + step), before, out=change[row : row + step])
+        return change
+
+
+def pair_up(base: SavedModel, tuned: SavedModel) -> Iterator[_Parameter]:
+    model = _shared_skeleton(base, tuned)
+    aliases = defaultdict(list)  # A tied weight is stored under one of its names.
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases[id(parameter)].append(name)
+    unplaced = dict(tuned.tensors)
+    for layer, module in model.named_modules():
+        pairs = {}
+        for name, parameter in module.named_parameters(recurse=False):
+            names = [f"{layer}.{name}", *aliases[id(parameter)]]
+            new = _first_stored(tuned, names)
+            if new and _has_values(new):
+                unplaced.pop(new.entry.name, None)
+                pairs[name] = new, _counterpart(layer, new, _first_stored(base, names))
+        is_new = any(old is None for _, old in pairs.values())
+        role = "whole" if is_new else _role_of_layer(module, model)
+        for name, (new, old) in pairs.items():
+            yield _Parameter(layer, name, _role_of_parameter(name, role), new, old)
+    # Buffers, and tensors that transformers fuses or renames as it loads them.
+    for stored_name, new in unplaced.items():
+        old = base.tensor(stored_name)
+        if old and _has_values(new) and old.shape == new.shape:
+            layer, _, name = stored_name.rpartition(".")
+            yield _Parameter(layer, name, "none", new, old)
+
+
+def _shared_skeleton(base: SavedModel, tuned: SavedModel) -> Any:
+    if base.is_quantised or tuned.is_quantised:
+        raise InputError("a quantised model cannot be subtracted", "give the unquantised weights")
+    model = tuned.skeleton
+    if model is None or base.config.get("model_type") != model.config.model_type:
+        kinds = f"{base.config.get('model_type')!r} and {tuned.config.get('model_type')!r}"
+        raise InputError(
+            f"the models must be of one architecture that transformers knows, not {kinds}",
+            "check --base and --tuned",
+        )
+    return model
+
+
+def _first_stored(model: SavedModel, names: list[str]) -> StoredTensor | None:
+    return next(filter(None, map(model.tensor, names)), None)
+
+
+def _has_values(tensor: StoredTensor) -> bool:
+    return bool(tensor.shape) and all(tensor.shape)
+
+
+def _counterpart(layer: str, new: StoredTensor, old: StoredTensor | None) -> StoredTensor | None:
+    """The base's tensor, or None for a new head or a grown vocabulary."""
+    if old is None:
+        if not HEADS.isdisjoint(layer.split(".")):
+            return None
+    elif old.shape == new.shape:
+        return old
+    elif is_vocabulary(layer) and old.shape[1:] == new.shape[1:]:
+        return None
+    raise InputError(
+        f"{new.entry.name} is {list(new.shape)} in the tuned model, but "
+        f"{list(old.shape) if old else 'missing'} in the base",
+        "give the model that it was tuned from with --base",
+    )
+
+
+def _role_of_layer(module: Any, model: Any) -> Role:
+    from torch import nn
+    from transformers.pytorch_utils import Conv1D
+
+    if isinstance(module, nn.Linear):
+        return "linear"
+    if isinstance(module, Conv1D):
+        return "transposed"
+    if type(module) is nn.Embedding:
+        return "embedding"
+    if module is model or list(module.children()):
+        return "none"
+    return "whole"
+
+
+def _role_of_parameter(name: str, layer_role: Role) -> Role:
+    if name == "weight" or layer_role == "whole":
+        return layer_role
+    return "bias" if name == "bias" else "none"
 
 
 class Difference:
@@ -32,10 +163,10 @@ class Difference:
         self._parameters = list(pair_up(base, tuned))
         self._tuned = tuned
         self._progress = progress
-        self.factored: list[Parameter] = []
+        self.factored: list[_Parameter] = []
         """Until the first `at_rank`, this also has those that did not change."""
-        self.carried: list[Parameter] = []
-        self.left_out: list[Parameter] = []
+        self.carried: list[_Parameter] = []
+        self.left_out: list[_Parameter] = []
         self._energy_left_out = 0.0
         self._energy = 0.0
         for parameter in self._parameters:
@@ -81,7 +212,7 @@ class Difference:
             residual += squared_residual(parameter.change(), a, b)
         return math.sqrt(residual / self._energy)
 
-    def _sort(self, parameter: Parameter, carry: bool) -> None:
+    def _sort(self, parameter: _Parameter, carry: bool) -> None:
         if parameter.role in FACTORED:
             self.factored.append(parameter)
             return
@@ -100,7 +231,7 @@ class Difference:
             self.left_out.append(parameter)
             self._energy_left_out += moved
 
-    def _each(self, task: str) -> Iterator[Parameter]:
+    def _each(self, task: str) -> Iterator[_Parameter]:
         for done, parameter in enumerate(self.factored):
             self._progress(task, done, len(self.factored))
             yield parameter
@@ -146,7 +277,7 @@ class _Factored(NamedTuple):
     residual: float
 
 
-def _factor(parameter: Parameter, rank: int, dtype: str | None) -> _Factored | None:
+def _factor(parameter: _Parameter, rank: int, dtype: str | None) -> _Factored | None:
     """None if the parameter did not change."""
     change = parameter.change()
     moved = _finite_energy(parameter, change)
@@ -157,12 +288,12 @@ def _factor(parameter: Parameter, rank: int, dtype: str | None) -> _Factored | N
     return _Factored(a, b, moved, squared_residual(change, a, b))
 
 
-def _as_oriented(parameter: Parameter, a: Array, b: Array) -> tuple[Array, Array]:
+def _as_oriented(parameter: _Parameter, a: Array, b: Array) -> tuple[Array, Array]:
     """From the factors of the stored matrix to PEFT's, or back."""
     return (b, a) if parameter.is_transposed else (a, b)
 
 
-def _finite_energy(parameter: Parameter, change: Array) -> float:
+def _finite_energy(parameter: _Parameter, change: Array) -> float:
     moved = energy(change)
     if not math.isfinite(moved):
         raise InputError(

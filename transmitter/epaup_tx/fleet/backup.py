@@ -3,33 +3,47 @@
 import contextlib
 import logging
 import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from epaup.errors import ConflictError, CorruptError, InputError
+import sqlalchemy as sql
+
+from epaup.errors import ConflictError, CorruptError, InputError, NotFoundError
+from epaup.formats.release import blob_id
 from epaup.system import disk
+from epaup.system.parallel import in_order
 from epaup.system.progress import Progress, silent
 from epaup.trust.invite import home_invite
+from epaup_proto.v1.release_pb2 import Record
 from epaup_proto.v1.trust_pb2 import Head
-from epaup_tx.fleet.copying import (
-    PRESENCE_TABLES,
-    TABLES,
-    Blob,
-    all_blobs,
-    copy_blobs,
-    copy_repository,
-    copy_tables,
-)
 from epaup_tx.fleet.home import Home
+from epaup_tx.storage import schema
 from epaup_tx.storage.backends import Backends
 from epaup_tx.storage.blobs import claim
 from epaup_tx.storage.catalog import Catalog, reading, writing
-from epaup_tx.storage.damage import note_damage
+from epaup_tx.storage.damage import missing_or_cut, note_damage
 from epaup_tx.storage.repository import Repository
 from epaup_tx.storage.restores import witnessed_writing
 from epaup_tx.storage.retention import blobs_of
 
 log = logging.getLogger("epaup.admin")
+
+TABLES = [
+    schema.meta,
+    schema.settings,
+    schema.keyrings,
+    schema.tokens,
+    schema.names,
+    schema.heads,
+    schema.records,
+    schema.versions,
+    schema.damaged_blobs,
+]
+PRESENCE_TABLES = [schema.receivers, schema.reports]
+
+Blob = tuple[str, str]
+"""A name, and one of its blobs."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +64,7 @@ def back_up(
     with disk.scratch_folder(disk.make_folder(folder.parent)) as scratch:
         copy = Home(disk.make_folder(scratch / "home", 0o700), Backends())
         with contextlib.closing(copy.open_repository()) as target:
-            lost = copy_repository(source, target, progress)
+            lost = _copy_repository(source, target, progress)
             _report_damage(source, lost, allow_damage)
             with writing(target.database) as catalog:
                 for name, blob in lost:
@@ -87,18 +101,18 @@ def move(home: Home, catalog: str | None, blobs: str | None, progress: Progress 
         with reading(source.database) as ours, reading(target.database) as theirs:
             if moves_catalog:
                 _check_vacant(theirs, ours)
-            copied = all_blobs(ours)
+            copied = _all_blobs(ours)
         claim(target.blobs, fleet)
         missing = copy_blobs(source, target, copied, progress)
         with witnessed_writing(source.database) as ours:
             # A publish needs no server, so there may have been one meanwhile.
-            needed = all_blobs(ours)
+            needed = _all_blobs(ours)
             added = {blob: record for blob, record in needed.items() if blob not in copied}
             missing |= copy_blobs(source, target, added, progress)
             if moves_catalog:
                 with writing(target.database) as theirs:
                     _check_vacant(theirs, ours)
-                    copy_tables(ours.connection, theirs.connection, TABLES + PRESENCE_TABLES)
+                    _copy_tables(ours.connection, theirs.connection, TABLES + PRESENCE_TABLES)
                     theirs.set_witness(target.database.new_witness(theirs.connection, ""))
                 ours.close_for_good()
             home.remember(new.backends)
@@ -154,3 +168,80 @@ def _check_vacant(theirs: Catalog, ours: Catalog) -> None:
     states = [(c.keyrings(), set(c.grants()), c.current(["*"])) for c in (theirs, ours)]
     if theirs.keyrings() and states[0] != states[1]:
         raise InputError("that catalog already holds a fleet", "give an empty database")
+
+
+def _copy_repository(source: Repository, target: Repository, progress: Progress) -> set[Blob]:
+    """Copy the catalog as it stood at one moment, and its blobs. Gives those that are damaged."""
+    copied: set[Blob] = set()
+    while True:
+        with source.database.snapshot() as snapshot, target.database.writing() as connection:
+            _copy_tables(snapshot, connection, TABLES)
+        with reading(target.database) as catalog:
+            needed = _all_blobs(catalog)
+        left = {blob: record for blob, record in needed.items() if blob not in copied}
+        lost = copy_blobs(source, target, left, progress)
+        copied |= left.keys() - lost
+        with reading(source.database) as catalog:
+            still_named = _all_blobs(catalog, {name for name, _ in lost})
+        # A blob that was collected meanwhile is not damage. The next snapshot does not name it.
+        if all(still_named.get(blob) == needed[blob] for blob in lost):
+            return lost
+
+
+def _copy_tables(
+    source: sql.Connection, target: sql.Connection, tables: Sequence[sql.Table]
+) -> None:
+    for table in tables:
+        target.execute(table.delete())
+        stored = source.execute(table.select(), execution_options={"yield_per": 1000})
+        for rows in stored.mappings().partitions():
+            target.execute(table.insert(), [dict(row) for row in rows])
+
+
+def _all_blobs(catalog: Catalog, names: set[str] | None = None) -> dict[Blob, str]:
+    """The blobs of these names or of all, each with the digest of a record that describes it."""
+    if names is None:
+        names = {named.name for named in catalog.current(["*"])}
+    found = {}
+    for name in names:
+        for digest, data in sorted(catalog.records(name).items()):
+            for recipe in Record.FromString(data).recipes:
+                found[name, blob_id(recipe)] = digest
+        for digest, entry in sorted(catalog.entries(name).items()):
+            found[name, entry.blob] = digest
+    return found
+
+
+def copy_blobs(
+    source: Repository, target: Repository, blobs: Mapping[Blob, str], progress: Progress
+) -> set[Blob]:
+    """Gives those that the source lacks, or has with the wrong bytes."""
+    outcomes: list[Blob | None] = []
+
+    def note(lost: Blob | None) -> None:
+        outcomes.append(lost)
+        progress("copying blobs", len(outcomes), len(blobs))
+
+    in_order(lambda blob: _copy(source, target, blob, blobs[blob]), sorted(blobs), note)
+    return set(filter(None, outcomes))
+
+
+def _copy(source: Repository, target: Repository, item: Blob, record: str) -> Blob | None:
+    name, blob = item
+    try:
+        expected = next((e for e in source.expected_blobs(name, record) if e.blob == blob), None)
+        if expected is None:  # It was a whole copy, which is no longer needed.
+            return item
+        if not missing_or_cut(target.blobs.find(name, [blob]), {blob: expected.size}):
+            return None
+        check = expected.new_check()
+        with disk.scratch_folder(target.blobs.uploads()) as scratch:
+            with (scratch / blob).open("wb") as file:
+                for chunk in source.blobs.read(name, blob, 0):
+                    check.feed(chunk)
+                    file.write(chunk)
+            check.finish()
+            target.blobs.put(name, blob, scratch / blob)
+    except (NotFoundError, CorruptError):
+        return item
+    return None

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from epaup.errors import TrustError
-from epaup.formats.messages import parse
+from epaup.formats.release import parse
 from epaup.limits import LIMITS
 from epaup.names import digest_of
 from epaup.store import judge_head

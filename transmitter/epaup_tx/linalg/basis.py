@@ -1,6 +1,9 @@
-"""The leading directions of the input embedding E."""
+"""The leading directions of the input embedding E, and a finished LoRA projected on them."""
 
 import contextlib
+import re
+from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +14,14 @@ from epaup.formats.safetensors import read_tensors, write_tensors
 from epaup.system.disk import write_file
 from epaup.system.home import find_home
 from epaup.system.progress import Progress, silent
-from epaup_tx.linalg.svd import leading_signs
+from epaup_tx.linalg.svd import Array, leading_signs
 
 _GRAM_VALUES = 1 << 25  # Rows come in large blocks, since each one costs a pass over d x d sums.
+
+Sides = Literal["written", "both"]
+Projector = Callable[[str, Array, Array], tuple[Array, Array]]
+
+_FEEDS_ATTENTION = re.compile(r"w?[qkv](_\w+)?|query|key|value")
 
 
 def directions(
@@ -54,3 +62,26 @@ def _eigenvectors(gram: NDArray[np.float64]) -> NDArray[np.float32]:
     """One to a row, the strongest first, so that the top k are the start of the file."""
     vectors = np.linalg.eigh(gram)[1][:, ::-1].astype(np.float32)
     return np.asarray((vectors * leading_signs(vectors)).T)
+
+
+def projected_sides(
+    module: str, outputs: int, inputs: int, width: int, sides: Sides
+) -> tuple[bool, bool]:
+    """Whether a layer's output, and its input, are held to the directions of E."""
+    if sides == "both":
+        return outputs == width, inputs == width
+    return outputs == width and not _FEEDS_ATTENTION.fullmatch(module.rpartition(".")[2]), False
+
+
+def projector(embedding: Embedding, k: int, progress: Progress = silent) -> Projector:
+    """Turns the factors of ΔW = left @ right.T into those of Qₖ Qₖᵀ ΔW Qₖ Qₖᵀ."""
+    basis = directions(embedding, k, progress=progress)
+
+    def onto(factor: Array) -> Array:
+        return np.asarray(basis @ (basis.T @ factor))
+
+    def project(module: str, left: Array, right: Array) -> tuple[Array, Array]:
+        writes, reads = projected_sides(module, len(left), len(right), len(basis), "both")
+        return onto(left) if writes else left, onto(right) if reads else right
+
+    return project

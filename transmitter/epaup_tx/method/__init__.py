@@ -9,12 +9,12 @@ from epaup.errors import require_extra
 from epaup.system.lazy import exports
 
 if TYPE_CHECKING:
+    from epaup_tx.method.losses import RCRA
     from epaup_tx.method.model import EpaupModel, attach, load
-    from epaup_tx.method.rcra import RCRA
     from epaup_tx.method.replay import Replay
 else:
     _model = dict.fromkeys(("EpaupModel", "attach", "load"), "epaup_tx.method.model")
-    _losses = {"RCRA": "epaup_tx.method.rcra", "Replay": "epaup_tx.method.replay"}
+    _losses = {"RCRA": "epaup_tx.method.losses", "Replay": "epaup_tx.method.replay"}
     _export = exports(__name__, {**_model, **_losses})
 
     def __getattr__(name):

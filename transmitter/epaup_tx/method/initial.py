@@ -13,8 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from epaup.errors import InputError
 from epaup.lora.patterns import endings
 from epaup.system.progress import Progress, silent
-from epaup_tx.linalg.basis import directions
-from epaup_tx.linalg.projection import projected_sides
+from epaup_tx.linalg.basis import directions, projected_sides
 from epaup_tx.method.guard import find_guards
 from epaup_tx.read.e_paup.settings import Settings
 from epaup_tx.read.e_paup.state import (

@@ -17,8 +17,7 @@ from epaup.formats.model_names import split_revision
 from epaup.lora import PREFIX
 from epaup.system.progress import Progress, silent
 from epaup_tx.method.initial import base_name, initial_state
-from epaup_tx.read.e_paup.folder import FACTORS, is_epaup
-from epaup_tx.read.e_paup.settings import SCALE, Form, Settings
+from epaup_tx.read.e_paup.settings import FACTORS, SCALE, Form, Settings, is_epaup
 from epaup_tx.read.e_paup.state import (
     EMBEDDING,
     Side,

@@ -9,11 +9,10 @@ from typing import Any
 
 from epaup import lora
 from epaup.errors import InputError
+from epaup.formats.model_names import ANY_INNER
 from epaup.lora import PREFIX, Config
 
-# What torch.compile, FSDP and activation checkpointing add to a name, at any depth.
-_WRAPPER = r"(?:_orig_mod|_(?:fsdp|checkpoint)_wrapped_module)"
-_WRAPPER_IN_NAME = re.compile(rf"(?<!\w){_WRAPPER}\\?\.|\\?\.{_WRAPPER}$")
+_WRAPPER_IN_NAME = re.compile(rf"(?<!\w){ANY_INNER}\\?\.|\\?\.{ANY_INNER}$")
 # Whatever held the PEFT model, then PEFT's prefix for each time that it wrapped, then DDP's.
 _BEFORE_THE_BASE = re.compile(rf"^(?:(?:[^.]+\.)*?(?:{re.escape(PREFIX)})+)?(?:module\.)?")
 _NAMED_FACTOR = re.compile(r"lora_(?:[AB]\.([^.]+)\.weight|embedding_[AB]\.([^.]+))")

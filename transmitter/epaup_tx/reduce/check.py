@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,12 +16,24 @@ from epaup.formats.base_model import download_base
 from epaup.formats.model_names import HEADS, VOCABULARY
 from epaup.formats.pretrained import load_pretrained
 from epaup.formats.safetensors import read_layout
+from epaup.limits import LIMITS
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system.progress import Progress, silent
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.files import write_folder
-from epaup_tx.read.text import reading, template_of
-from epaup_tx.reduce.prompts import Prompt, read_prompts
+from epaup_tx.read.text import (
+    CHAT_FIELDS,
+    SYSTEM_FIELDS,
+    chat_messages,
+    fields_of,
+    join_prompt,
+    json_records,
+    prompt_fields,
+    read_text,
+    reading,
+    template_of,
+    with_system,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,6 +47,8 @@ _MODELS = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "TOKEN_CLS": "AutoModelForTokenClassification",
 }
+
+_EXAMPLE = 'write each line as {"prompt": "..."}, or {"messages": [{"role": ..., "content": ...}]}'
 
 
 @dataclass(frozen=True)
@@ -111,7 +126,7 @@ class _Pair:
         ]
         self._limit = getattr(base.config.get_text_config(), "max_position_embeddings", None)
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: _Prompt) -> list[int]:
         if isinstance(prompt.content, list):
             with reading(prompt.place):
                 text = template_of(self._tokenizer).render(prompt.content, {}, opened=True)
@@ -186,3 +201,54 @@ def _saved_rows(adapter: Adapter) -> dict[str, int]:
             elif parts[-2] in {*HEADS, "out_proj"} - {"pre_classifier"}:
                 rows["head"] = shape[0]
     return rows
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    place: str
+    content: str | list[dict[str, Any]]
+    """Text, or a chat that is waiting for its next reply."""
+
+
+def read_prompts(path: Path) -> list[_Prompt]:
+    suffix = path.suffix.lower()
+    if not path.is_file():
+        raise InputError(f"there is no file {path}", "give --check a file of prompts")
+    if suffix not in (".txt", ".jsonl", ".ndjson"):
+        raise InputError(f"{path} is not a .txt or .jsonl file", "put one prompt on each line")
+    text = read_text(path, LIMITS.config_bytes)
+    if suffix == ".txt":
+        prompts = list(_lines(text, str(path)))
+    else:
+        prompts = []
+        for place, record in json_records(text, str(path)):
+            with reading(place):
+                prompts.append(_Prompt(place, _content(record)))
+    if not prompts:
+        raise InputError(f"{path} holds no prompts", "put one on each line")
+    return prompts
+
+
+def _lines(text: str, label: str) -> Iterator[_Prompt]:
+    for number, line in enumerate(text.split("\n"), 1):
+        content = line.lstrip("\ufeff").strip()
+        if content:
+            yield _Prompt(f"{label}, line {number}", content)
+
+
+def _content(record: Any) -> str | list[dict[str, Any]]:
+    fields = fields_of(record if isinstance(record, dict) else {"prompt": record})
+    filled = {name: value for name, value in fields.items() if value != ""}
+    chat = next((filled[name] for name in CHAT_FIELDS if name in filled), None)
+    if isinstance(filled.get("prompt"), list):
+        chat = chat or filled["prompt"]
+    if chat:
+        messages = with_system(chat_messages(chat), filled)
+        # The last reply, if the file has one, is the adapter's to give.
+        if len(messages) > 1 and messages[-1]["role"] == "assistant":
+            messages.pop()
+        return messages
+    names = prompt_fields(filled)
+    if set(names) <= set(SYSTEM_FIELDS):
+        raise InputError("the record holds no prompt", _EXAMPLE)
+    return join_prompt(names, filled)

@@ -191,7 +191,7 @@ class Original(OpenLora):
     def _projected(self, directions: int) -> list[Update]:
         if not self.adapter.base:
             raise InputError("--project needs the base model's embedding", "give --base")
-        from epaup_tx.linalg.projection import projector
+        from epaup_tx.linalg.basis import projector
         from epaup_tx.read.embedding import stored_embedding
 
         project = projector(stored_embedding(self.adapter.base), directions, self.progress)

@@ -9,18 +9,22 @@ import numpy as np
 from epaup.codec.grid import Grid
 from epaup.errors import InputError
 from epaup.formats.base_model import Matrix, SavedModel
+from epaup.formats.dtypes import first_non_finite
+from epaup.formats.safetensors import read_tensors
 from epaup.lora import PREFIX, Module
+from epaup.system.parallel import map_in_order
 from epaup.system.progress import Progress, format_bytes
 from epaup_tx.linalg.products import mix
+from epaup_tx.linalg.rounding import cast_error, sample_layers
 from epaup_tx.linalg.svd import Array
 from epaup_tx.pack.packer import as_shipped, full_size
 from epaup_tx.read.adapter import Adapter, FileData
 from epaup_tx.reduce.budget import Budget
-from epaup_tx.reduce.cast import cast
 from epaup_tx.reduce.draft import Draft, Factors
 from epaup_tx.reduce.original import OpenLora, Original
 from epaup_tx.reduce.plan import AIM, Plan, Planner
 from epaup_tx.reduce.track import Tracker
+from epaup_tx.reduce.updates import not_finite, updates_of
 
 _NEAR = 0.9  # The share of the room under a bound that is near enough to stop at.
 _COMPARED_ROWS = 4096
@@ -40,7 +44,7 @@ def meet_budget(
     progress: Progress,
 ) -> Adapter:
     if budget == Budget(dtype=budget.dtype):
-        return cast(OpenLora(adapter, budget), measure_all=False)
+        return _cast(OpenLora(adapter, budget), measure_all=False)
     size_alone = budget == Budget(max_size=budget.max_size)
     if size_alone and _fits(adapter, budget):
         return adapter
@@ -58,7 +62,7 @@ def meet_budget(
 def _unquantised(original: Original) -> Adapter:
     """The update projected, cut to its rank and cast, as the budget asks."""
     if original.targets is original.originals and original.max_rank == original.full_rank:
-        return cast(original, measure_all=True)
+        return _cast(original, measure_all=True)
     replace = functools.partial(_truncated, original)
     draft = Draft(original, original.max_rank, replace, "factoring", {})
     return draft.adapter([*_projection(original), f"factored by SVD at rank {draft.rank}"])
@@ -254,3 +258,40 @@ def _is_copy(array: Array, weight: Matrix) -> bool:
         if not np.array_equal(weight.rows(start, end), array[start:end].astype(np.float32)):
             return False
     return True
+
+
+def _cast(opened: OpenLora, *, measure_all: bool) -> Adapter:
+    """The error is that of a sample of the layers, unless a bound depends on it."""
+    keys = [key for module in opened.modules for key in (module.a, module.b)]
+    dtype = opened.dtype(opened.originals[0])
+    if not opened.budget.dtype or all(opened.arrays[key].dtype == dtype for key in keys):
+        return opened.adapter
+
+    weights = opened.blank_weights({key: (dtype, opened.arrays[key].shape) for key in keys}, {})
+    places = read_tensors(weights)
+
+    def round_factor(key: str) -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            places[key][...] = opened.arrays[key]
+        return places[key]
+
+    factors = dict(zip(keys, map_in_order(round_factor, keys, len(opened.weights)), strict=True))
+    if all(first_non_finite(factor) is None for factor in factors.values()):
+        loss = opened.with_earlier_loss(_error(opened, factors, measure_all) ** 2)
+    else:
+        _refuse_non_finite(opened)
+        loss = math.inf
+    return opened.replaced(weights, loss, opened.config_text, [])
+
+
+def _error(opened: OpenLora, factors: dict[str, Array], measure_all: bool) -> float:
+    pairs = list(zip(opened.originals, updates_of(opened.modules, factors), strict=True))
+    if not measure_all:
+        pairs = [pairs[index] for index in sample_layers(len(pairs))]
+    return cast_error((old.a, old.b, new.a, new.b, old.scale) for old, new in pairs)
+
+
+def _refuse_non_finite(opened: OpenLora) -> None:
+    for update in opened.originals:
+        if first_non_finite(update.a) is not None or first_non_finite(update.b) is not None:
+            raise not_finite(update)

@@ -22,8 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from epaup.errors import EpaupError, InputError, NotFoundError, UnavailableError
-from epaup.formats.messages import parse
-from epaup.formats.release import blob_id
+from epaup.formats.release import blob_id, parse
 from epaup.limits import LIMITS, MIB
 from epaup.names import digest_of, is_digest, is_name
 from epaup.system import disk

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from epaup.errors import InputError, require_extra
 from epaup.system import disk
-from epaup.system.mounts import is_networked
+from epaup.system.disk import is_networked
 
 if TYPE_CHECKING:
     from epaup_tx.storage.blobs import Blobs

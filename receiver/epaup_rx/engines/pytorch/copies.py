@@ -19,6 +19,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor, nn
 
 from epaup.errors import InputError
+from epaup.formats.model_names import CHECKPOINTED_INNER, COMPILED_INNER
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -26,8 +27,6 @@ _ATOMS = frozenset({type(None), bool, int, float, str})
 _CONTAINERS = frozenset({dict, OrderedDict, set, list})
 _ONE_IN_A_PROCESS = (type, ModuleType, enum.Enum, logging.Logger)
 _CALLS = (FunctionType, MethodType, functools.partial, weakref.ref)
-# Where the wrappers of torch.compile and of activation checkpointing hold their module.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 # transformers' `generate` keeps these for its next call, and makes new ones if they are absent.
 _KEPT_BY_GENERATE = ("_cache", "_compiled_call")
@@ -105,7 +104,7 @@ def _with_own_storage(module: M, memo: object) -> M:
 
 
 def _unwrapped(module: Any) -> Any:
-    names = ("module",) if isinstance(module, _PARALLEL) else _WRAPPED
+    names = ("module",) if isinstance(module, _PARALLEL) else (COMPILED_INNER, CHECKPOINTED_INNER)
     name = next((name for name in names if name in module._modules), None)
     if name and (module._forward_hooks or module._forward_pre_hooks):
         raise InputError(

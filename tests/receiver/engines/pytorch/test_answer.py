@@ -15,9 +15,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from epaup.errors import RefusedError
 from epaup_rx.engines.pytorch.engine import PyTorchEngine
+from epaup_rx.engines.pytorch.generation.completion import Detokenizer, StopFinder
 from epaup_rx.engines.pytorch.generation.generate import _choose, generate, new_generator
 from epaup_rx.engines.pytorch.generation.request import parse
-from epaup_rx.engines.pytorch.generation.text import Detokenizer, StopFinder
 from tests.forms import lora, save_tokenizer
 from tests.receiver.in_process import go_live, trained
 

@@ -10,7 +10,7 @@ import transformers as tf
 
 from epaup.base.fingerprint import FINGERPRINT_FILE, identify_saved
 from epaup.errors import BaseMismatchError, UnavailableError
-from epaup_rx.engines.pytorch import probe
+from epaup_rx.engines.pytorch import engine as pytorch_engine
 from epaup_rx.engines.pytorch.binding import trees
 from epaup_rx.engines.pytorch.engine import PyTorchEngine
 from tests.receiver.in_process import edited, go_live, next_step
@@ -45,7 +45,7 @@ def counting(monkeypatch, module, name):
 def test_a_step_is_neither_built_nor_run_again_unless_its_values_jump(form, tmp_path, monkeypatch):
     entry = form("lora-fp32")
     builds = counting(monkeypatch, trees, "draw_blueprint")
-    runs = counting(monkeypatch, probe, "_run_two_tokens")
+    runs = counting(monkeypatch, pytorch_engine, "_run_two_tokens")
     engine = PyTorchEngine(entry.load_base())
     go_live(engine, next_step(entry.path, tmp_path / "first"))
 
@@ -61,7 +61,7 @@ def test_a_step_is_neither_built_nor_run_again_unless_its_values_jump(form, tmp_
     [
         "peft.set_peft_model_state_dict",
         "transformers.AutoTokenizer.from_pretrained",
-        "epaup_rx.engines.pytorch.probe._run_two_tokens",
+        "epaup_rx.engines.pytorch.engine._run_two_tokens",
     ],
 )
 @pytest.mark.parametrize(

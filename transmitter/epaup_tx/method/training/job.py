@@ -9,8 +9,7 @@ from typing import Any
 from epaup.errors import InputError
 from epaup.system.disk import listing
 from epaup_tx.defaults import REPLAY_WEIGHT
-from epaup_tx.read.e_paup.folder import is_epaup
-from epaup_tx.read.e_paup.settings import Settings, check_count
+from epaup_tx.read.e_paup.settings import Settings, check_count, is_epaup
 from epaup_tx.read.e_paup.state import BASIS, read_state
 
 _FEWEST_STEPS = 50

@@ -1,16 +1,24 @@
-"""What an E-PAUP adapter is made of."""
+"""What an E-PAUP adapter is made of, and its files, beside the stock LoRA that they amount to."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, get_args
 
+import xxhash
+
 from epaup.errors import InputError
-from epaup_tx.linalg.projection import Sides
+from epaup.formats.safetensors import read_layout
+from epaup.lora import WEIGHTS
+from epaup_tx.linalg.basis import Sides
 
 Form = Literal["attention", "vocab", "both"]
 
 SCALE = 2.0
 """Each update is SCALE · left @ right.T, as in a LoRA whose alpha is twice its rank."""
+
+FACTORS = "epaup.safetensors"
 
 
 @dataclass(frozen=True)
@@ -42,3 +50,17 @@ class Settings:
 def check_count(name: str, value: int, least: int) -> None:
     if type(value) is not int or value < least:
         raise InputError(f"{name} cannot be {value!r}", f"use a whole number from {least} up")
+
+
+def is_epaup(folder: Path) -> bool:
+    """Whether the folder has E-PAUP's factors, and no other tool has since saved a LoRA over them."""
+    if not (folder / FACTORS).is_file():
+        return False
+    if not (folder / WEIGHTS).is_file():
+        return True
+    return read_layout(folder / FACTORS).metadata.get("beside") == checksum(folder / WEIGHTS)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

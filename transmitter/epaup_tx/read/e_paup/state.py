@@ -15,8 +15,7 @@ from epaup.formats.safetensors import read_floats, read_layout
 from epaup.limits import LIMITS, check_limit
 from epaup.lora import WEIGHTS
 from epaup.system.disk import write_file
-from epaup_tx.read.e_paup.folder import FACTORS, checksum
-from epaup_tx.read.e_paup.settings import Settings
+from epaup_tx.read.e_paup.settings import FACTORS, Settings, checksum
 
 if TYPE_CHECKING:
     from torch import Tensor

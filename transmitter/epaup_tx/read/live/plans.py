@@ -27,9 +27,8 @@ from epaup_tx.read.files import config_bytes, snapshot
 from epaup_tx.read.foreign import unsloth
 from epaup_tx.read.from_e_paup import to_lora
 from epaup_tx.read.live.base import LiveBase
-from epaup_tx.read.live.cast import Cast
 from epaup_tx.read.live.constants import Constants
-from epaup_tx.read.live.copier import Copier
+from epaup_tx.read.live.copier import Cast, Copier
 from epaup_tx.read.live.layers import Applied, Layers
 from epaup_tx.read.live.ranks import is_first_rank
 from epaup_tx.read.live.selection import listed, refuse_left_out, saved_by_peft, select

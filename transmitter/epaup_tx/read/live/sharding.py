@@ -15,9 +15,9 @@ from torch.nn import Module
 from epaup.base.loaded import has_plain_values
 from epaup.errors import InputError
 from epaup.formats.base_model import matrix_shape
-from epaup.formats.model_names import plain_name
+from epaup.formats.model_names import FSDP_INNER, plain_name
 from epaup_tx.read.live.ranks import is_first_rank, on_first_rank
-from epaup_tx.read.live.tree import FSDP_INNER, Tree, layers_around
+from epaup_tx.read.live.tree import Tree, layers_around
 from epaup_tx.read.live.windows import Window
 
 T = TypeVar("T")

@@ -8,13 +8,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from epaup.errors import InputError
+from epaup.formats.model_names import CHECKPOINTED_INNER, COMPILED_INNER, FSDP_INNER
 from epaup_tx.read.adapter import not_an_adapter
 
-FSDP_INNER = "_fsdp_wrapped_module"
-
-_COMPILED_INNER = "_orig_mod"
-_HIDDEN_NAMES = (FSDP_INNER, "_checkpoint_wrapped_module")
-_OUTER_NAMES = ("module", FSDP_INNER, _COMPILED_INNER)
+_HIDDEN_NAMES = (FSDP_INNER, CHECKPOINTED_INNER)
+_OUTER_NAMES = ("module", FSDP_INNER, COMPILED_INNER)
 _CRITICS = ("v_head", "value_head", "value_model")
 
 
@@ -55,7 +53,7 @@ def _saved_buffers(prefix: str, module: Module) -> dict[str, Tensor]:
 
 def uncompiled(name: str) -> str:
     """A name without what torch.compile has put in it."""
-    return name.replace(f"{_COMPILED_INNER}.", "")
+    return name.replace(f"{COMPILED_INNER}.", "")
 
 
 def layers_around(source: Any) -> list[Any]:

@@ -19,7 +19,7 @@ from epaup.system.progress import Progress
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.base_model import check_tokenizer
 from epaup_tx.read.checks import note_no_effect
-from epaup_tx.read.e_paup.folder import FACTORS, is_epaup
+from epaup_tx.read.e_paup.settings import FACTORS, is_epaup
 from epaup_tx.read.files import check_one_save, config_bytes, refuse_pointer, snapshot
 from epaup_tx.read.foreign import torchtune
 from epaup_tx.read.foreign.pissa import converted_beside

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from epaup.errors import InputError
 from epaup.lora import CONFIG
-from epaup_tx.read.e_paup.folder import FACTORS
+from epaup_tx.read.e_paup.settings import FACTORS
 from epaup_tx.read.saved.unreadable import refuse_other_folder
 from epaup_tx.read.saved.weights import INDEX, SHARD, WEIGHT_FILES
 

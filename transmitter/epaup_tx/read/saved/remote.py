@@ -11,7 +11,7 @@ from epaup.formats.base_model import download_snapshot
 from epaup.limits import LIMITS, check_limit
 from epaup.lora import CONFIG, WEIGHTS
 from epaup.system.progress import Progress
-from epaup_tx.read.e_paup.folder import FACTORS
+from epaup_tx.read.e_paup.settings import FACTORS
 from epaup_tx.read.foreign.pissa import CONVERTED_FOLDERS, RANDOMISED_MARK
 from epaup_tx.read.foreign.swift import VISION_WEIGHTS
 from epaup_tx.read.foreign.torchtune import OWN_WEIGHTS

@@ -20,7 +20,7 @@ from epaup import lora
 from epaup.errors import InputError, RefusedError
 from epaup.formats.model_names import plain_name
 from epaup_rx.engines.pytorch.base import BaseModel, vocabulary_layers
-from epaup_rx.engines.pytorch.binding.config import peft_config
+from epaup_rx.engines.pytorch.binding.config import peft_config, renamed_key, renamed_layers
 from epaup_rx.engines.pytorch.binding.places import (
     Filler,
     Modules,
@@ -28,13 +28,13 @@ from epaup_rx.engines.pytorch.binding.places import (
     WideningLinear,
     lacking,
 )
-from epaup_rx.engines.pytorch.binding.renaming import renamed_key, renamed_layers
-from epaup_rx.engines.pytorch.binding.resize import check_trainable_tokens, resize_vocabulary
 from epaup_rx.engines.pytorch.copies import Copier, copied_soundly, copy_tree
 
 # These read their first values while they are set up, or derive lasting ones from a seed.
 _NEED_FIRST_VALUES = ("ADALORA", "BOFT", "PVERA", "RANDLORA", "VERA")
 _NEED_PEFT_0_22 = ("PVERA", "TINYLORA", "UNILORA", "VERA")
+
+_SIZE_ATTRIBUTES = ("num_embeddings", "out_features")
 
 
 @dataclass
@@ -70,8 +70,8 @@ def draw_blueprint(base: BaseModel, given: lora.Config, file: Mapping[str, Tenso
     tensors = {renamed_key(key, renamed): tensor for key, tensor in file.items()}
     tree = copy_tree(base.module)
     _detach_attention(tree)
-    unfilled = resize_vocabulary(tree, tensors)
-    check_trainable_tokens(tree, given)
+    unfilled = _resize_vocabulary(tree, tensors)
+    _check_trainable_tokens(tree, given)
     # The tensors are kept as well, so that no new one can take over an id.
     inherited = {id(tensor): tensor for tensor in (*tree.parameters(), *tree.buffers())}
     frozen = inherited.keys() - _replaceable(tree, given)
@@ -270,3 +270,57 @@ class _EmptyParameters(TorchFunctionMode):
         if tensor is not None and tensor.is_meta and function.__module__ == "torch.nn.init":
             return tensor
         return function(*args, **kwargs)
+
+
+def _resize_vocabulary(tree: Any, tensors: Mapping[str, Tensor]) -> dict[int, Tensor]:
+    """Put in blank weights of the file's size, which take no memory and which the file must fill.
+
+    Gives the base's own weights, by the ids of the blank ones.
+    """
+    layers: list[Any] = vocabulary_layers(tree)
+    size = _size_in_file(tree, layers, tensors)
+    if size is None or size == layers[0].weight.shape[0]:
+        return {}
+    originals = {id(weight): weight for layer in layers for weight in layer.parameters()}
+    blanks = {key: _blank(weight, size) for key, weight in originals.items()}
+    for module in tree.modules():
+        for attribute, weight in module._parameters.items():
+            if id(weight) in blanks:
+                module._parameters[attribute] = blanks[id(weight)]
+                for name in vars(module).keys() & _SIZE_ATTRIBUTES:
+                    setattr(module, name, size)
+    if hasattr(tree, "final_logits_bias"):  # BART and its kin keep it in a buffer.
+        bias = tree.final_logits_bias
+        tree.final_logits_bias = nn.functional.pad(bias, (0, size - bias.shape[-1]))
+    tree.config.get_text_config().vocab_size = size
+    vars(tree)["vocab_size"] = size
+    return {id(blanks[key]): weight for key, weight in originals.items()}
+
+
+def _check_trainable_tokens(tree: Any, config: lora.Config) -> None:
+    """PEFT does not notice that a multimodal model's vocabulary has grown, and saves none of it."""
+    listed = config.get("trainable_token_indices") or config.get("token_indices") or []
+    if isinstance(listed, dict):
+        listed = [token for tokens in listed.values() for token in tokens]
+    embeddings = [module for module in tree.modules() if isinstance(module, nn.Embedding)]
+    size = max((embedding.num_embeddings for embedding in embeddings), default=0)
+    if listed and size and max(listed) >= size:
+        raise RefusedError(
+            f"the adapter trains the token {max(listed):,}, but the base has {size:,} tokens and "
+            "the adapter brings no larger embedding",
+            "save it with save_pretrained(..., save_embedding_layers=True)",
+        )
+
+
+def _size_in_file(tree: nn.Module, layers: list[Any], tensors: Mapping[str, Tensor]) -> int | None:
+    names = {f"{name}.weight" for name, module in tree.named_modules() if module in layers}
+    for key, tensor in tensors.items():
+        name = key.removeprefix(lora.PREFIX).removeprefix("base_model.")
+        if tensor.ndim == 2 and plain_name(name).replace(".modules_to_save", "") in names:
+            return tensor.shape[0]
+    return None
+
+
+def _blank(weight: Tensor, rows: int) -> nn.Parameter:
+    zero = torch.zeros((), dtype=weight.dtype, device=weight.device)
+    return nn.Parameter(zero.expand(rows, *weight.shape[1:]), requires_grad=False)

@@ -21,7 +21,7 @@ from epaup.formats.base_model import find_base
 from epaup.formats.pretrained import build_empty
 from epaup.system import disk
 from epaup_rx.engines.pytorch.base import BaseModel, load_base, load_config
-from epaup_rx.engines.pytorch.binding.renaming import layers_of
+from epaup_rx.engines.pytorch.binding.config import layers_of
 
 _MOST_CLASSES = 8
 _CLASSIFIERS = {

@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from peft import PeftConfig
+from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
 from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from torch import nn
 
 from epaup import lora
 from epaup.errors import RefusedError
-from epaup_rx.engines.pytorch.binding.renaming import has_separate_experts, layers_of
+from epaup.formats.saved_names import as_loaded
 
 _PLAIN = re.compile(r"[\w.-]{1,512}")
 _NUMBER = re.compile(r"\.\d+\.")
@@ -22,6 +23,10 @@ _MOST_NAMES = 256
 
 Names = Mapping[str, str]
 """Each name that the config may mean, and what the base calls it."""
+
+_OWN_PARTS = ("base_layer", "token_adapter", *sorted(set(PEFT_TYPE_TO_PREFIX_MAPPING.values())))
+_AFTER_THE_LAYER = re.compile(rf"\.(?:{'|'.join(_OWN_PARTS)}).*|\.\w+$")
+_EXPERTS = re.compile(r"\.experts\.\d|_moe\.")
 
 
 def peft_config(
@@ -115,7 +120,7 @@ def _exclude_unsaved(config: dict[str, Any], base: nn.Module, keys: Iterable[str
     saved = {group(layer) for layer in adapted}
     layers = [name for name, module in base.named_modules() if "weight" in module._parameters]
     unsaved = [name for name in layers if group(name) and group(name) not in saved]
-    if not unsaved or not adapted & set(layers) or has_separate_experts(adapted):
+    if not unsaved or not adapted & set(layers) or _has_separate_experts(adapted):
         return
     excluded = config.get("exclude_modules") or ()
     if isinstance(excluded, str):
@@ -178,3 +183,37 @@ def _check_plain(option: str, names: Collection[str], most: int) -> None:
             f"{option} must hold at most {most} plain names, not {list(names)!r:.100}",
             "name the modules plainly in the config, and publish again",
         )
+
+
+def _layer_of(key: str) -> str:
+    """The base's layer that a tensor of the file belongs to, under any method."""
+    name = key.removeprefix(lora.PREFIX)
+    layer, part = lora.split_key(name)
+    if part:
+        return layer.partition(".base_layer")[0]
+    return _AFTER_THE_LAYER.sub("", name, count=1)
+
+
+def layers_of(keys: Iterable[str]) -> set[str]:
+    return {_layer_of(key) for key in keys if key.startswith(lora.PREFIX)}
+
+
+def _has_separate_experts(layers: Iterable[str]) -> bool:
+    """transformers has fused them since. PEFT converts those tensors, and their config with them."""
+    return any(_EXPERTS.search(layer) for layer in layers)
+
+
+def renamed_layers(base: nn.Module, keys: Iterable[str]) -> dict[str, str]:
+    """The file's layers that the base has under another name, and that name.
+
+    Another version of transformers named them. PEFT renames only some keys, and never the config.
+    """
+    missing = layers_of(keys) - {name for name, _ in base.named_modules(remove_duplicate=False)}
+    return {} if _has_separate_experts(missing) else as_loaded(base, missing)
+
+
+def renamed_key(key: str, renamed: Mapping[str, str]) -> str:
+    layer = _layer_of(key)
+    if layer not in renamed or not key.startswith(lora.PREFIX):
+        return key
+    return lora.PREFIX + renamed[layer] + key.removeprefix(lora.PREFIX + layer)
