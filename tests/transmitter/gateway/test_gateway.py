@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -139,6 +140,12 @@ def test_a_batch_is_shared_out_and_joined_as_one_server_would_answer(run):
     alone = [run.sample("trl-policy-v1", prompt, seed=9).json()["port"] for prompt in PROMPTS]
     assert alone == ports
     assert run.sample("trl-policy-v1", max_tokens=0).status_code == 400
+    run.sample("trl-policy-v1", ["a", 3])
+    assert any(
+        body and body.get("prompt") == ["a", 3]
+        for each in run.samplers
+        for _, body in each.engine.calls
+    )
 
 
 def test_a_conversation_stays_on_one_sampler_and_streams(run):
@@ -323,6 +330,24 @@ def test_what_is_loaded_outlasts_collection_and_every_restart_until_it_is_unload
     assert run.sample("best").status_code == run.sample(f"{run.name}@9").status_code == 404
     run.http.post("/v1/unload_lora_adapter", json={"lora_name": "reference"}).raise_for_status()
     assert [number for number, version in run.kept().items() if version.loaded] == [7]
+
+
+def test_a_request_for_an_old_version_waits_for_a_transmitter_that_is_away(fleet, base, tmp_path):
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as pool:
+        run = Run(fleet, base, tmp_path, stack).start_gateway()
+        for number in (1, 2, 3):
+            run.load(number)
+        first = run.kept()[1].digest
+        eventually(lambda: not any(tmp_path.glob(f"[ab]/adapters/{run.name}/{first}")))
+        fleet.server.stop()
+
+        waiting = pool.submit(run.sample, "trl-policy-v1", "a")
+        eventually(
+            lambda: re.search(rb'"rejected",track="none"} [1-9]', run.samplers[0].front.metrics())
+        )
+        fleet.serve()
+
+        assert waiting.result().json()["adapter"].startswith(f"{run.name}@1-")
 
 
 @pytest.mark.parametrize("its_versions", [1, 4])

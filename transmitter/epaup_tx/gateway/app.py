@@ -111,15 +111,8 @@ class Gateway:
     async def _answering(self, request: web.Request, asked: ModelRequest) -> AsyncIterator[Answer]:
         if asked.model == (await self._facts()).base_name:
             yield await sample(self._pool, Aimed(asked, asked.model, None))
-            return
-        policy = self._policy(request)
-        aimed = await policy.aim(asked)
-        answer = await sample(self._pool, aimed)
-        # While it waited for a sampler, the trainer may have loaded other weights in their place.
-        while answer.status == 410 and (again := await policy.aim(asked)).weights != aimed.weights:
-            aimed = again
-            answer = await sample(self._pool, aimed)
-        yield answer
+        else:
+            yield await self._policy(request).answer(asked)
 
     async def _load(self, request: web.Request, caller: Caller) -> Outcome:
         policy = self._policy(request)

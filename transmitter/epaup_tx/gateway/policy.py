@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import logging
 import re
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path, PurePath
@@ -20,11 +21,12 @@ from typing import TypeVar
 from epaup.errors import EpaupError, InputError, NotFoundError, RefusedError
 from epaup.names import split_version
 from epaup.system.retry import retry
+from epaup.transport.inference.answer import Answer
 from epaup.transport.inference.request import ModelRequest
 from epaup_tx.gateway.facts import ServerFacts
 from epaup_tx.gateway.pool import Pool
 from epaup_tx.gateway.sampler import Weights
-from epaup_tx.gateway.sampling import Aimed
+from epaup_tx.gateway.sampling import Aimed, sample
 from epaup_tx.heads.versions import VersionInfo
 from epaup_tx.publisher import Published, Publisher
 from epaup_tx.reduce.budget import Budget
@@ -33,6 +35,7 @@ log = logging.getLogger("epaup.gateway")
 
 T = TypeVar("T")
 
+_RETRY_SECONDS = 0.5
 _TRAINERS_NAME = "lora_name"
 _STEP_IN_NAME = re.compile(r"(?:trl-policy-v|(?:.*[-_])?step[-_]?)([0-9]{1,12})")
 _STEP_IN_FOLDER = re.compile(r"(?:(?:global_)?step|checkpoint|iter)[-_]([0-9]{1,12})")
@@ -56,15 +59,21 @@ class Policy:
             await asyncio.shield(self._recalling)
         return self._loaded
 
-    async def aim(self, request: ModelRequest) -> Aimed:
-        """Pin a request to the weights that its model means now."""
-        label = request.model
-        weights = await self._weights_of(label)
-        if weights is None:
-            raise NotFoundError(f"no adapter is loaded as {label!r:.80}", "GET /v1/models")
-        # A digest of the client's own is checked by the sampler just the same.
-        request = replace(request, digest=request.digest or weights.digest)
-        return Aimed(request.with_fields(model=weights.label), label, weights)
+    async def answer(self, request: ModelRequest) -> Answer:
+        """A sampler's 410 is not the last word while the trainer's name still means something."""
+        deadline = time.monotonic() + self._pool.timeout
+        aimed = await self._aim(request)
+        while (answer := await sample(self._pool, aimed)).status == 410:
+            refused = aimed.weights
+            aimed = await self._aim(request)  # Others may have been loaded in their place.
+            if aimed.weights != refused:
+                continue
+            # An older version must be fetched again, which waits for a transmitter that is away.
+            is_older = refused != self._pool.newest.get(self.name) and refused in self._marked
+            if not is_older or request.digest or time.monotonic() > deadline:
+                break
+            await asyncio.sleep(_RETRY_SECONDS)
+        return answer
 
     async def load(self, lora_name: str, lora_path: str, facts: ServerFacts) -> Weights:
         if lora_name == facts.base_name:
@@ -102,6 +111,16 @@ class Policy:
                 loaded[version.labels[_TRAINERS_NAME]] = self._pool.newest[self.name] = weights
                 self._marked.add(weights)
         self._loaded = loaded
+
+    async def _aim(self, request: ModelRequest) -> Aimed:
+        """Pin a request to the weights that its model means now."""
+        label = request.model
+        weights = await self._weights_of(label)
+        if weights is None:
+            raise NotFoundError(f"no adapter is loaded as {label!r:.80}", "GET /v1/models")
+        # A digest of the client's own is checked by the sampler just the same.
+        request = replace(request, digest=request.digest or weights.digest)
+        return Aimed(request.with_fields(model=weights.label), label, weights)
 
     async def _weights_of(self, model: str) -> Weights | None:
         loaded = await self.loaded()

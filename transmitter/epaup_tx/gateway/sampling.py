@@ -153,9 +153,11 @@ def _prompts_in(request: ModelRequest) -> list[msgspec.Raw]:
     # Either way the pieces are few enough: lists were counted when the request was read.
     only_lists = _LIST_OF_LISTS.match(prompts) and not _NOT_A_LIST_NEXT.search(prompts)
     few_texts = _LIST_OF_TEXTS.match(prompts) and not has_too_many_items(prompts)
-    if only_lists or few_texts:
-        return msgspec.json.decode(prompts, type=list[msgspec.Raw])
-    return []
+    if not (only_lists or few_texts):
+        return []
+    pieces = msgspec.json.decode(prompts, type=list[msgspec.Raw])
+    # A number among texts is for the engine to refuse. Alone, it would pass for a token.
+    return pieces if len({memoryview(piece)[0] for piece in pieces}) == 1 else []
 
 
 def _join(bodies: Sequence[bytes]) -> bytes:
