@@ -122,7 +122,7 @@ def run(summary: str, jobs: Jobs) -> None:
 
     @atexit.register  # After any handlers that the verb registers, since they run in reverse.
     def leave() -> None:
-        """Exit at once: unloading numpy and gRPC takes longer than the work of most verbs."""
+        """Exit at once: unloading numpy and gRPC adds a third to a short verb's time."""
         with contextlib.suppress(OSError):  # A closed pipe was reported already.
             _flush()
         os._exit(exit_code)

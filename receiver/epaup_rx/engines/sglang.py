@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 from epaup.base.view import BaseView
@@ -31,6 +32,8 @@ class Sglang(RemoteEngine):
     # Its routes for responses, reranking and classifying would answer as the base model.
     routes = (*OPENAI_ROUTES, "/v1/embeddings", "/v1/score", "/tokenize", "/detokenize")
     takes_stop_tokens = True
+    _model_info: Mapping[str, Any] = MappingProxyType({})
+    """As of the last look at the server, with which every load begins."""
 
     def request_name(self, base: str, name: str) -> str:
         """Without the colon, any name is answered by the base model."""
@@ -38,7 +41,8 @@ class Sglang(RemoteEngine):
 
     def base_source(self, card: Mapping[str, Any]) -> str:
         """Its card gives only the served name."""
-        return str(self._read("/model_info").get("model_path") or card["id"])
+        self._model_info = self._read("/model_info")
+        return str(self._model_info.get("model_path") or card["id"])
 
     def base_changes(self) -> tuple[str | None, Mapping[str, Any] | None]:
         flags = self._read("/server_info")
@@ -52,7 +56,7 @@ class Sglang(RemoteEngine):
 
     def lay_out(self, base: BaseView, updates: Updates) -> Updates:
         """It chooses its code by the architecture, which it tells even if the base is not here."""
-        told = self._read("/model_info")
+        told = self._model_info
         if told.get("load_format") in _FORMATS_WITHOUT_LORA:
             raise RefusedError(
                 f"SGLang loads no adapter on a base in the format {told['load_format']!r}",

@@ -3,6 +3,7 @@
 import gc
 import weakref
 import zlib
+from collections import Counter
 from typing import Annotated, Any
 
 import msgspec
@@ -27,6 +28,8 @@ class _Watched(LoRARequest, weakref=True):  # type: ignore[misc, call-arg]
 
 _loaded: dict[str, tuple[int, weakref.ref[_Watched]]] = {}
 """What receivers have loaded and not yet freed: by name, its id and its LoRARequest."""
+_idle_polls: Counter[str] = Counter()
+"""How often each unloaded name was found still held, with no request running."""
 
 
 def add_routes(router: APIRouter) -> None:
@@ -83,6 +86,7 @@ async def load(request: Request, adapter: LoadLoRAAdapterRequest) -> JSONRespons
         if still_used is not None:
             # Before 0.36, vLLM takes two ids with one name for the same adapter.
             models.lora_requests[name] = still_used
+            del _idle_polls[name]
             return JSONResponse({})
         await _remove(models.engine_client, name)
     outcome = await models.load_lora_adapter(adapter)
@@ -100,7 +104,7 @@ async def free(
     """Have the workers drop those of these adapters that nothing can use again, and name them.
 
     Each name comes with whether a request for it has had time to reach the scheduler. That
-    matters only for one that came by vLLM's own route, as from an older receiver.
+    matters only for one that came by vLLM's own route.
     """
     models = request.app.state.openai_serving_models
     running = models.engine_client.output_processor.request_states
@@ -112,8 +116,9 @@ async def free(
             return _loaded[name][1]() is not None
         return not names[name] or any(each.lora_name == name for each in running.values())
 
-    if not running and any(map(is_used, names)):
-        gc.collect()  # A request that failed leaves its frames in a cycle.
+    if not running:
+        dropped = (_loaded.keys() & names) - models.lora_requests.keys()
+        _collect_for([name for name in dropped if is_used(name)])
     freed = []
     for name in names:
         if not is_used(name):
@@ -122,8 +127,19 @@ async def free(
     return JSONResponse({"names": freed})
 
 
+def _collect_for(held: list[str]) -> None:
+    """A request that failed leaves its frames in a cycle, which holds its adapter.
+
+    A collection stops the whole server, so a name that stays held gets one ever more rarely.
+    """
+    _idle_polls.update(held)
+    if any(_idle_polls[name].bit_count() == 1 for name in held):  # The 1st, 2nd, 4th, 8th…
+        gc.collect()
+
+
 async def _remove(engine: Any, name: str) -> None:
     """Left to itself, vLLM keeps an unloaded adapter until it needs the room."""
+    del _idle_polls[name]
     if name in _loaded:
         await engine.remove_lora(_loaded.pop(name)[0])
 

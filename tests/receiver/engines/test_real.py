@@ -1,4 +1,7 @@
-"""Real vLLM and llama.cpp against stock PEFT. `make test-engines` runs these."""
+"""Real vLLM and llama.cpp against stock PEFT, and SGLang where it must do the same.
+
+`make test-engines` runs these.
+"""
 
 import contextlib
 import dataclasses
@@ -30,6 +33,7 @@ from tests.receiver.engines.calls import (
 )
 from tests.receiver.engines.models import adapter
 from tests.receiver.engines.real import KEY, RealVllm, llama_environment, needs_engines
+from tests.receiver.engines.real_sglang import RealSglang
 
 pytestmark = [needs_engines, pytest.mark.timeout(1800)]
 
@@ -48,9 +52,10 @@ NARROWED = (
 )
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
 CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 8, "temperature": 0}
-both = pytest.mark.parametrize("engine", ["vllm", "llama.cpp"], indirect=True)
-only_vllm = pytest.mark.parametrize("engine", ["vllm"], indirect=True)
-only_llama = pytest.mark.parametrize("engine", ["llama.cpp"], indirect=True)
+every = pytest.mark.parametrize("kind", ["vllm", "sglang", "llama.cpp"])
+both = pytest.mark.parametrize("kind", ["vllm", "llama.cpp"])
+servers = pytest.mark.parametrize("kind", ["vllm", "sglang"])
+only_llama = pytest.mark.parametrize("kind", ["llama.cpp"])
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +64,7 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(base, tmp_path_factory):
+def vllm(base, tmp_path_factory):
     with RealVllm(base, tmp_path_factory.mktemp("vllm") / "log") as server:
         yield server
 
@@ -70,15 +75,32 @@ def _llama(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
+@pytest.fixture(scope="module")
+def sglang(base, tmp_path_factory):
+    with RealSglang(base, tmp_path_factory.mktemp("sglang") / "log") as server:
+        yield server
+
+
 @pytest.fixture
-def engine(request, base, tmp_path):
-    if request.param == "vllm":
+def kind():
+    """Unless a test is marked for others."""
+    return "vllm"
+
+
+@pytest.fixture
+def server(request, kind):
+    return request.getfixturevalue(kind)
+
+
+@pytest.fixture
+def engine(request, kind, base, tmp_path):
+    if kind == "llama.cpp":
+        where = models.save_gguf(base, tmp_path / "tiny.gguf")
+    else:
         server = request.getfixturevalue("server")
         server.run_with()
         where = server.url
-    else:
-        where = models.save_gguf(base, tmp_path / "tiny.gguf")
-    with opened(f"{request.param}={where}", tmp_path) as engine:
+    with opened(f"{kind}={where}", tmp_path) as engine:
         yield engine
 
 
@@ -105,7 +127,7 @@ def test_versions_side_by_side_share_no_cache(engine, base, tmp_path):
         assert distance(engine, loaded, model) < TOLERANCE
 
 
-@both
+@every
 def test_chat_and_streams_name_the_release(engine, base, tmp_path):
     loaded = live(engine, adapter(base, tmp_path)[1])
     chat = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 8, "temperature": 0}
@@ -116,14 +138,14 @@ def test_chat_and_streams_name_the_release(engine, base, tmp_path):
     assert streamed == whole["choices"][0]["message"]["content"] != ""
 
 
-@both
+@every
 @pytest.mark.parametrize("size", [0, 1e-5])
 def test_a_first_step_too_small_to_see_passes_the_probe(engine, base, tmp_path, size):
     model, release = adapter(base, tmp_path, size=size)
     assert distance(engine, live(engine, release), model) < TOLERANCE
 
 
-@both
+@every
 def test_an_adapter_that_overflows_is_refused_and_harms_no_other(engine, base, tmp_path):
     model, release = adapter(base, tmp_path)
     good = live(engine, release)
@@ -134,14 +156,13 @@ def test_an_adapter_that_overflows_is_refused_and_harms_no_other(engine, base, t
     assert distance(engine, good, model) < TOLERANCE
 
 
-@both
+@every
 def test_another_base_of_the_same_shape_is_refused(engine, tmp_path):
     other = models.save_model(tmp_path / "other" / "tiny", seed=1)
     with pytest.raises(RefusedError, match="differs"):
         engine.load(adapter(other, tmp_path)[1])
 
 
-@only_vllm
 def test_the_probe_catches_names_that_vllm_ignores(engine, base, tmp_path, monkeypatch):
     monkeypatch.setattr(remote, "describe_base", lambda *names: BaseView(names[:2]))
     release = adapter(base, tmp_path)[1]
@@ -150,24 +171,24 @@ def test_the_probe_catches_names_that_vllm_ignores(engine, base, tmp_path, monke
         live(engine, release)
 
 
-@only_vllm
 def test_too_high_a_rank_is_a_refusal(engine, base, tmp_path):
     with pytest.raises(RefusedError, match="max_lora_rank"):
         engine.load(adapter(base, tmp_path, r=32)[1])
 
 
-def test_a_wrong_key_or_path_is_a_passing_failure(server, base, tmp_path):
+@servers
+def test_a_wrong_key_or_path_is_a_passing_failure(kind, server, base, tmp_path):
+    server.run_with()
     release = adapter(base, tmp_path)[1]
     for options, hint in [
         ({"api_key": "wrong"}, "EPAUP_ENGINE_API_KEY"),
         ({"api_key": KEY, "path_map": f"{tmp_path}={tmp_path}/absent"}, "--engine-path-map"),
     ]:
-        engine = open_engine(f"vllm={server.url}", store=tmp_path, **options)
+        engine = open_engine(f"{kind}={server.url}", store=tmp_path, **options)
         with contextlib.closing(engine), pytest.raises(UnavailableError, match=hint):
             engine.load(release)
 
 
-@only_vllm
 def test_a_direct_stream_outlives_unloading_and_eviction(
     engine, server, base, tmp_path, monkeypatch
 ):
@@ -187,18 +208,19 @@ def test_a_direct_stream_outlives_unloading_and_eviction(
     assert server.client.get("/health").is_success
 
 
-@only_vllm
-def test_a_new_receiver_adopts_what_is_live_and_unloads_the_rest(engine, server, base, tmp_path):
+@servers
+def test_a_new_receiver_adopts_what_is_live_and_unloads_the_rest(
+    kind, engine, server, base, tmp_path
+):
     releases = [adapter(base, tmp_path, seed)[1] for seed in (1, 2)]
     old, current = (live(engine, release) for release in releases)
-    with opened(f"vllm={server.url}", tmp_path) as restarted:
+    with opened(f"{kind}={server.url}", tmp_path) as restarted:
         adopted = live(restarted, releases[1])
         assert not restarted.lost([adopted])
-    assert adopted.engine_name == current.engine_name in server.adapters()
-    assert old.engine_name not in server.adapters()
+    assert adopted.name == current.name in server.adapters()
+    assert old.name not in server.adapters()
 
 
-@only_vllm
 def test_counting_requests_does_not_read_the_metric_that_grows(engine, server, base, tmp_path):
     live(engine, adapter(base, tmp_path)[1])
     counts = server.client.get(vllm_traffic._COUNTS).text
@@ -206,7 +228,7 @@ def test_counting_requests_does_not_read_the_metric_that_grows(engine, server, b
     assert "vllm:lora_requests_info{" in server.client.get(vllm_traffic._ADAPTERS).text
 
 
-@both
+@every
 def test_the_base_answers_by_its_own_name(engine, base, tmp_path):
     model, release = adapter(base, tmp_path)
     live(engine, release)
@@ -224,7 +246,7 @@ def test_the_bases_own_tokenizer_in_an_adapter_changes_no_chat(engine, base, tmp
     assert (status, body["usage"]["prompt_tokens"]) == (200, len("hello"))
 
 
-@both
+@every
 def test_a_template_that_the_engine_does_not_take_stops_only_chats(engine, base, tmp_path):
     model, release = adapter(base, tmp_path)
     (release.path / "chat_template.jinja").write_text(TEMPLATE)
@@ -251,23 +273,27 @@ def test_a_chat_never_runs_past_the_adapters_end_token(engine, base, tmp_path):
             ask(engine, loaded, "chat/completions", **CHAT)
 
 
-@only_vllm
+@servers
 def test_after_a_restart_adapters_come_back_and_nothing_stays_proven(
-    engine, server, base, tmp_path
+    kind, engine, server, base, tmp_path
 ):
-    model, release = adapter(base, tmp_path)
+    flags, complaint = {
+        "vllm": (NARROWED, "lm_head"),
+        "sglang": (("--lora-target-modules", "qkv_proj", "o_proj"), "--lora-target-modules"),
+    }[kind]
+    model, release = adapter(base, tmp_path, target_modules=["q_proj", "o_proj"])
     with_head = adapter(base, tmp_path, 2, target_modules=["lm_head", "q_proj"])[1]
     loaded = live(engine, release)
     engine.unload(live(engine, with_head))
     server.stop()
     with pytest.raises(UnavailableError):
         engine.lost([loaded])
-    server.run_with(*NARROWED)
+    server.run_with(*flags)
     with pytest.raises(UnavailableError, match="has lost"):
         ask(engine, loaded, prompt=PROMPT)
     assert engine.lost([loaded]) == [loaded]
     assert distance(engine, live(engine, release), model) < TOLERANCE
-    with pytest.raises(RefusedError, match="lm_head"):
+    with pytest.raises(RefusedError, match=complaint):
         live(engine, with_head)
 
 

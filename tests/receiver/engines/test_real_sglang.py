@@ -1,6 +1,5 @@
-"""Real SGLang against stock PEFT. `make test-engines` runs these."""
+"""Real SGLang against stock PEFT, beyond test_real.py. `make test-engines` runs these."""
 
-import contextlib
 import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +8,12 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from epaup.errors import InputError, RefusedError, UnavailableError
-from epaup_rx.engines.registry import open_engine
+from epaup.errors import RefusedError
 from tests.fleet import eventually
 from tests.receiver.engines import models
 from tests.receiver.engines.calls import ask, live, relay
 from tests.receiver.engines.models import adapter
-from tests.receiver.engines.real import KEY, needs_engines
+from tests.receiver.engines.real import needs_engines
 from tests.receiver.engines.real_sglang import RealSglang
 from tests.receiver.engines.test_real import (
     CASES,
@@ -33,7 +31,7 @@ pytestmark = [needs_engines, pytest.mark.timeout(1800)]
 # SGLang stacks these, and finds some of them only through the others.
 FORMS = CASES | {name: {"target_modules": [name]} for name in models.SEVEN}
 OTHER_ROPE = ("--json-model-override-args", '{"rope_parameters": {"rope_theta": 123.0}}')
-NARROWED = ("--lora-target-modules", "qkv_proj", "o_proj", "--trust-request-chat-template")
+TRUSTING = ("--trust-request-chat-template",)
 
 
 @pytest.fixture(scope="module")
@@ -68,41 +66,12 @@ def test_versions_of_several_ranks_share_batches_and_slots_but_no_cache(engine, 
     assert max(gaps) < TOLERANCE
 
 
-def test_the_base_answers_by_its_own_name(engine, base, tmp_path):
-    model, release = adapter(base, tmp_path)
-    live(engine, release)
-    with model.disable_adapter():
-        assert distance(engine, None, model) < TOLERANCE
-
-
 def test_scores_are_the_adapters(engine, base, tmp_path):
     model, release = adapter(base, tmp_path)
     request = {"query": PROMPT[:-1], "items": [PROMPT[-1:]], "label_token_ids": [3, 4, 5]}
     (scores,) = relay(engine, live(engine, release), "/v1/score", **request)["scores"]
     expected = models.logprobs(model, PROMPT)[-1, 3:6].exp().tolist()
     assert scores == pytest.approx(expected, rel=TOLERANCE)
-
-
-@pytest.mark.parametrize("size", [0, 1e-5])
-def test_a_first_step_too_small_to_see_passes_the_probe(engine, base, tmp_path, size):
-    model, release = adapter(base, tmp_path, size=size)
-    assert distance(engine, live(engine, release), model) < TOLERANCE
-
-
-def test_an_adapter_that_overflows_is_refused_and_harms_no_other(engine, base, tmp_path):
-    model, release = adapter(base, tmp_path)
-    good = live(engine, release)
-    bad = engine.load(adapter(base, tmp_path, seed=2, size=1e25)[1])
-    with pytest.raises(RefusedError, match="NaN"):
-        engine.probe(bad)
-    engine.unload(bad)
-    assert distance(engine, good, model) < TOLERANCE
-
-
-def test_another_base_of_the_same_shape_is_refused(engine, tmp_path):
-    other = models.save_model(tmp_path / "other" / "tiny", seed=1)
-    with pytest.raises(RefusedError, match="differs"):
-        engine.load(adapter(other, tmp_path)[1])
 
 
 @pytest.mark.parametrize("engine", [OTHER_ROPE], indirect=True, ids=["overridden"])
@@ -114,18 +83,6 @@ def test_a_base_whose_config_was_overridden_is_refused(engine, base, tmp_path):
 def test_too_high_a_rank_is_a_refusal(engine, base, tmp_path):
     with pytest.raises(RefusedError, match="--max-lora-rank"):
         engine.load(adapter(base, tmp_path, r=32)[1])
-
-
-def test_a_wrong_key_or_path_is_a_passing_failure(server, base, tmp_path):
-    server.run_with()
-    release = adapter(base, tmp_path)[1]
-    for options, hint in [
-        ({"api_key": "wrong"}, "EPAUP_ENGINE_API_KEY"),
-        ({"api_key": KEY, "path_map": f"{tmp_path}={tmp_path}/absent"}, "--engine-path-map"),
-    ]:
-        engine = open_engine(f"sglang={server.url}", store=tmp_path, **options)
-        with contextlib.closing(engine), pytest.raises(UnavailableError, match=hint):
-            engine.load(release)
 
 
 def test_a_direct_stream_outlives_unloading_and_eviction(engine, server, base, tmp_path):
@@ -147,25 +104,6 @@ def test_a_direct_stream_outlives_unloading_and_eviction(engine, server, base, t
     assert loaded.name not in server.adapters()
 
 
-def test_a_new_receiver_adopts_what_is_live_and_unloads_the_rest(engine, server, base, tmp_path):
-    releases = [adapter(base, tmp_path, seed)[1] for seed in (1, 2)]
-    old, current = (live(engine, release) for release in releases)
-    with opened(f"sglang={server.url}", tmp_path) as restarted:
-        adopted = live(restarted, releases[1])
-        assert not restarted.lost([adopted])
-    assert adopted.name == current.name in server.adapters()
-    assert old.name not in server.adapters()
-
-
-def test_chat_and_streams_name_the_release(engine, base, tmp_path):
-    loaded = live(engine, adapter(base, tmp_path)[1])
-    _, whole = ask(engine, loaded, "chat/completions", **CHAT)
-    _, events = ask(engine, loaded, "chat/completions", stream=True, **CHAT)
-    assert {body["model"] for body in (whole, *events)} == {"support@1"}
-    streamed = "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
-    assert streamed == whole["choices"][0]["message"]["content"] != ""
-
-
 def test_a_client_cannot_pick_another_adapter(engine, base, tmp_path):
     first, second = (live(engine, adapter(base, tmp_path, seed)[1]) for seed in (1, 2))
     request = {"prompt": PROMPT, "max_tokens": 16, "temperature": 0}
@@ -174,15 +112,6 @@ def test_a_client_cannot_pick_another_adapter(engine, base, tmp_path):
         return ask(engine, loaded, **request, **more)[1]["choices"][0]["text"]
 
     assert text(second, lora_path=first.name) == text(second) != text(first)
-
-
-def test_a_template_that_the_engine_does_not_take_stops_only_chats(engine, base, tmp_path):
-    model, release = adapter(base, tmp_path)
-    (release.path / "chat_template.jinja").write_text(TEMPLATE)
-    loaded = live(engine, release)
-    with pytest.raises(InputError, match="--trust-request-chat-template"):
-        ask(engine, loaded, "chat/completions", **CHAT)
-    assert distance(engine, loaded, model) < TOLERANCE
 
 
 def test_a_chat_never_runs_past_the_adapters_end_token(engine, base, tmp_path):
@@ -198,26 +127,7 @@ def test_a_chat_never_runs_past_the_adapters_end_token(engine, base, tmp_path):
     assert choice["message"]["content"] == text[: text.index(text[-1])]
 
 
-def test_after_a_restart_adapters_come_back_as_far_as_its_flags_allow(
-    engine, server, base, tmp_path
-):
-    model, release = adapter(base, tmp_path, target_modules=["q_proj", "o_proj"])
-    with_head = adapter(base, tmp_path, 2, target_modules=["lm_head", "q_proj"])[1]
-    loaded = live(engine, release)
-    engine.unload(live(engine, with_head))
-    server.stop()
-    with pytest.raises(UnavailableError):
-        engine.lost([loaded])
-    server.run_with(*NARROWED)
-    with pytest.raises(UnavailableError, match="has lost"):
-        ask(engine, loaded, prompt=PROMPT)
-    assert engine.lost([loaded]) == [loaded]
-    assert distance(engine, live(engine, release), model) < TOLERANCE
-    with pytest.raises(RefusedError, match="--lora-target-modules"):
-        live(engine, with_head)
-
-
-@pytest.mark.parametrize("engine", [NARROWED], indirect=True, ids=["trusting"])
+@pytest.mark.parametrize("engine", [TRUSTING], indirect=True, ids=["trusting"])
 def test_chats_and_their_tokens_use_the_adapters_template(engine, base, tmp_path):
     release = adapter(base, tmp_path, target_modules=["o_proj"])[1]
     (release.path / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))

@@ -4,6 +4,7 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -12,7 +13,10 @@ from epaup.base.fingerprint import FINGERPRINT_FILE, identify_saved
 from epaup.errors import BaseMismatchError, UnavailableError
 from epaup_rx.engines.pytorch import engine as pytorch_engine
 from epaup_rx.engines.pytorch.binding import trees
+from epaup_rx.engines.pytorch.binding.places import WideningLinear
 from epaup_rx.engines.pytorch.engine import PyTorchEngine
+from epaup_rx.engines.pytorch.generation.generate import generate, new_generator
+from epaup_rx.engines.pytorch.generation.request import parse
 from tests.receiver.in_process import edited, go_live, next_step
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -110,3 +114,27 @@ def test_the_process_keeps_its_hooks_and_progress_bars(form, monkeypatch):
 
     tables = vars(torch.nn.modules.module)
     assert not [name for name, hooks in tables.items() if name.startswith("_global_") and hooks]
+
+
+def test_half_precision_is_widened_for_a_sequence_and_never_for_the_next_version(form, tmp_path):
+    entry = form("lora-bf16")
+    engine = PyTorchEngine(entry.load_base())
+    loaded = go_live(engine, entry.path)
+    factor = next(each for each in loaded.model.modules() if type(each) is WideningLinear)
+    prompt, seen = torch.tensor([[5, 7, 9]]), []
+    with factor.register_forward_pre_hook(lambda *_: seen.append(id(factor.wide()))):
+        loaded.model.generate(input_ids=prompt, min_new_tokens=3, max_new_tokens=3)
+    assert seen == [seen[0]] * 3 and seen[0] != id(None)
+    assert factor.wide() is None
+
+    sampling = parse("completions", {"prompt": [5]}).sampling
+    left_open = generate(loaded.model, [5, 7, 9], sampling, new_generator(0))
+    next(left_open)
+    assert factor.wide().dtype == torch.float32
+    engine.unload(loaded)
+    step = next_step(entry.path, tmp_path / "next")
+    later = go_live(engine, step)
+    assert later.tree is loaded.tree
+    stock = peft.PeftModel.from_pretrained(entry.load_base(), str(step))
+    with later.model.generating():
+        assert torch.equal(later.model(prompt).logits, stock(prompt).logits)

@@ -1,5 +1,6 @@
 """Where in a PEFT model each tensor of an adapter's file goes."""
 
+import weakref
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,9 +29,25 @@ class TensorPlace:
 class WideningLinear(nn.Linear):
     """A half-precision LoRA factor that computes in float32, as PEFT's own copy of it would."""
 
+    wide: weakref.ref[Tensor] | None = None
+    """The weight in float32, for as long as some sequence that is being generated holds it."""
+
+    def widened(self) -> Tensor:
+        """A copy that `forward` uses until the last caller lets go of it."""
+        wide = self._held()
+        if wide is None:
+            wide = self.weight.detach().float()
+            self.wide = weakref.ref(wide)
+        return wide
+
     def forward(self, input: Tensor) -> Tensor:
+        wide = None if torch.compiler.is_compiling() else self._held()
+        weight = self.weight.float() if wide is None else wide
         bias = None if self.bias is None else self.bias.float()
-        return nn.functional.linear(input.float(), self.weight.float(), bias)
+        return nn.functional.linear(input.float(), weight, bias)
+
+    def _held(self) -> Tensor | None:
+        return None if self.wide is None else self.wide()
 
 
 class Filler:

@@ -18,6 +18,7 @@ from epaup import lora
 from epaup.errors import InputError
 from epaup_rx.engines.pytorch.binding.blueprint import Blueprint, draw_blueprint, refuse_change
 from epaup_rx.engines.pytorch.binding.classes import ModelClasses
+from epaup_rx.engines.pytorch.binding.places import WideningLinear
 
 _MOST_STRUCTURES = 8
 _MOST_SPARES = 8
@@ -40,9 +41,11 @@ class Tree:
         ]
         self._shared = [twins[id(weight)] for weight in blueprint.shared]
         self._layers = [twins[id(layer)] for layer in blueprint.lora_layers]
+        modules = list(self._model.modules())
+        self._narrow = [module for module in modules if type(module) is WideningLinear]
         self._hook_tables = [
             table
-            for module in self._model.modules()
+            for module in modules
             for table in (module._forward_pre_hooks, module._forward_hooks)
         ]
         self._as_made = self._settings()
@@ -74,6 +77,7 @@ class Tree:
                 vars(handle)[name] = self._guarded(handle, name)
         vars(handle).update({name: functools.partial(refuse_change, name) for name in _REWIRING})
         vars(handle)["disable_adapter"] = self._disabled
+        vars(handle)["generating"] = functools.partial(self._generating, handle)
         self._handle = handle
         return handle
 
@@ -83,6 +87,8 @@ class Tree:
         self._streams = set()
         for _, holder, empty in self._places:
             holder.data = empty
+        for factor in self._narrow:
+            vars(factor)["wide"] = None
 
     @property
     def is_reusable(self) -> bool:
@@ -100,6 +106,17 @@ class Tree:
             [weight.data_ptr() for weight in self._shared],
             [(m.disable_adapters, m.merged, *m.scaling.values()) for m in self._layers],
         )
+
+    @contextmanager
+    def _generating(self, handle: nn.Module) -> Iterator[None]:
+        """Widen half-precision factors once for a sequence. An idle version holds only its file."""
+        factors = self._narrow if self._handle is handle else []
+        with torch.inference_mode(False):  # Another thread may use them for gradients.
+            held = [factor.widened() for factor in factors]
+        try:
+            yield
+        finally:
+            held.clear()
 
     @contextmanager
     def _disabled(self) -> Iterator[None]:
@@ -155,6 +172,9 @@ class Tree:
                 self._note_streams()
             if self._disablers and self in _disabled_trees.get():
                 return self._run_base(name, arguments, options)
+            if name == "generate" and self._narrow:
+                with _turns(self.blueprint.stateful), self._generating(handle):
+                    return method(*arguments, **options)
             with _turns(self.blueprint.stateful):
                 return method(*arguments, **options)
 

@@ -1,6 +1,7 @@
 """One sequence, a token at a time. Nothing here is shared with another request."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,14 +46,15 @@ def generate(
     """Goes on for as long as it is asked. `model.generate` cannot be paused between tokens."""
     decoder = _Decoder(model, prompt)
     chosen: list[int] = []
-    while True:
-        with torch.inference_mode():
-            logits = decoder.logits_after(chosen)
-            if not logits.max().isfinite():
-                raise RefusedError("the model's logits are NaN or infinite for this prompt")
-            chosen.append(_choose(logits, chosen, sampling, generator))
-            step = _report(logits, chosen[-1], sampling.logprobs)
-        yield step
+    with vars(model).get("generating", nullcontext)():  # A plain base has nothing to prepare.
+        while True:
+            with torch.inference_mode():
+                logits = decoder.logits_after(chosen)
+                if not logits.max().isfinite():
+                    raise RefusedError("the model's logits are NaN or infinite for this prompt")
+                chosen.append(_choose(logits, chosen, sampling, generator))
+                step = _report(logits, chosen[-1], sampling.logprobs)
+            yield step
 
 
 class _Decoder:
