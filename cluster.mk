@@ -1,5 +1,5 @@
 # `make test-cluster` runs the tests that need real servers, and the TypeScript client.
-# It needs PostgreSQL, nginx with its stream module, SeaweedFS, grpcurl and Node: see docs/scaling.md.
+# It needs PostgreSQL, nginx with its stream module, SeaweedFS, grpcurl and Node: see docs/contributing.md.
 TYPESCRIPT := examples/typescript
 
 .PHONY: test-cluster vectors

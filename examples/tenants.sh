@@ -9,7 +9,7 @@
 #
 # TENANTS is a folder with an adapter's folder for each of two or more tenants. Each is published as
 # tenant-NAME. NEW_VERSION is a new adapter for the first of them by name, and the last is deleted.
-# Start `epaup-tx serve` and vLLM as the README shows. Stop any `epaup-rx serve`, since this script
+# Start `epaup-tx serve` and vLLM as docs/tenants.md shows. Stop any `epaup-rx serve`, since this script
 # runs its own. It needs curl.
 # FRONT (127.0.0.1:8080) and METRICS (127.0.0.1:9090) set the addresses for requests and for metrics.
 # MAX_SLOWDOWN (2) sets how many times slower than the current version the canary may be.

@@ -35,7 +35,7 @@ def program(name):
     debian = [*map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"))), "/usr/sbin"]
     found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *debian]))
     if not found:
-        raise SystemExit(f"{name} is not on PATH; docs/scaling.md says how to install it")
+        raise SystemExit(f"{name} is not on PATH; see docs/contributing.md")
     return found
 
 
