@@ -98,8 +98,14 @@ class Drafts:
 
     def size_besides(self, name: str) -> int:
         """Of the files that other names' drafts are building."""
-        with self._lock:
-            return sum(a.draft.size for a in self._arriving.values() if a.draft.name != name)
+        return sum(arriving.draft.size for arriving in self._besides(name))
+
+    def make_way_for(self, name: str) -> bool:
+        """Drop other names' drafts, whose room a download needs. False if there were none."""
+        others = self._besides(name)
+        for arriving in others:
+            arriving.drop()
+        return bool(others)
 
     def expect_step(self, release: Release) -> None:
         """Prepare for a delta from a release that has gone live, if it came as one itself."""
@@ -120,6 +126,10 @@ class Drafts:
             arriving.drop()
         for arriving in all_arriving:
             arriving.is_gone.wait()
+
+    def _besides(self, name: str) -> list[_Arriving]:
+        with self._lock:
+            return [a for a in self._arriving.values() if a.draft.name != name and not a.is_dropped]
 
     def _of(self, name: str) -> list[_Arriving]:
         own = [each for each in self._arriving.values() if each.draft.name == name]

@@ -49,10 +49,13 @@ class Steps:
 
 
 @contextlib.contextmanager
-def stepping(folder, role="publish"):
+def stepping(folder, role="publish", **options):
     with Admin() as admin:
         invite = role and admin.invite(role).invite
-    with Receiver(store=folder / "store") as receiver, Publisher(invite=invite) as publisher:
+    with (
+        Receiver(store=folder / "store", **options) as receiver,
+        Publisher(invite=invite) as publisher,
+    ):
         yield Steps(publisher, receiver, folder)
 
 
@@ -119,6 +122,18 @@ def test_drafts_with_no_head_never_go_live_and_leave_little(fleet, steps, monkey
     with steps.receiver.use("a") as lease:
         assert lease.version == 1
     assert steps.publish().version == 2
+
+
+def test_a_draft_with_no_head_gives_its_room_to_a_download(apart, fleet, tmp_path):
+    def fail():
+        steps.wait_until_decoded()
+        raise InputError("the trainer has failed")
+
+    with stepping(tmp_path, disk="8MB") as steps:  # Room to fetch one, but not two.
+        with pytest.raises(InputError, match="has failed"):
+            steps.publish(before_head=fail)
+        assert steps.publisher.publish(tmp_path / "adapter", "b", wait=True, timeout=10).receivers
+        eventually(lambda: not steps.drafts(), 10)
 
 
 def test_a_download_carries_on_from_a_draft_that_was_cut(steps, blob_reads, monkeypatch):
