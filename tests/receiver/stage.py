@@ -5,6 +5,7 @@ import threading
 
 from epaup.formats.release import blob_id
 from epaup.status import phase_name
+from epaup.store import Store
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.release_pb2 import Record
 from epaup_rx import Receiver
@@ -75,4 +76,4 @@ def versions(receiver):
 
 
 def on_disk(receiver, name=NAME):
-    return {folder.name for folder in receiver.store.glob(f"adapters/{name}/{'?' * 64}")}
+    return Store(receiver.store).held(name)

@@ -10,6 +10,7 @@ from epaup_tx.reduce.budget import Budget
 from epaup_tx.reduce.reducer import reduce_adapter
 from tests.forms import form
 from tests.loras import dense, key, lora_of, random_factors
+from tests.synthetic import SharedFactor
 
 
 def test_spectra_and_sizes_are_the_real_ones():
@@ -84,6 +85,13 @@ def test_a_large_adapter_is_estimated_from_a_sample_of_each_kind(dtype, monkeypa
         assert (ours.name, ours.count, ours.ranks) == (true.name, true.count, true.ranks)
         assert ours.energy_share == pytest.approx(true.energy_share, abs=0.02)
         assert ours.spectrum == pytest.approx(true.spectrum, abs=0.05)
+
+
+def test_a_tensor_that_repeats_is_counted_once(tmp_path):
+    training = SharedFactor()
+    once = inspect(training.save(tmp_path / "shared")).options[0].wire_bytes
+    training.is_shared = False
+    assert 5 * once < inspect(training.save(tmp_path / "own")).options[0].wire_bytes
 
 
 def test_every_layer_of_a_large_adapter_is_listed_by_default(monkeypatch):

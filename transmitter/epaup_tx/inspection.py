@@ -24,6 +24,7 @@ from epaup_tx.linalg.svd import Array, core_svd
 from epaup_tx.pack.coding import check_finite, read_piece, total_size
 from epaup_tx.pack.packer import as_shipped, coded_size, full_size
 from epaup_tx.pack.pieces import Piece, cut, read_structures
+from epaup_tx.pack.repeats import find_repeats
 from epaup_tx.read.adapter import Adapter
 from epaup_tx.read.base_model import base_name
 from epaup_tx.read.reader import Source, read_adapter
@@ -187,7 +188,8 @@ def _signed_base(folder: Path, signed: str) -> str:
 def _as_it_is(adapter: Adapter) -> Option:
     """Every frame is checked as a publish would check it. Of a large adapter, only some are coded."""
     adapter = as_shipped(adapter)
-    pieces = cut(adapter, read_structures(adapter.files), {})
+    structures = read_structures(adapter.files)
+    pieces = cut(adapter, structures, {}, find_repeats(adapter.files, structures))
     buffers = Buffers()
 
     def check(piece: Piece) -> None:
@@ -234,7 +236,10 @@ def _estimated(
 ) -> list[Option]:
     """What is no factor is taken to shrink as the whole adapter does."""
     sizes = as_shipped(adapter).sizes
-    shrunk = as_it_is.wire_bytes / sum(sizes.values())
+    repeats = find_repeats(adapter.files, read_structures(adapter.files))
+    repeated = {key for key, _ in repeats.get(WEIGHTS, ())}
+    sent = sum(sizes.values()) - sum(arrays[key].nbytes for key in repeated)
+    shrunk = as_it_is.wire_bytes / sent
     other_files = sum(sizes.values()) - sizes[WEIGHTS]
     others = lora.other_tensors(read_layout(adapter.files[WEIGHTS]).tensors)
     copies = copies_of_base(adapter.base, modules, arrays)
@@ -246,7 +251,7 @@ def _estimated(
         else:
             kept = [key for key in others if key not in copies]
             error, size = sample.quantised(budget.max_error)
-        size += shrunk * (other_files + sum(arrays[key].nbytes for key in kept))
+        size += shrunk * (other_files + sum(arrays[key].nbytes for key in set(kept) - repeated))
         options.append(Option(flags, error, round(size), estimated=True))
     return options
 

@@ -103,13 +103,14 @@ class Follower:
         self._unheard: set[str] | None = None
         """While the whole state comes in pages: the names known here that it has yet to give."""
         self._has_listed = False
+        self._to_wake: set[str] = set()
         self._chores: list[asyncio.Task[None]] = []
         self._loop = asyncio.new_event_loop()
         self._tried = threading.Event()
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
         self._loop_thread = start_thread(self._loop.run_forever, "epaup-receiver")
-        slots.on_change = lambda name: self._post(self.cache.wake, name)
+        slots.on_change = self._wake_soon
         slots.may_exist = self.may_exist
 
     @property
@@ -160,6 +161,17 @@ class Follower:
 
         with contextlib.suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(unless_stopped)
+
+    def _wake_soon(self, name: str) -> None:
+        """Once for many changes, or under heavy traffic a new head would queue behind them all."""
+
+        def wake() -> None:
+            self._to_wake.discard(name)
+            self.cache.wake(name)
+
+        if name not in self._to_wake:
+            self._to_wake.add(name)
+            self._post(wake)
 
     def _call(self, work: Coroutine[None, None, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()

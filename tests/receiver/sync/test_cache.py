@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from epaup.errors import GoneError, InputError, NotFoundError, UnavailableError
+from epaup.store import Store
 from epaup.system import disk
 from epaup.trust.dsse import new_key
 from epaup_proto.v1 import transmitter_pb2 as pb
@@ -40,11 +41,12 @@ def lent(receiver, wanted, timeout=0, **options):
 
 
 def stored(receiver):
-    return {path.parent.name for path in receiver.store.glob(f"adapters/*/{'?' * 64}")}
+    store = Store(receiver.store)
+    return {name for name in disk.names_in(store.root / "adapters") if store.held(name)}
 
 
 def room_taken(receiver):
-    return disk.room_taken(map(str, receiver.store.glob("*/t*")))
+    return disk.room_taken(f"{receiver.store}/{kind}" for kind in ("adapters", "staging", "state"))
 
 
 def test_readiness_waits_only_for_the_names_that_fit_the_engine(stage, engine):
