@@ -88,6 +88,8 @@ def local_status(store: StorePath = None) -> LocalStatus:
     fault: bytes | None = b"no receiver is running"
     if is_running:
         fault = disk.read_file(theirs.root / "link")
+    if fault is None:
+        fault = b"the receiver is starting"
     names = []
     for name in theirs.names():
         ledger = theirs.ledger(name)
@@ -97,7 +99,7 @@ def local_status(store: StorePath = None) -> LocalStatus:
         id = receiver_id((theirs.root / "identity").read_bytes())
     except OSError:  # It is secret from other accounts.
         id = None
-    fault_text = (fault or b"").decode(errors="replace")
+    fault_text = fault.decode(errors="replace")
     return LocalStatus(theirs.root, id, is_running, fault == b"", fault_text, names)
 
 

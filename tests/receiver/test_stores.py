@@ -5,6 +5,7 @@ import os
 
 from epaup.system import disk
 from epaup_rx import Receiver, stores
+from epaup_rx.beside import local_status
 from epaup_rx.stores import own_store
 from epaup_tx import Publisher
 from tests.fleet import eventually
@@ -56,3 +57,10 @@ def test_a_publisher_and_receivers_in_several_processes_keep_one_copy(fleet, tmp
             assert receiver.stats().fetched_bytes < 10_000
             publisher.delete("a", wait=True)
             eventually(lambda: os.fstat(weights.fileno()).st_nlink == 0)
+
+
+def test_status_says_that_a_receiver_which_has_not_reported_is_starting(tmp_path):
+    with own_store(tmp_path, tmp_path / "store", ""):
+        status = local_status(tmp_path / "store")
+    assert status.running and not status.connected
+    assert status.fault == "the receiver is starting"
