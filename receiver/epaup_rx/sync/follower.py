@@ -266,9 +266,10 @@ class Follower:
             shared.reporter.set_link(None)
             shared.network.submit(self._connect_for_weights)
             self._tried.set()
+        had_listed = self._has_listed
         if self._unheard is not None:
             self._turn_page(heads, is_last=not state.has_more)
-        elif is_rekeyed:
+        if self._has_listed and (is_rekeyed or not had_listed):
             cache.sweep()
 
     def _turn_page(self, heads: list[pb.NamedHead], *, is_last: bool) -> None:
@@ -278,7 +279,6 @@ class Follower:
             self.cache.lose(self._unheard)
             self._unheard = None
             self._has_listed = True
-            self.cache.sweep()
         for name in self.shared.slots.requested():
             self.cache.wake(name)
 
