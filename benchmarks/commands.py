@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 
+import psutil
+
 import epaup
 import epaup_proto
 import epaup_rx
@@ -16,7 +18,7 @@ import epaup_tx
 from benchmarks.harness import practice
 from benchmarks.harness.inputs import ADAPTERS, REAL_RATE
 from benchmarks.harness.links import Link
-from benchmarks.harness.rows import Row, medians, settle
+from benchmarks.harness.rows import Row, medians, settle, wait_until_idle
 from tests.fleet import BIN, Fleet
 from tests.synthetic import Training
 
@@ -83,6 +85,7 @@ def moving_rows(adapter, runs):
             shell.rx("pull", "a")
 
         def prepare():
+            wait_until_idle([psutil.Process(shell.fleet.server.pid)])
             for old in [*site.glob("*/v-*"), *shell.fleet.folder.glob("copy-*")]:
                 shutil.rmtree(old)
             settle(shell.adapter)

@@ -31,7 +31,7 @@ import psutil
 from benchmarks.harness import links, practice
 from benchmarks.harness.actors import Actor
 from benchmarks.harness.delay import distant_link, third_host
-from benchmarks.harness.rows import settle
+from benchmarks.harness.rows import cpu_seconds, settle, wait_until_idle
 from epaup.cli.terminal import print_table
 from epaup.system.progress import format_bytes
 from epaup_tx.fleet.home import Home
@@ -119,17 +119,18 @@ class Pair:
 
     def by_epaup(self, version, row):
         name = row.setting
-        before, uploaded = self._cpu_seconds(), self._uploaded()
+        before, uploaded = cpu_seconds(self._processes), self._uploaded()
         self.sampler.start("receive", name, version)
         began, resumed = self.trainer.call("submit", name, row.budget)
         ended = self.sampler.result()
         sent = self.trainer.call("sent")
         time.sleep(0.2)  # For what both ends do once the step is live.
-        cpu = [now - then for now, then in zip(self._cpu_seconds(), before, strict=True)]
+        cpu = [now - then for now, then in zip(cpu_seconds(self._processes), before, strict=True)]
         if "max_error" not in row.budget:
             self._check(row.dtype, name)
         uploaded = self._uploaded() - uploaded
-        self._wait_until_idle()
+        time.sleep(BETWEEN_STEPS)
+        wait_until_idle(self._processes)
         return Timing(ended - began, resumed - began, sent, uploaded, tuple(cpu))
 
     def by_peer(self, peer, version, row):
@@ -155,20 +156,8 @@ class Pair:
         if self.trainer.call("checksum", dtype) != self.sampler.call("checksum", dtype, name):
             raise SystemExit("the sampler does not hold the trainer's weights")
 
-    def _cpu_seconds(self):
-        return [sum(process.cpu_times()[:2]) for process in self._processes]
-
     def _uploaded(self):
         return self._uplink.sent_bytes() if self._uplink else 0
-
-    def _wait_until_idle(self):
-        """So that no peer is slowed by what epaup does between steps."""
-        time.sleep(BETWEEN_STEPS)
-        while True:
-            before = sum(self._cpu_seconds())
-            time.sleep(0.2)
-            if sum(self._cpu_seconds()) - before < 0.03:
-                return
 
 
 def _invite(role, env):

@@ -55,6 +55,19 @@ def settle(adapter=None):
     np.ones(touched, np.uint8)
 
 
+def cpu_seconds(processes):
+    return [sum(process.cpu_times()[:2]) for process in processes]
+
+
+def wait_until_idle(processes):
+    """So that no peer is slowed by what epaup does between steps."""
+    while True:
+        before = sum(cpu_seconds(processes))
+        time.sleep(0.2)
+        if sum(cpu_seconds(processes)) - before < 0.03:
+            return
+
+
 def medians(works, runs, prepare=lambda: None):
     """Seconds, after one run to warm up. They take turns, so a slow spell hits all alike."""
     times = [[] for _ in works]
