@@ -1,5 +1,6 @@
 """What heads and receivers say, as plain values for people and for `--json`."""
 
+import contextlib
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
@@ -8,6 +9,9 @@ from epaup.names import matches
 from epaup.trust.rules import TrustedHead, TrustedKeyring, verify_head
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Action
+
+LOST = "a receiver has a signed head of it, and the catalog has none"
+"""The `problem` of a name that is newer than a restored backup."""
 
 
 @dataclass(frozen=True)
@@ -120,15 +124,29 @@ def describe_fleet(
     """Without the receivers that have stopped on purpose."""
     running = [receiver for receiver in status.receivers if not receiver.has_stopped]
     reports = [{aged.report.name: aged for aged in r.reports} for r in running]
+    offered = [named for named in status.state.heads if matches([pattern], named.name)]
+    heads = [inspect_head(keyring, named) for named in offered]
+    lost = _names_ahead(keyring, running) - {named.name for named in offered}
+    heads += [(None, HeadInfo(n, problem=LOST)) for n in sorted(lost) if matches([pattern], n)]
     names = []
-    for named in (each for each in status.state.heads if matches([pattern], each.name)):
-        head, info = inspect_head(keyring, named)
+    for head, info in heads:
         receivers = tuple(
-            describe_receiver(receiver, said.get(named.name), head)
+            describe_receiver(receiver, said.get(info.name), head)
             for receiver, said in zip(running, reports, strict=True)
-            if matches(receiver.patterns, named.name)
+            if matches(receiver.patterns, info.name)
         )
         names.append(NameStatus(**vars(info), receivers=receivers))
+    return names
+
+
+def _names_ahead(keyring: TrustedKeyring, receivers: list[pb.ReceiverStatus]) -> set[str]:
+    """Those of which a connected receiver shows a signed head that it was not offered."""
+    names = set()
+    for receiver in filter(lambda each: each.connected, receivers):
+        for report in (aged.report for aged in receiver.reports if aged.report.HasField("ahead")):
+            with contextlib.suppress(TrustError):
+                if not verify_head(keyring, report.name, report.ahead).is_deletion:
+                    names.add(report.name)
     return names
 
 

@@ -355,6 +355,27 @@ def test_recover_brings_back_a_catalog_restored_from_an_old_backup(fleet, tmp_pa
             assert trainer.step(rate=1e-3, wait=True).version == a["sequence"] + 1 > 5
 
 
+def test_status_tells_of_a_name_that_a_restored_catalog_lacks(fleet, tmp_path):
+    invite = fleet.json("epaup-tx", "invite")["invite"]
+    with Receiver(invite=invite, store=tmp_path / "store"):
+        with Trainer(tmp_path / "adapter") as trainer:
+            trainer.step(wait=True)
+            fleet.json("epaup-tx", "backup", tmp_path / "backup")
+            trainer.step("late", wait=True)
+        fleet.server.stop()
+        shutil.rmtree(fleet.home)
+        shutil.copytree(tmp_path / "backup", fleet.home)
+        fleet.serve()
+        eventually(lambda: "lost: late" in fleet.tx("status").stdout)
+        assert fleet.tx("status").stdout.startswith("1 problem")
+        with Client(invite=invite) as client:  # Over gRPC, in pages.
+            assert [bool(name.problem) for name in client.status()] == [False, True]
+        assert "late" not in fleet.tx("status", "a*").stdout
+
+        assert "run `epaup-tx recover`" not in fleet.tx("recover").stderr
+        eventually(lambda: fleet.tx("status").stdout.startswith("all is well"))
+
+
 def test_a_publisher_does_not_sign_over_a_catalog_that_went_back(trainer, tmp_path):
     trainer.step()
     with Admin() as admin:

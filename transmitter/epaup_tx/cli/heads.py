@@ -173,8 +173,10 @@ def _move_each(
 
 
 def describe(head: HeadInfo, *, with_labels: bool = True) -> str:
+    from epaup.status import LOST
+
     if head.problem:
-        return f"not verified: {head.problem}"
+        return f"{'lost' if head.problem == LOST else 'not verified'}: {head.problem}"
     if not head.version:
         return "deleted" if head.action == "delete" else "retired"
     text = f"version {head.version}"

@@ -17,13 +17,12 @@ from click import argument, command, option
 from epaup.cli.command import invite_option, json_option
 from epaup.cli.terminal import count, print_json, printable, table_lines, wrapped
 from epaup.errors import UnavailableError
-from epaup.status import NameStatus, ReceiverInfo
+from epaup.status import LOST, NameStatus, ReceiverInfo
 from epaup_tx.cli.heads import describe
 from epaup_tx.cli.options import open_client
 
 if TYPE_CHECKING:
     from epaup.client import Client
-    from epaup.status import NameStatus, ReceiverInfo
 
 _MOST_CAUSES = 5
 _MOST_LISTED = 3
@@ -31,6 +30,7 @@ _LONGEST_REASON = 300
 
 # The gravest comes first. Each has what is wrong, and the next step.
 _KINDS = {
+    "lost": ("lost", "if the catalog has been restored, run `epaup-tx recover`"),
     "unverified": ("not verified", "publish it again with an enrolled key, or retire it"),
     "refused": ("refused", "mend that, or run `epaup-tx rollback {name}`"),
     "failing": ("failing", "mend that, and it is retried by itself"),
@@ -213,7 +213,7 @@ def _causes(names: Sequence[NameStatus]) -> list[_Cause]:
 
     for name in names:
         if name.problem:
-            note("unverified", name.problem, name.name)
+            note("lost" if name.problem == LOST else "unverified", name.problem, name.name)
         for receiver in name.receivers:
             kind = _kind(receiver)
             # Receivers that are connected only repeat that a head does not verify.

@@ -20,6 +20,7 @@ from epaup.names import NameFilter, intersect, matches
 from epaup.trust.rules import claimed_sequence
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import Envelope, KeyringLine
+from epaup_tx.storage import schema
 from epaup_tx.storage.database.base import Database, upsert
 from epaup_tx.storage.schema import leases, receivers, reports
 from epaup_tx.storage.versions import Versions
@@ -35,6 +36,7 @@ _FORGET_STOPPED_SECONDS = 3600
 _PAGE_REPORTS = 20_000
 _TEXT_LIMIT = 2000
 _ABSENT_FETCHES = 4
+_MOST_LOST = 100
 
 Row = dict[str, Any]
 
@@ -213,6 +215,14 @@ def first_page(database: Database, names: list[str]) -> list[str]:
         counts = dict(connection.execute(query.group_by(reports.c.name)).all())
     totals = list(itertools.accumulate(counts.get(name, 0) for name in names))
     return names[: max(1, bisect.bisect(totals, _PAGE_REPORTS))]
+
+
+def lost_names(database: Database) -> list[str]:
+    """Some of the names of which a receiver shows a head, and the catalog has none."""
+    is_known = sql.exists().where(schema.names.c.name == reports.c.name)
+    query = sql.select(reports.c.name).where(reports.c.ahead > 0, ~is_known).distinct()
+    with database.reading() as connection:
+        return list(connection.scalars(query.limit(_MOST_LOST)))
 
 
 def statuses(

@@ -107,6 +107,8 @@ class Repository:
         names = presence.first_page(self.database, [named.name for named in page.heads])
         page.has_more |= len(names) < len(page.heads)
         del page.heads[len(names) :]
+        if not after:
+            names += presence.lost_names(self.database)
         return pb.FleetStatus(state=page, receivers=presence.statuses(self.database, within, names))
 
     def watch_status(

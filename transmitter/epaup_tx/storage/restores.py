@@ -2,8 +2,7 @@
 
 The catalog names a witness: something of its database's that no copy takes along. If the witness
 is gone, the catalog is marked as a backup is, and each name's next version is above any that was
-lost. A false alarm, as after a home is moved to another disk,
-costs only that jump in the numbers.
+lost. A false alarm, as after a home is moved to another disk, costs only that jump in the numbers.
 """
 
 import contextlib
@@ -34,7 +33,7 @@ def witnessed_writing(database: Database) -> Iterator[Catalog]:
         if old and not database.has_witness(catalog.connection, old):
             log.warning(
                 "the catalog %s has been copied or restored, so each name's next version will be "
-                "numbered by the clock; if it may have lost publishes, run `epaup-tx recover`",
+                "numbered by the clock; `epaup-tx recover` is for one that may have lost publishes",
                 database.label,
             )
             catalog.mark_as_backup()
