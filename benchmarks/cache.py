@@ -44,7 +44,7 @@ def save_base(folder: Path) -> Path:
         intermediate_size=INNER,
         num_hidden_layers=LAYERS,
         num_attention_heads=8,
-        max_position_embeddings=256,
+        max_position_embeddings=1024,
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return folder

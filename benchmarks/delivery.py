@@ -9,11 +9,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from benchmarks.harness import practice
 from benchmarks.harness.actors import Actor
 from benchmarks.harness.inputs import ADAPTERS, DTYPES, REAL_RATE, save_steps
 from benchmarks.harness.links import RATES, link
-from benchmarks.harness.rows import settle
+from benchmarks.harness.rows import settle, wait_until_idle
 from epaup.cli.terminal import print_table
 from epaup.formats import safetensors
 from epaup.system.progress import format_bytes
@@ -148,9 +150,10 @@ class Epaup:
         ended, count = self._server.result()
         assert count == _tensors_in(source)
         seconds = ended - began
+        bits = 8 * (self._wire.sent_bytes() - before) if rate else 0
+        wait_until_idle(psutil.Process().children(recursive=True))
         if not rate:
             return seconds, size, 0
-        bits = 8 * (self._wire.sent_bytes() - before)
         return seconds, size, bits / rate / seconds
 
     def forget_headers(self):

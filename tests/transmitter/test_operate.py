@@ -356,7 +356,7 @@ def test_recover_brings_back_a_catalog_restored_from_an_old_backup(fleet, tmp_pa
 
 
 def test_status_tells_of_a_name_that_a_restored_catalog_lacks(fleet, tmp_path):
-    invite = fleet.json("epaup-tx", "invite")["invite"]
+    invite = fleet.json("epaup-tx", "invite", "--role", "publish")["invite"]
     with Receiver(invite=invite, store=tmp_path / "store"):
         with Trainer(tmp_path / "adapter") as trainer:
             trainer.step(wait=True)

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -153,6 +155,18 @@ def test_a_damaged_cache_is_not_built_on(tmp_path):
             in publisher.publish(folder := training.step().save(tmp_path / "a"), "a").recipes
         )
         assert weights_of(publisher.fetch("a")) == weights_of(folder)
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_step_is_right_whatever_was_sorted_for_it_in_the_cache(trainer, tmp_path, is_damaged):
+    trainer.step(), trainer.step()
+    for cached in (trainer.home / "published").rglob(WEIGHTS) if is_damaged else ():
+        cached.chmod(0o644)
+        cached.write_bytes(cached.read_bytes()[:-20_000] + bytes(20_000))
+    time.sleep(0.5)  # The publisher sorts its last release meanwhile.
+    assert "delta" in trainer.step().recipes
+    shutil.rmtree(trainer.home / "published")  # Or the fetch would link its files.
+    assert weights_of(trainer.fetch("a", tmp_path / "store")) == trainer.contents[3]
 
 
 def nan(folder):

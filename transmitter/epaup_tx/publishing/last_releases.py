@@ -86,8 +86,8 @@ class LastReleases:
                     self._unwritten[name] = _Unwritten(earlier, done)
             if len(self._in_memory) > _NAMES_IN_MEMORY:
                 del self._in_memory[next(iter(self._in_memory))]
-        if earlier and done.release.record.chain.deltas:
-            self._orders.prepare(done.release, earlier.files)
+        if done.release.record.chain.deltas:
+            self._orders.prepare(done.release, (earlier or _stored(session, done.release)).files)
         if packed.is_written and packed.digest in session.store.held(name):
             with _logging_failure(name):
                 _settle(session, done)
@@ -110,9 +110,15 @@ class LastReleases:
         kept = self._in_memory.get(session.name)
         if kept and kept.release.pointer == pointer:
             return kept._replace(orders=self._orders.take(session.name, pointer.release))
+        orders = self._orders.take(session.name, pointer.release)
+        if not session.store.is_untouched(session.name, pointer.release):
+            orders = None  # They may have been made from damaged files.
         fetcher = Fetcher(session.locator.origin(), session.store, session.name, progress=progress)
-        release = fetcher.run(pointer)
-        return Earlier.in_folder(release, session.store.folder(session.name, release.digest))
+        return _stored(session, fetcher.run(pointer))._replace(orders=orders)
+
+
+def _stored(session: Session, release: Release) -> Earlier:
+    return Earlier.in_folder(release, session.store.folder(session.name, release.digest))
 
 
 def _settle(session: Session, done: Committed) -> None:
