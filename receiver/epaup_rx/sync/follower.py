@@ -99,6 +99,7 @@ class Follower:
             self._loader = Loader(
                 engine, slots, _ENGINE_CHECK_SECONDS, self._has_restored, self._after_engine_check
             )
+            self.shared.tidy_engine = self._loader.hurry
         self._saved_keyring = self.shared.keyring
         self._unheard: set[str] | None = None
         """While the whole state comes in pages: the names known here that it has yet to give."""

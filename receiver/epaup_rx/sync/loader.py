@@ -15,7 +15,7 @@ from epaup_rx.slots import Slots
 log = logging.getLogger("epaup.receiver")
 
 _CONCURRENT_CALLS = 8
-_FIRST_CHECK_SECONDS = 0.02
+_SHORTEST_PAUSE_SECONDS = 0.02
 
 
 class Loader:
@@ -39,6 +39,7 @@ class Loader:
         self._has_restored = has_restored
         self._after_check = after_check
         self._has_checked = False
+        self._is_hurried = threading.Event()
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -48,8 +49,13 @@ class Loader:
             jobs = [self._check_only, *[self._call_only] * _CONCURRENT_CALLS]
         self._threads = [start_thread(job, "epaup-loader") for job in jobs]
 
+    def hurry(self) -> None:
+        """Check soon, since a check is when a server's old folders are deleted."""
+        self._is_hurried.set()
+
     def stop(self) -> None:
         self._stop.set()
+        self._is_hurried.set()
         self._slots.close()
         join_threads(self._threads)
 
@@ -64,10 +70,12 @@ class Loader:
     def _check_only(self) -> None:
         while not self._stop.is_set():
             self._check()
-            self._stop.wait(self._pause())
+            if not self._stop.wait(_SHORTEST_PAUSE_SECONDS):
+                self._is_hurried.wait(self._pause() - _SHORTEST_PAUSE_SECONDS)
+                self._is_hurried.clear()
 
     def _pause(self) -> float:
-        return self._check_seconds if self._has_checked else _FIRST_CHECK_SECONDS
+        return self._check_seconds if self._has_checked else _SHORTEST_PAUSE_SECONDS
 
     def _make_calls(self, until: float) -> None:
         while slot := self._slots.next_call(until):

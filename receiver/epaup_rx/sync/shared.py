@@ -55,6 +55,8 @@ class Shared:
     callbacks: Sequence[OnChange]
     keyring: TrustedKeyring | None
     drafts: Drafts
+    tidy_engine: Callable[[], None] = lambda: None
+    """Asks for the folders that a server has done with to be deleted soon."""
     link: Link = Link.UNTRIED
     has_connected: bool = False
     is_stopping: bool = False

@@ -111,6 +111,8 @@ class Space:
             if need is Need.SPARE:
                 self.is_full = True
                 raise NoRoomError
+            if self._in_engine:
+                self._shared.tidy_engine()
             if self._shared.drafts.make_way_for(name):
                 continue
             waited = time.monotonic() - began

@@ -1,6 +1,8 @@
 """More names than the engine, the disk or the memory can hold."""
 
+import os
 import random
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +14,7 @@ from epaup.system import disk
 from epaup.trust.dsse import new_key
 from epaup_proto.v1 import transmitter_pb2 as pb
 from epaup_proto.v1.trust_pb2 import ACTION_DELETE, VersionRange
-from epaup_rx.sync import cache
+from epaup_rx.sync import cache, follower
 from tests.fleet import eventually, small_disk
 from tests.receiver.stage import on_disk, versions
 from tests.receiver.stand_in import StandInEngine
@@ -335,3 +337,36 @@ def test_a_receiver_leaves_no_thread_behind(stage, engine):
     with stage.receiver(engine=engine) as receiver:
         receiver.wait(NAME)
     eventually(lambda: not [t for t in threading.enumerate() if t.name.startswith("epaup")])
+
+
+class LinkingEngine(StandInEngine):
+    """Like a server's, its folders of links go only when it is checked."""
+
+    concurrent = True
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder, self._unloaded = folder, []
+
+    def load(self, release):
+        shutil.copytree(release.path, self._folder / release.label, copy_function=os.link)
+        return super().load(release)
+
+    def unload(self, held):
+        super().unload(held)
+        self._unloaded.append(held.release.label)
+
+    def lost(self, loaded):
+        while self._unloaded:
+            shutil.rmtree(self._folder / self._unloaded.pop())
+        return super().lost(loaded)
+
+
+def test_a_request_for_room_does_not_wait_for_the_engines_next_check(stage, monkeypatch):
+    monkeypatch.setattr(follower, "_ENGINE_CHECK_SECONDS", 3600)
+    pointers = tenants(stage, 10, WIDTH)
+    engine = LinkingEngine(stage.folder / "store/engine")
+    receiver = stage.receiver(engine=engine, grace=0, max_loaded=2, disk=ROOM_FOR_THREE)
+    eventually(lambda: receiver.ready)
+    for name in list(pointers)[2:]:
+        assert lent(receiver, name).digest == pointers[name].release
