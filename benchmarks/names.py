@@ -17,7 +17,7 @@ import psutil
 import tokenizers
 import transformers
 
-from benchmarks.harness.crowd import fill
+from benchmarks.harness.bulk import fill
 from epaup.cli.terminal import print_table
 from epaup_tx import Publisher
 from epaup_tx.fleet.home import Home

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness.actors import Actor
-from benchmarks.harness.crowd import fill
+from benchmarks.harness.bulk import fill
 from benchmarks.harness.links import link
 from epaup import Client
 from epaup.cli.terminal import print_table
@@ -149,7 +149,7 @@ def full_link(args):
     with (
         link("1gbit") as wire,
         tempfile.TemporaryDirectory() as folder,
-        Fleet(folder, serve=False) as fleet,
+        Fleet(folder, serve=False, apart=True) as fleet,
         ThreadPoolExecutor(1) as pool,
     ):
         with Publisher(fleet.home) as publisher:
