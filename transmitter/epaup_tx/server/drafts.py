@@ -11,6 +11,7 @@ It all runs on the event loop, but for what touches a file or the blob store.
 
 import asyncio
 import contextlib
+import copy
 import functools
 import itertools
 import logging
@@ -84,7 +85,8 @@ class Relay:
             data = part.data
             await on_blob_thread(self._write, data)
             self.saved_bytes += len(data)
-        self._signed += part.frames
+        # Copies, since a field keeps its whole message in memory, and that has the bytes.
+        self._signed += map(copy.deepcopy, part.frames)
         self.is_complete = self.draft.has_all_frames and self.saved_bytes == self.draft.coded_bytes
         self._wake()
 
