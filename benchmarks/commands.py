@@ -9,8 +9,6 @@ import subprocess
 import sys
 import tempfile
 
-import psutil
-
 import epaup
 import epaup_proto
 import epaup_rx
@@ -85,7 +83,7 @@ def moving_rows(adapter, runs):
             shell.rx("pull", "a")
 
         def prepare():
-            wait_until_idle([psutil.Process(shell.fleet.server.pid)])
+            wait_until_idle([shell.fleet.server])
             for old in [*site.glob("*/v-*"), *shell.fleet.folder.glob("copy-*")]:
                 shutil.rmtree(old)
             settle(shell.adapter)

@@ -14,6 +14,7 @@ import psutil
 from benchmarks.harness.actors import Actor
 from benchmarks.harness.bulk import fill
 from benchmarks.harness.links import link
+from benchmarks.harness.rows import cpu_seconds
 from epaup import Client
 from epaup.cli.terminal import print_table
 from epaup.transport.connection import Connection
@@ -42,10 +43,6 @@ def transmitter(args, *options):
             Publisher(fleet.home, fleet.home / "invite") as publisher,
         ):
             yield fleet, publisher
-
-
-def cpu_seconds(daemon):
-    return sum(psutil.Process(daemon.pid).cpu_times()[:2])
 
 
 def megabytes(daemon):

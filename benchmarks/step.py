@@ -26,8 +26,6 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from benchmarks.harness import links, practice
 from benchmarks.harness.actors import Actor
 from benchmarks.harness.delay import distant_link, third_host
@@ -114,18 +112,17 @@ class Pair:
             "benchmarks.harness.stepping:Sampler", *model, prefix=wire.far, env=far
         )
         stack.enter_context(self.sampler)
-        pids = self.trainer.process.pid, transmitter.pid, self.sampler.process.pid
-        self._processes = [psutil.Process(pid) for pid in pids]
+        self._processes = self.trainer.process, transmitter, self.sampler.process
 
     def by_epaup(self, version, row):
         name = row.setting
-        before, uploaded = cpu_seconds(self._processes), self._uploaded()
+        before, uploaded = [cpu_seconds(each) for each in self._processes], self._uploaded()
         self.sampler.start("receive", name, version)
         began, resumed = self.trainer.call("submit", name, row.budget)
         ended = self.sampler.result()
         sent = self.trainer.call("sent")
         time.sleep(0.2)  # For what both ends do once the step is live.
-        cpu = [now - then for now, then in zip(cpu_seconds(self._processes), before, strict=True)]
+        cpu = [cpu_seconds(each) - then for each, then in zip(self._processes, before, strict=True)]
         if "max_error" not in row.budget:
             self._check(row.dtype, name)
         uploaded = self._uploaded() - uploaded

@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from epaup.lora import WEIGHTS
 from epaup.system.progress import format_bytes
@@ -55,16 +56,17 @@ def settle(adapter=None):
     np.ones(touched, np.uint8)
 
 
-def cpu_seconds(processes):
-    return [sum(process.cpu_times()[:2]) for process in processes]
+def cpu_seconds(process):
+    """Of anything that has a `pid`."""
+    return sum(psutil.Process(process.pid).cpu_times()[:2])
 
 
 def wait_until_idle(processes):
     """So that no peer is slowed by what epaup does between steps."""
     while True:
-        before = sum(cpu_seconds(processes))
+        before = sum(map(cpu_seconds, processes))
         time.sleep(0.2)
-        if sum(cpu_seconds(processes)) - before < 0.03:
+        if sum(map(cpu_seconds, processes)) - before < 0.03:
             return
 
 
