@@ -126,7 +126,7 @@ def describe_fleet(
     reports = [{aged.report.name: aged for aged in r.reports} for r in running]
     offered = [named for named in status.state.heads if matches([pattern], named.name)]
     heads = [inspect_head(keyring, named) for named in offered]
-    lost = _names_ahead(keyring, running) - {named.name for named in offered}
+    lost = _lost_names(keyring, running, {named.name for named in offered})
     heads += [(None, HeadInfo(n, problem=LOST)) for n in sorted(lost) if matches([pattern], n)]
     names = []
     for head, info in heads:
@@ -139,15 +139,18 @@ def describe_fleet(
     return names
 
 
-def _names_ahead(keyring: TrustedKeyring, receivers: list[pb.ReceiverStatus]) -> set[str]:
-    """Those of which a connected receiver shows a signed head that it was not offered."""
-    names = set()
-    for receiver in filter(lambda each: each.connected, receivers):
-        for report in (aged.report for aged in receiver.reports if aged.report.HasField("ahead")):
-            with contextlib.suppress(TrustError):
-                if not verify_head(keyring, report.name, report.ahead).is_deletion:
-                    names.add(report.name)
-    return names
+def _lost_names(
+    keyring: TrustedKeyring, receivers: list[pb.ReceiverStatus], known: set[str]
+) -> set[str]:
+    """Those that are not `known`, though a connected receiver shows a signed head of them."""
+    lost: set[str] = set()
+    for report in (aged.report for each in receivers if each.connected for aged in each.reports):
+        if report.name in known or report.name in lost or not report.HasField("ahead"):
+            continue
+        with contextlib.suppress(TrustError):
+            if not verify_head(keyring, report.name, report.ahead).is_deletion:
+                lost.add(report.name)
+    return lost
 
 
 def describe_receiver(

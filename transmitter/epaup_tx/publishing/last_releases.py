@@ -108,9 +108,9 @@ class LastReleases:
 
     def _load(self, session: Session, pointer: Pointer, progress: Progress) -> Earlier:
         kept = self._in_memory.get(session.name)
-        if kept and kept.release.pointer == pointer:
-            return kept._replace(orders=self._orders.take(session.name, pointer.release))
         orders = self._orders.take(session.name, pointer.release)
+        if kept and kept.release.pointer == pointer:
+            return kept._replace(orders=orders)
         if not session.store.is_untouched(session.name, pointer.release):
             orders = None  # They may have been made from damaged files.
         fetcher = Fetcher(session.locator.origin(), session.store, session.name, progress=progress)
